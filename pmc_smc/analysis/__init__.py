@@ -1,0 +1,1 @@
+"""After the fit: states, forecasts, diagnostics and comparisons."""

@@ -1,0 +1,1 @@
+"""From PyMC expressions to structure, per-particle functions and machine code."""

@@ -1,0 +1,1 @@
+"""The PyMC distributions, their likelihoods and their data."""

@@ -1,0 +1,1 @@
+"""Numerics on NumPy and Numba alone: nothing here knows of PyMC."""

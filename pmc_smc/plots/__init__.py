@@ -1,0 +1,1 @@
+"""Plots on arviz-plots, one a file."""

@@ -1,0 +1,1 @@
+"""Samplers for the parameters: PMH and SMC2."""

@@ -1,0 +1,23 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import settings
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """Reads a public series that is kept beside the checkout, and skips the test where it is absent."""
+
+    def read(name):
+        for folder in (SHARED / "data", SHARED / "peers" / "data"):
+            if (folder / f"{name}.csv").exists():
+                return pd.read_csv(folder / f"{name}.csv")
+        pytest.skip(f"the reference series {name} is not present")
+
+    return read
