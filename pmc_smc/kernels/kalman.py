@@ -1,0 +1,138 @@
+"""The exact log-likelihood of a panel of linear Gaussian series, and each series' gradient.
+
+Every argument leads with an axis for the series and, except m0 and P0, one for time. Either may
+have length 1. A series whose parameters are not finite, or whose innovation covariance is not
+positive definite, has log-likelihood -inf and gradient zero.
+
+Both kernels return the log-likelihoods, then the gradients with respect to A, c, Q, C, d, R, m0
+and P0 with one row a series. Without `with_gradient` those have no rows, and memory is O(1) in time.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pmc_smc.kernels.jit import helper, kernel
+from pmc_smc.kernels.kalman_backward import add_gradient
+from pmc_smc.kernels.kalman_forward import run_filter
+from pmc_smc.kernels.kalman_scalar import add_scalar_gradient, run_scalar_filter
+from pmc_smc.kernels.strided import Array, all_finite, broadcasts, for_any_layout, row
+
+KALMAN_NDIMS = (3, 4, 3, 4, 4, 3, 4, 2, 3)
+
+
+def kalman_kernel(scalar: bool) -> Any:
+    """The compiled kernel, to be called with (y, A, c, Q, C, d, R, m0, P0, with_gradient)."""
+    return for_any_layout(_scalar_panel if scalar else _general_panel, KALMAN_NDIMS)
+
+
+@helper
+def _check_shapes(
+    y: Array, A: Array, c: Array, Q: Array, C: Array, d: Array, R: Array, m0: Array, P0: Array
+) -> None:
+    (series, steps, p), n = y.shape, m0.shape[1]
+    for length in (len(A), len(c), len(Q), len(C), len(d), len(R), len(m0), len(P0)):
+        if not broadcasts(length, series):
+            raise ValueError("Each system matrix needs one entry for every series, or one for all.")
+    for length in (A.shape[1], c.shape[1], Q.shape[1], C.shape[1], d.shape[1], R.shape[1]):
+        if not broadcasts(length, steps):
+            raise ValueError("Each system matrix needs one entry for every time step, or one for all.")
+    for length in A.shape[2:] + c.shape[2:] + Q.shape[2:] + C.shape[3:] + P0.shape[1:]:
+        if length != n:
+            raise ValueError("A, c, Q, C, m0 and P0 must agree on the number of states.")
+    for length in (C.shape[2], d.shape[2], R.shape[2], R.shape[3]):
+        if length != p:
+            raise ValueError("y, C, d and R must agree on the number of observed components.")
+
+
+@helper
+def _finite(A: Array, c: Array, Q: Array, C: Array, d: Array, R: Array, m0: Array, P0: Array) -> bool:
+    matrices = all_finite(A) and all_finite(Q) and all_finite(C) and all_finite(R)
+    return matrices and all_finite(c) and all_finite(d) and all_finite(m0) and all_finite(P0)
+
+
+@helper
+def _length(y: Array) -> int:
+    """The series' length without the missing rows that pad its end."""
+    for t in range(len(y), 0, -1):
+        for i in range(y.shape[1]):
+            if not math.isnan(y[t - 1, i]):
+                return t
+    return 0
+
+
+@kernel
+def _zero_gradients(series: int, A: Array, c: Array, Q: Array, C: Array, d: Array, R: Array) -> tuple:
+    p, n = C.shape[2:]
+    return (
+        np.zeros((series, A.shape[1], n, n)),
+        np.zeros((series, c.shape[1], n)),
+        np.zeros((series, Q.shape[1], n, n)),
+        np.zeros((series, C.shape[1], p, n)),
+        np.zeros((series, d.shape[1], p)),
+        np.zeros((series, R.shape[1], p, p)),
+        np.zeros((series, n)),
+        np.zeros((series, n, n)),
+    )
+
+
+@kernel
+def _series(arrays: tuple, s: int) -> tuple:
+    A, c, Q, C, d, R, m0, P0 = arrays
+    moves = A[row(A, s)], c[row(c, s)], Q[row(Q, s)]
+    return moves + (C[row(C, s)], d[row(d, s)], R[row(R, s)], m0[row(m0, s)], P0[row(P0, s)])  # noqa: RUF005
+
+
+@kernel
+def _general_panel(
+    y: Array,
+    A: Array,
+    c: Array,
+    Q: Array,
+    C: Array,
+    d: Array,
+    R: Array,
+    m0: Array,
+    P0: Array,
+    with_gradient: bool,
+) -> tuple[Array, tuple]:
+    _check_shapes(y, A, c, Q, C, d, R, m0, P0)
+    loglik = np.zeros(len(y))
+    gradients = _zero_gradients(len(y) if with_gradient else 0, A, c, Q, C, d, R)
+    for s in range(len(y)):
+        system = _series((A, c, Q, C, d, R, m0, P0), s)
+        loglik[s] = -math.inf
+        if _finite(*system):
+            loglik[s], _, tape = run_filter(y[s, : _length(y[s])], *system, with_gradient)
+            if with_gradient and loglik[s] > -math.inf:
+                add_gradient(tape, system[0], system[3], _series(gradients, s))
+    return loglik, gradients
+
+
+@kernel
+def _scalar_panel(
+    y: Array,
+    A: Array,
+    c: Array,
+    Q: Array,
+    C: Array,
+    d: Array,
+    R: Array,
+    m0: Array,
+    P0: Array,
+    with_gradient: bool,
+) -> tuple[Array, tuple]:
+    _check_shapes(y, A, c, Q, C, d, R, m0, P0)
+    loglik = np.zeros(len(y))
+    gradients = _zero_gradients(len(y) if with_gradient else 0, A, c, Q, C, d, R)
+    for s in range(len(y)):
+        system = _series((A, c, Q, C, d, R, m0, P0), s)
+        loglik[s] = -math.inf
+        if _finite(*system):
+            steps = _length(y[s])
+            tape = np.empty((steps + 1 if with_gradient else 0, 6))
+            loglik[s] = run_scalar_filter(y[s, :steps], *system, tape)
+            if with_gradient and loglik[s] > -math.inf:
+                add_scalar_gradient(tape, system[0], system[3], _series(gradients, s))
+    return loglik, gradients

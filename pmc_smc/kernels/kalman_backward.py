@@ -1,0 +1,142 @@
+"""The Kalman filter in reverse: the log-likelihood's gradient.
+
+If a Gaussian N(m, P) stands for the state at some point in the filter, the log-likelihood of the
+data still to come has gradient r with respect to m, and (r r' - N) / 2 with respect to P. The
+score r and the information N obey the smoother's backward recursions. For one scalar observation
+z'x with gain k, innovation v and variance F, and L = I - k z':
+
+    r <- z v / F + L' r        N <- z z' / F + L' N L
+
+The observation noise is part of the state, so its blocks of r and N are the gradients for d and R.
+Like P, N does not depend on the values of y, and stops being updated at its fixed point.
+"""
+
+import numpy as np
+
+from pmc_smc.kernels.jit import helper, kernel
+from pmc_smc.kernels.kalman_forward import Tape, empty_sparse
+from pmc_smc.kernels.kalman_step import (
+    compress,
+    dot,
+    has_settled,
+    load,
+    sandwich,
+    transform,
+    write_total,
+)
+from pmc_smc.kernels.strided import Array, row
+
+
+@helper
+def unwind_score(innovation: Array, loadings: Array, gain: Array, precision: Array, score: Array) -> None:
+    """Carry r from after an observation to before it."""
+    n = len(score) - len(precision)
+    for i in range(len(precision)):
+        if precision[i] != 0:
+            pull = innovation[i] * precision[i] - dot(gain[i], score, n + i)
+            for j in range(n + i + 1):
+                score[j] += loadings[i, j] * pull
+
+
+@helper
+def _unwind_information(
+    loadings: Array, gain: Array, precision: Array, information: Array, scratch: Array
+) -> None:
+    """Carry N from after an observation to before it, as N + z w' + w z'."""
+    n = len(information) - len(precision)
+    for i in range(len(precision)):
+        if precision[i] != 0:
+            size = n + i + 1
+            for j in range(size):
+                scratch[j] = -dot(information[j], gain[i], size - 1)
+            curvature = precision[i] - dot(scratch, gain[i], size - 1)
+            for j in range(size):
+                scratch[j] += 0.5 * curvature * loadings[i, j]
+            for j in range(size):
+                left, right = loadings[i, j], scratch[j]
+                for k in range(size):
+                    information[j, k] += left * scratch[k] + right * loadings[i, k]
+
+
+@helper
+def _cross(left: Array, first_column: int, cov: Array, out: Array) -> None:
+    """Write the transpose of a block of `left`, times `cov`."""
+    for i in range(len(out)):
+        for j in range(len(cov)):
+            out[i, j] = 0.0
+        for k in range(len(cov)):
+            weight = left[k, first_column + i]
+            for j in range(len(cov)):
+                out[i, j] += weight * cov[k, j]
+
+
+@helper
+def smooth(mean: Array, cov: Array, score: Array, out: Array) -> None:
+    """The state's mean given all the data: m + P r."""
+    for j in range(len(out)):
+        out[j] = mean[j]
+    for i in range(len(out)):
+        weight = score[i]
+        for j in range(len(out)):
+            out[j] += weight * cov[i, j]
+
+
+@helper
+def _add_noise_gradient(score: Array, information: Array, corner: int, offset: Array, cov: Array) -> None:
+    """Add r and (r r' - N) / 2, from the block that starts at `corner`."""
+    block = score[corner:]
+    for i in range(len(offset)):
+        weight, curvature = block[i], information[corner + i, corner:]
+        offset[i] += weight
+        for j in range(len(offset)):
+            cov[i, j] += 0.5 * (weight * block[j] - curvature[j])
+
+
+@helper
+def _add_matrix_gradient(score: Array, smoothed: Array, correction: Array, out: Array) -> None:
+    for i in range(len(out)):
+        weight = score[i]
+        for j in range(len(smoothed)):
+            out[i, j] += weight * smoothed[j] - correction[i, j]
+
+
+@kernel
+def add_gradient(tape: Tape, A: Array, C: Array, gradients: tuple[Array, ...]) -> None:
+    """Add one series' gradients with respect to A, c, Q, C, d, R, m0 and P0."""
+    for_A, for_c, for_Q, for_C, for_d, for_R, for_m0, for_P0 = gradients
+    p, n = C.shape[1:]
+    steps, zero = len(tape.source) - 1, np.int64(0)
+    score, information, held = np.zeros(n + p), np.zeros((n + p, n + p)), np.zeros((n + p, n + p))
+    transposed, loadings = empty_sparse(n), np.zeros((p, n + p))
+    scratch, state, half = np.zeros(n + p), np.zeros(n), np.zeros((n, n))
+    correction_A, correction_C = np.zeros((n, n)), np.zeros((p, n))
+
+    steady = False
+    for t in range(steps - 1, -1, -1):
+        source, before = tape.source[t + 1], tape.source[t]
+        if t == steps - 1 or len(A) > 1:
+            compress(A[row(A, t)].T, transposed)
+        if t == steps - 1 or len(C) > 1:
+            load(C[row(C, t)], loadings)
+        gain, precision = tape.gain[source], tape.precision[source]
+
+        if not (steady and before == source):
+            _unwind_information(loadings, gain, precision, information, scratch)
+            repeated = t < steps - 1 and before == tape.source[t + 2]
+            steady = repeated and has_settled(information, held)
+            write_total(information, information, zero, held)
+            _cross(information, n, tape.predicted_cov[source], correction_C)
+            sandwich(transposed, information, half)
+            _cross(half, zero, tape.filtered_cov[before], correction_A)
+
+        unwind_score(tape.innovation[t + 1], loadings, gain, precision, score)
+        _add_noise_gradient(score, held, n, for_d[row(for_d, t)], for_R[row(for_R, t)])
+        _add_noise_gradient(score, held, zero, for_c[row(for_c, t)], for_Q[row(for_Q, t)])
+        smooth(tape.predicted_mean[t + 1], tape.predicted_cov[source], score, state)
+        _add_matrix_gradient(score[n:], state, correction_C, for_C[row(for_C, t)])
+        for i in range(n):
+            scratch[i] = score[i]
+        transform(transposed, score, state)
+        smooth(tape.filtered_mean[t], tape.filtered_cov[before], score, state)
+        _add_matrix_gradient(scratch, state, correction_A, for_A[row(for_A, t)])
+    _add_noise_gradient(score, information, zero, for_m0, for_P0)
