@@ -17,13 +17,13 @@ from pmc_smc.kernels.jit import helper, kernel
 from pmc_smc.kernels.kalman_forward import Tape, empty_sparse
 from pmc_smc.kernels.kalman_step import (
     compress,
-    dot,
     has_settled,
     load,
     sandwich,
     transform,
     write_total,
 )
+from pmc_smc.kernels.short_rows import add_scaled, dot
 from pmc_smc.kernels.strided import Array, row
 
 
@@ -48,14 +48,17 @@ def _unwind_information(
         if precision[i] != 0:
             size = n + i + 1
             for j in range(size):
-                scratch[j] = -dot(information[j], gain[i], size - 1)
+                scratch[j] = 0.0
+            for j in range(size - 1):
+                add_scaled(scratch, -gain[i, j], information[j], size)
             curvature = precision[i] - dot(scratch, gain[i], size - 1)
             for j in range(size):
                 scratch[j] += 0.5 * curvature * loadings[i, j]
             for j in range(size):
-                left, right = loadings[i, j], scratch[j]
-                for k in range(size):
-                    information[j, k] += left * scratch[k] + right * loadings[i, k]
+                if loadings[i, j] != 0:
+                    add_scaled(information[j], loadings[i, j], scratch, size)
+                    for k in range(size):
+                        information[k, j] += loadings[i, j] * scratch[k]
 
 
 @helper
@@ -64,10 +67,10 @@ def _cross(left: Array, first_column: int, cov: Array, out: Array) -> None:
     for i in range(len(out)):
         for j in range(len(cov)):
             out[i, j] = 0.0
-        for k in range(len(cov)):
-            weight = left[k, first_column + i]
-            for j in range(len(cov)):
-                out[i, j] += weight * cov[k, j]
+    # Rows take turns, so that no sum waits for its own last term.
+    for k in range(len(cov)):
+        for i in range(len(out)):
+            add_scaled(out[i], left[k, first_column + i], cov[k], len(cov))
 
 
 @helper
@@ -76,9 +79,7 @@ def smooth(mean: Array, cov: Array, score: Array, out: Array) -> None:
     for j in range(len(out)):
         out[j] = mean[j]
     for i in range(len(out)):
-        weight = score[i]
-        for j in range(len(out)):
-            out[j] += weight * cov[i, j]
+        add_scaled(out, score[i], cov[i], len(out))
 
 
 @helper
@@ -86,18 +87,16 @@ def _add_noise_gradient(score: Array, information: Array, corner: int, offset: A
     """Add r and (r r' - N) / 2, from the block that starts at `corner`."""
     block = score[corner:]
     for i in range(len(offset)):
-        weight, curvature = block[i], information[corner + i, corner:]
-        offset[i] += weight
-        for j in range(len(offset)):
-            cov[i, j] += 0.5 * (weight * block[j] - curvature[j])
+        offset[i] += block[i]
+        add_scaled(cov[i], 0.5 * block[i], block, len(offset))
+        add_scaled(cov[i], -0.5, information[corner + i][corner:], len(offset))
 
 
 @helper
 def _add_matrix_gradient(score: Array, smoothed: Array, correction: Array, out: Array) -> None:
     for i in range(len(out)):
-        weight = score[i]
-        for j in range(len(smoothed)):
-            out[i, j] += weight * smoothed[j] - correction[i, j]
+        add_scaled(out[i], score[i], smoothed, len(smoothed))
+        add_scaled(out[i], -1.0, correction[i], len(smoothed))
 
 
 @kernel

@@ -17,7 +17,6 @@ from pmc_smc.kernels.kalman_step import (
     add_symmetric,
     compress,
     condition,
-    dot,
     has_settled,
     load,
     merge_diffuse,
@@ -27,6 +26,7 @@ from pmc_smc.kernels.kalman_step import (
     variance_floor,
     write_total,
 )
+from pmc_smc.kernels.short_rows import dot
 from pmc_smc.kernels.strided import Array, row
 
 LOG_TWO_PI = math.log(2 * math.pi)
@@ -47,6 +47,9 @@ class Tape(NamedTuple):
     precision: Array  # Of each component's innovation, given the later components; 0 if missing.
     innovation: Array
     loglik: Array
+    rank: Array  # Where this is not 0, the next two hold the parts that sum to `filtered_cov`.
+    finite_cov: Array
+    diffuse: Array
 
 
 @kernel
@@ -95,6 +98,9 @@ def run_filter(
         np.zeros((rows, p)),
         np.zeros((rows, p)),
         np.zeros(rows),
+        np.zeros(rows, np.int64),
+        np.empty((rows, n, n)),
+        np.empty((rows, n, n)),
     )
     mean, cov, diffuse = np.zeros(n + p), np.zeros((n + p, n + p)), np.zeros((n, n + p))
     sparse, loadings = empty_sparse(n), np.zeros((p, n + p))
@@ -110,7 +116,7 @@ def run_filter(
     constant = len(A) == 1 and len(Q) == 1 and len(C) == 1 and len(R) == 1
     steady = comparable = False
     total = log_scale = 0.0
-    source = np.int64(0)
+    source = 0
     for t in range(steps):
         now = t + 1 if record else 0
         if t == 0 or len(A) > 1:
@@ -150,6 +156,11 @@ def run_filter(
                     log_scale += LOG_TWO_PI + math.log(variance)
             if record:
                 write_total(cov, diffuse, rank, tape.filtered_cov[now])
+            if record and rank:
+                tape.rank[now] = rank
+                write_total(cov, diffuse, np.int64(0), tape.finite_cov[now])
+                for k in range(rank):
+                    _copy(diffuse[k], tape.diffuse[now, k])
 
         transform(sparse, mean, scratch)
         for i in range(n):

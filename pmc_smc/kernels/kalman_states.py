@@ -16,8 +16,6 @@ from pmc_smc.kernels.kalman_forward import Tape, empty_sparse, run_filter, updat
 from pmc_smc.kernels.kalman_step import compress, load, transform
 from pmc_smc.kernels.strided import Array, for_any_layout, row
 
-_DIFFUSE = 1e6  # A variance this many times what is left at the end has cost the path some digits.
-
 
 @dataclass(frozen=True)
 class KalmanResult:
@@ -79,7 +77,7 @@ def _draw_noise(cov: Array, count: int, rng: np.random.Generator) -> Array:
 def _correct_simulation(
     tape: Tape, A: Array, C: Array, start: Array, moves: Array, noise: Array
 ) -> tuple[Array, Array]:
-    """Return the path, and at each time the score for the predicted state."""
+    """Return the path without its diffuse part, and at each time the score for the predicted state."""
     (steps, n), p = moves.shape, noise.shape[1]
     path, scores, innovation = np.zeros((steps, n)), np.zeros((steps, n)), np.zeros((steps, p))
     sparse, loadings, scratch = empty_sparse(n), np.zeros((p, n + p)), np.zeros(n)
@@ -107,7 +105,8 @@ def _correct_simulation(
         if t == steps - 1 or len(A) > 1:
             compress(A[row(A, t)].T, sparse)
         load(C[row(C, t)], loadings)
-        smooth(tape.filtered_mean[t + 1], tape.filtered_cov[source], score, correction)
+        cov = tape.finite_cov[source] if tape.rank[source] else tape.filtered_cov[source]
+        smooth(tape.filtered_mean[t + 1], cov, score, correction)
         unwind_score(innovation[t], loadings, tape.gain[source], tape.precision[source], score)
         for i in range(n):
             path[t, i] += correction[i]
@@ -116,19 +115,20 @@ def _correct_simulation(
     return path, scores
 
 
-def _mend_diffuse_start(path: Array, tape: Tape, A: Array, drift: Array) -> None:
-    """Restore x_{t+1} = A x_t + drift where a vast covariance has magnified the score's rounding.
+def _add_diffuse_part(path: Array, tape: Tape, A: Array, scores: Array, drift: Array) -> None:
+    """Add B'B r at the times when the state is still diffuse.
 
-    In exact arithmetic the gap is zero, so this cannot change the distribution.
+    A vast B magnifies the rounding in r, so what it can of x_{t+1} = A x_t + drift is then restored.
+    In exact arithmetic that gap is zero.
     """
-    source = tape.source[1:]
-    variances = np.diagonal(tape.filtered_cov, axis1=1, axis2=2)[source]
-    vast = (variances > _DIFFUSE * variances[-1]) & (variances[-1] > 0)
-    for t in np.flatnonzero(vast.any(axis=1))[::-1]:
-        move = A[min(t + 1, len(A) - 1)]
-        cross = tape.filtered_cov[source[t]] @ move.T
+    for t in np.flatnonzero(tape.rank[1:-1])[::-1]:
+        move, root = A[min(t + 1, len(A) - 1)], tape.diffuse[t + 1, : tape.rank[t + 1]].T
+        moved = move @ root
+        path[t] += root @ (scores[t + 1] @ moved)
         gap = path[t + 1] - move @ path[t] - drift[t + 1]
-        path[t] += cross @ np.linalg.lstsq(move @ cross, gap, rcond=1e-10)[0]
+        left, sizes, right = np.linalg.svd(moved, full_matrices=False)
+        kept = sizes > 1e-8 * np.abs(move).max() * np.abs(root).max()
+        path[t] += root @ (gap @ left[:, kept] / sizes[kept] @ right[kept])
 
 
 def kalman_sample_path(
@@ -151,6 +151,5 @@ def kalman_sample_path(
     start = _draw_noise(P0[None], 1, rng)[0]
     moves, noise = _draw_noise(Q, steps, rng), _draw_noise(R, steps, rng)
     path, scores = _correct_simulation(tape, A.copy(), C.copy(), start, moves, noise)
-    if steps:
-        _mend_diffuse_start(path, tape, A, c + moves + (Q @ scores[..., None])[..., 0])
+    _add_diffuse_part(path, tape, A, scores, c + moves + (Q @ scores[..., None])[..., 0])
     return path

@@ -13,6 +13,7 @@ it is exact for any P0.
 import math
 
 from pmc_smc.kernels.jit import helper, inlined
+from pmc_smc.kernels.short_rows import add_scaled, dot
 from pmc_smc.kernels.strided import Array
 
 ROUNDING = 1e-15
@@ -47,14 +48,6 @@ def row_times(sparse: Sparse, i: int, vector: Array) -> float:
     return total
 
 
-@inlined
-def dot(left: Array, right: Array, size: int) -> float:
-    total = 0.0
-    for i in range(size):
-        total += left[i] * right[i]
-    return total
-
-
 @helper
 def transform(sparse: Sparse, vector: Array, scratch: Array) -> None:
     """Replace the state's part of `vector` by A times it, and the noise's part by zero."""
@@ -74,9 +67,7 @@ def sandwich(sparse: Sparse, cov: Array, half: Array) -> None:
         for j in range(n):
             half[i, j] = 0.0
         for k in range(starts[i], starts[i + 1]):
-            value, column = values[k], columns[k]
-            for j in range(n):
-                half[i, j] += value * cov[column, j]
+            add_scaled(half[i], values[k], cov[columns[k]], n)
     for i in range(len(cov)):
         for j in range(i + 1):
             cov[i, j] = cov[j, i] = row_times(sparse, j, half[i]) if i < n else 0.0
@@ -94,9 +85,7 @@ def add_symmetric(matrix: Array, cov: Array, corner: int) -> None:
 @helper
 def add_outer(cov: Array, weight: float, left: Array, right: Array, size: int) -> None:
     for i in range(size):
-        scaled = weight * left[i]
-        for j in range(size):
-            cov[i, j] += scaled * right[j]
+        add_scaled(cov[i], weight * left[i], right, size)
 
 
 @helper
@@ -115,7 +104,7 @@ def has_settled(current: Array, previous: Array) -> bool:
     for i in range(len(previous)):
         for j in range(i + 1):
             change = current[i, j] - previous[i, j]
-            if change != 0 and not (change / current[i, i]) * (change / current[j, j]) < _SETTLED**2:
+            if change != 0 and not abs(change / current[i, i] * (change / current[j, j])) < _SETTLED**2:
                 return False
     return True
 
@@ -191,10 +180,8 @@ def condition(
     for j in range(size):
         gain[j] = 0.0
     for i in range(size):
-        weight = loading[i]
-        if weight != 0:
-            for j in range(size):
-                gain[j] += weight * cov[i, j]
+        if loading[i] != 0:
+            add_scaled(gain, loading[i], cov[i], size)
     finite = dot(gain, loading, size)
     seen = _gather(diffuse, rank, loading, size) if rank else 0.0
     variance = finite + seen * seen
