@@ -1,0 +1,1 @@
+"""Product and peers side by side. Run `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""Runs measurements, keeps their results and writes the report."""

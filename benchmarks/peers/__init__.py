@@ -1,0 +1,1 @@
+"""The other libraries, each driven at its best."""

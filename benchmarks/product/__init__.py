@@ -1,0 +1,1 @@
+"""pmc_smc, driven as a user would drive it."""

@@ -1,0 +1,62 @@
+"""`pm.sample()` with its defaults. `budget` holds `draws` and `tune`, where a measurement shortens them."""
+
+import time
+
+import pymc as pm
+
+from benchmarks.harness.clock import cpu_seconds, timed
+from benchmarks.posterior import draws_of
+from benchmarks.product.models import build
+from benchmarks.workloads import WORKLOADS
+
+_LONGEST_REHEARSAL = 1000
+
+
+def _sample(model: pm.Model, cores: int = 1, **options):
+    return pm.sample(model=model, cores=cores, progressbar=False, random_seed=1, **options)
+
+
+def _rehearse(model: pm.Model) -> float:
+    """The CPU seconds of a tiny call, which fills the caches."""
+    return timed(lambda: _sample(model, draws=5, tune=30, chains=1, compute_convergence_checks=False))[1]
+
+
+def sample(workload: str, chains: int, budget: dict) -> dict:
+    spec = WORKLOADS[workload]
+    y = spec.load()
+    model, build_seconds = timed(lambda: build(spec.model, y))
+    # Kernels do not depend on the data, so a prefix of a long series fills the same caches.
+    rehearsed = model if len(y) <= _LONGEST_REHEARSAL else build(spec.model, y[:_LONGEST_REHEARSAL])
+    first_call, later_call = _rehearse(rehearsed), _rehearse(rehearsed)
+
+    ticks = []
+    trace, call_seconds = timed(
+        lambda: _sample(model, chains=chains, callback=lambda **_: ticks.append(cpu_seconds()), **budget)
+    )
+    return {
+        "draws": draws_of(trace, spec.parameters),
+        "call_seconds": call_seconds,
+        "loop_seconds": ticks[-1] - ticks[0],
+        "compile_seconds": build_seconds + max(0.0, first_call - later_call),
+        "setting": f"{chains} chains of {trace.posterior.sizes['draw']:,} draws",
+    }
+
+
+def first_posterior(workload: str, budget: dict) -> dict:
+    """What a user's script does, with the time of day at which it is done."""
+    spec = WORKLOADS[workload]
+    trace = _sample(build(spec.model, spec.load()), chains=2, **budget)
+    return {"finished_at": time.time(), "draws": draws_of(trace, spec.parameters)}
+
+
+def two_chains(workload: str, budget: dict) -> dict:
+    """Wall seconds of the whole call and of its sampling loop, on one core and on two."""
+    spec = WORKLOADS[workload]
+    model = build(spec.model, spec.load())
+    _rehearse(model)
+
+    def on(cores: int) -> dict:
+        trace, seconds = timed(lambda: _sample(model, cores, chains=2, **budget), time.perf_counter)
+        return {"call": seconds, "loop": trace.posterior.attrs["sampling_time"]}
+
+    return {"one_core": on(1), "two_cores": on(2)}
