@@ -23,7 +23,7 @@ from pmc_smc.kernels.kalman_step import (
     transform,
     write_total,
 )
-from pmc_smc.kernels.short_rows import add_scaled, dot
+from pmc_smc.kernels.short_rows import add_scaled, clear, dot
 from pmc_smc.kernels.strided import Array, row
 
 
@@ -62,15 +62,13 @@ def _unwind_information(
 
 
 @helper
-def _cross(left: Array, first_column: int, cov: Array, out: Array) -> None:
-    """Write the transpose of a block of `left`, times `cov`."""
-    for i in range(len(out)):
-        for j in range(len(cov)):
-            out[i, j] = 0.0
+def _cross(left: Array, first_row: int, cov: Array, out: Array) -> None:
+    """Write a block of `left`, times `cov`."""
+    clear(out)
     # Rows take turns, so that no sum waits for its own last term.
     for k in range(len(cov)):
         for i in range(len(out)):
-            add_scaled(out[i], left[k, first_column + i], cov[k], len(cov))
+            add_scaled(out[i], left[first_row + i, k], cov[k], len(cov))
 
 
 @helper

@@ -13,7 +13,7 @@ it is exact for any P0.
 import math
 
 from pmc_smc.kernels.jit import helper, inlined
-from pmc_smc.kernels.short_rows import add_scaled, dot
+from pmc_smc.kernels.short_rows import add_scaled, clear, dot
 from pmc_smc.kernels.strided import Array
 
 ROUNDING = 1e-15
@@ -60,17 +60,22 @@ def transform(sparse: Sparse, vector: Array, scratch: Array) -> None:
 
 @helper
 def sandwich(sparse: Sparse, cov: Array, half: Array) -> None:
-    """Replace the state's block P of `cov` by A P A' and the rest by zero, leaving A P in `half`."""
+    """Replace the state's block P of `cov` by A P A' and the rest by zero, leaving P A' in `half`."""
     starts, columns, values = sparse
     n = len(half)
+    clear(half)
     for i in range(n):
-        for j in range(n):
-            half[i, j] = 0.0
         for k in range(starts[i], starts[i + 1]):
             add_scaled(half[i], values[k], cov[columns[k]], n)
-    for i in range(len(cov)):
-        for j in range(i + 1):
-            cov[i, j] = cov[j, i] = row_times(sparse, j, half[i]) if i < n else 0.0
+    for i in range(n):
+        for j in range(i):
+            half[i, j], half[j, i] = half[j, i], half[i, j]
+    clear(cov)
+    for i in range(n):
+        for k in range(starts[i], starts[i + 1]):
+            add_scaled(cov[i], values[k], half[columns[k]], i + 1)
+        for j in range(i):
+            cov[j, i] = cov[i, j]
 
 
 @helper

@@ -55,3 +55,11 @@ def dot(left: Array, right: Array, size: int) -> float:
     for i in range(size):
         total += left[i] * right[i]
     return total
+
+
+@inlined
+def clear(matrix: Array) -> None:
+    """Zero a contiguous matrix in one sweep, not a row at a time."""
+    entries = matrix.flat
+    for i in range(matrix.size):
+        entries[i] = 0.0
