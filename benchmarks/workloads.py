@@ -70,7 +70,7 @@ def _ricker() -> np.ndarray:
 
 
 def _student() -> np.ndarray:
-    rng = np.random.default_rng(4)
+    rng = np.random.default_rng(8)
     return rng.normal(_path(lambda x: 0.8 * x, 0.0, 0.5 * rng.standard_t(STUDENT_DEGREES, 200)), 0.8)
 
 

@@ -87,8 +87,10 @@ def _epidemic_move(theta, state, uniforms):
     counts = jnp.stack([state["S"], state["I"], state["R1"]])
     force = beta * state["I"] / workloads.SCHOOL_SIZE
     rates = jnp.stack(jnp.broadcast_arrays(force, mu_i, workloads.BED_LEAVING_RATE))
+    chances = -jnp.expm1(-rates / workloads.SCHOOL_SUBSTEPS)
+    # Single precision holds these counts exactly, and is faster.
     infected, confined, released = binominv(
-        uniforms.T, counts, -jnp.expm1(-rates / workloads.SCHOOL_SUBSTEPS)
+        uniforms.T, counts.astype(jnp.float32), chances.astype(jnp.float32), dtype=jnp.float32
     )
     return {
         "S": state["S"] - infected,
@@ -114,7 +116,7 @@ MODELS = {
         _fixed_start(S=workloads.SCHOOL_SIZE - 1, I=1, R1=0),
         _epidemic_move,
         _epidemic_density,
-        noise=lambda key, shape: random.uniform(key, (*shape, 3)),
+        noise=lambda key, shape: random.uniform(key, (*shape, 3), jnp.float32),
         substeps=workloads.SCHOOL_SUBSTEPS,
     ),
 }

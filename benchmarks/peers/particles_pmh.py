@@ -11,8 +11,8 @@ from benchmarks.peers.particles_models import MODELS
 from benchmarks.peers.pmh_targets import TARGETS, chain_result, iterations_within
 from benchmarks.workloads import WORKLOADS
 
-# Python's overhead for each time step makes extra particles nearly free.
-_PARTICLE_FACTOR = 3
+# Python's overhead for each time step makes this many particles nearly free.
+_FEWEST_PARTICLES = 500
 
 
 class _Prior(distributions.StructDist):
@@ -26,7 +26,7 @@ class _Prior(distributions.StructDist):
 
 def sample(workload: str, seconds: float) -> dict:
     target, names, y = TARGETS[workload], WORKLOADS[workload].parameters, WORKLOADS[workload].load()
-    n_particles = _PARTICLE_FACTOR * (target.guided_particles or target.n_particles)
+    n_particles = max(_FEWEST_PARTICLES, target.guided_particles or target.n_particles)
     filter_class = state_space_models.GuidedPF if target.guided_particles else state_space_models.Bootstrap
     np.random.seed(1)
 

@@ -1,7 +1,8 @@
 """What the PMH peers are given for free: a scale to walk on, a start, a covariance and a particle count.
 
 The moments come from pilot runs. The particle counts put the variance of the log-likelihood estimate
-between about 1 and 2 at the start. Functions take `xp`, NumPy or its JAX twin, to serve every peer.
+between 0.5 and 2 at the start, except on influenza, where it is 3 to 4 and falls only slowly with more.
+Functions take `xp`, NumPy or its JAX twin, to serve every peer.
 """
 
 from collections.abc import Callable
@@ -77,15 +78,17 @@ TARGETS = {
         natural=lambda xp, mu, phi, sigma: (mu, xp.tanh(phi), xp.exp(sigma)),
     ),
     "w3": Target(
-        _ricker_prior, (3.75, 0.379, 2.324), (0.1, 0.068, 0.03), (-0.03, -0.77, 0.01), n_particles=500
+        _ricker_prior, (3.75, 0.379, 2.324), (0.1, 0.068, 0.03), (-0.03, -0.77, 0.01), n_particles=1500
     ),
-    "student": Target(_lgss_prior, (0.8, 0.5, 0.8), (0.05, 0.08, 0.08), (-0.4, 0.3, -0.6), n_particles=300),
+    "student": Target(
+        _lgss_prior, (0.784, 0.57, 0.9), (0.073, 0.108, 0.097), (-0.67, 0.48, -0.67), n_particles=300
+    ),
     "influenza": Target(
         _influenza_prior,
-        (1.1, 0.4, 2.0),
-        (0.1, 0.2, 0.6),
-        (0, 0, 0),
-        n_particles=300,
+        (1.21, 0.41, 2.0),
+        (0.094, 0.18, 0.69),
+        (0.49, -0.21, 0.5),
+        n_particles=1000,
         natural=lambda xp, beta, mu_i, rho: (xp.exp(beta), xp.exp(mu_i), 1 / (1 + xp.exp(-rho))),
     ),
 }

@@ -13,7 +13,6 @@ from benchmarks.workloads import COMPARED, Estimate
 TITLE = "Sampling"
 
 QUICK_BUDGET = {"draws": 40, "tune": 60}
-PMH_SECONDS = 22
 
 # Form: draws for each of two chains. Both forms run where neither is clearly better.
 NUTS_FORMS = {
@@ -27,7 +26,7 @@ NUTS_FORMS = {
     "student": {"centred": 2000, "noncentred": 2000},
     "binomial": {"centred": 2000, "noncentred": 2000},
 }
-PMH_WORKLOADS = ("w1", "w2", "w3", "student", "influenza")
+PMH_SECONDS = {"w1": 15, "w2": 20, "w3": 20, "student": 25, "influenza": 40}
 STOCHVOL_DRAWS = {"w2": 30_000, "pound_dollar": 30_000}
 
 
@@ -47,8 +46,8 @@ def measurements(quick: bool) -> Iterator[Measurement]:
             yield run(
                 workload, "stochvol", "peers.stochvol", {"draws": 200 if quick else STOCHVOL_DRAWS[workload]}
             )
-        if workload in PMH_WORKLOADS:
-            arguments = {"seconds": 0.5 if quick else PMH_SECONDS}
+        if workload in PMH_SECONDS:
+            arguments = {"seconds": 0.5 if quick else PMH_SECONDS[workload]}
             yield run(workload, "jax", "peers.jax_by_hand", arguments, expected_seconds=35)
             yield run(workload, "pypomp", "peers.pypomp_pmh", arguments, expected_seconds=35)
             if workload != "influenza":
