@@ -1,0 +1,128 @@
+"""PyTensor's elementwise operations as expressions, and expressions as PyTensor's operations."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+
+from pmc_smc.kernels.simd.expr import Expr, apply, at_least, at_most, equal, exp, fold, log, truth, where
+
+_RENAMED = {
+    **{"subtract": "sub", "multiply": "mul", "divide": "true_div", "negative": "neg", "absolute": "abs"},
+    **{"power": "pow", "expit": "sigmoid", "rint": "round_half_to_even", "where": "switch"},
+    **{"less": "lt", "less_equal": "le", "equal": "eq"},
+}
+_SAME = (
+    *(
+        "add",
+        "maximum",
+        "minimum",
+        "sqrt",
+        "floor",
+        "ceil",
+        "trunc",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "gammaln",
+    ),
+    *("sin", "cos", "tan", "sinh", "cosh", "arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh"),
+    *("arctanh", "erf", "erfc", "erfcx", "erfinv", "erfcinv", "gamma", "psi", "gammainc", "gammaincc"),
+    *(
+        "gammaincinv",
+        "gammainccinv",
+        "betainc",
+        "betaincinv",
+        "i0",
+        "i1",
+        "i0e",
+        "i1e",
+        "ive",
+        "kve",
+        "owens_t",
+    ),
+    *("j0", "j1", "jv", "hyp2f1"),
+)
+_DIRECT = {name: getattr(pt.math, _RENAMED.get(name, name), None) for name in (*_RENAMED, *_SAME)}
+_DIRECT |= {"where": pt.switch}
+
+TO_PYTENSOR: dict[str, Callable[..., Any]] = _DIRECT | {
+    "true": lambda x: pt.neq(x, 0),
+    "logical_and": lambda a, b: pt.neq(a, 0) & pt.neq(b, 0),
+    "logical_or": lambda a, b: pt.neq(a, 0) | pt.neq(b, 0),
+    "logical_not": lambda a: pt.eq(a, 0),
+    "log_expit": lambda x: -pt.softplus(-x),
+}
+
+
+def log_add_exp(a: Expr, b: Expr) -> Expr:
+    top = apply("maximum", a, b)
+    return top + where(abs(top) < np.inf, apply("log1p", exp(-abs(a - b))), 0)
+
+
+def _tanh(x: Expr) -> Expr:
+    grown = apply("expm1", 2 * at_most(x, 20))
+    return grown / (grown + 2)
+
+
+def _floor_divide(a: Expr, b: Expr) -> Expr:
+    return apply("floor", a / b)
+
+
+# By the class name of PyTensor's scalar Op.
+_BY_NAME: dict[str, Callable[..., Expr]] = {
+    type(op.scalar_op).__name__: partial(apply, name)
+    for name, op in _DIRECT.items()
+    if hasattr(op, "scalar_op")
+} | {
+    "Add": lambda *terms: fold("add", terms, 0),
+    "Mul": lambda *factors: fold("multiply", factors, 1),
+    "GT": lambda a, b: a > b,
+    "GE": lambda a, b: a >= b,
+    "NEQ": lambda a, b: ~equal(a, b),
+    "Identity": lambda x: x,
+    "Second": lambda _, x: x,
+    "Sqr": lambda x: x * x,
+    "Reciprocal": lambda x: 1 / x,
+    "Sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),
+    "Clip": lambda x, low, high: where(x < low, low, at_most(x, high)),
+    "IsNan": lambda x: ~equal(x, x),
+    "IsInf": lambda x: equal(abs(x), np.inf),
+    "IntDiv": _floor_divide,
+    "Mod": lambda a, b: a - b * _floor_divide(a, b),
+    "RoundHalfAwayFromZero": lambda x: apply("trunc", x + where(x < 0, -0.5, 0.5)),
+    "Exp2": lambda x: exp(math.log(2) * x),
+    "Log2": lambda x: log(x) / math.log(2),
+    "Log10": lambda x: log(x) / math.log(10),
+    "Deg2Rad": lambda x: x * (math.pi / 180),
+    "Rad2Deg": lambda x: x * (180 / math.pi),
+    "Tanh": _tanh,
+    "Softplus": lambda x: -apply("log_expit", -x),
+    "Log1mexp": lambda x: where(x < -0.7, apply("log1p", -exp(x)), log(-apply("expm1", at_least(x, -1)))),
+}
+_LOGICAL: dict[str, Callable[..., Expr]] = {
+    "AND": lambda *conditions: fold("logical_and", conditions, 1),
+    "OR": lambda *conditions: fold("logical_or", conditions, 0),
+    "XOR": lambda a, b: ~equal(a, b),
+    "Invert": lambda a: ~a,
+}
+
+
+def scalar_function(scalar_op: Any, inputs: list[Any], output: Any) -> Callable[..., Expr] | None:
+    """What a scalar Op does to expressions, if that is known. Every value is held as a float."""
+    name = type(scalar_op).__name__
+    if name == "Cast":
+        if output.dtype == "bool":
+            return truth
+        truncates = "int" in output.dtype and "float" in inputs[0].dtype
+        return partial(apply, "trunc") if truncates else _BY_NAME["Identity"]
+    if name in _LOGICAL:
+        # On wider integers these act on bits. Conditions in log densities are bool or int8.
+        return _LOGICAL[name] if output.dtype in ("bool", "int8") else None
+    if name == "Add" and output.dtype == "bool":
+        return _LOGICAL["OR"]
+    return _BY_NAME.get(name)
