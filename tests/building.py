@@ -1,0 +1,49 @@
+"""Short ways to build a model and read its likelihood, through the public names only."""
+
+import numpy as np
+import pymc as pm
+
+import pmc_smc as smc
+
+INTERPRETED = "FAST_COMPILE"
+
+
+def model_of(distribution=None, *args, **kwargs):
+    """A model that holds one series named y; a general `StateSpace` unless `distribution` says."""
+    with pm.Model() as model:
+        (distribution or smc.StateSpace)("y", *args, **kwargs)
+    return model
+
+
+def random_walk(**changes):
+    """The arguments of a Gaussian random walk from zero, with unit noise in both equations."""
+    return {
+        "initial": 0.0,
+        "transition": lambda x: pm.Normal.dist(x, 1.0),
+        "observation": lambda x: pm.Normal.dist(x, 1.0),
+    } | changes
+
+
+def estimates(model, point=None, replicates=400, n_particles=64, **options):
+    return smc.estimate_loglik(
+        point or {}, model=model, replicates=replicates, n_particles=n_particles, random_seed=1, **options
+    )
+
+
+def exact(model, **point):
+    return smc.estimate_loglik(point, model=model, filter="exact")[0]
+
+
+def data_logp(model, **values):
+    """The log-likelihood through PyMC's graph, at the initial point but for `values`."""
+    function = model.compile_fn(
+        model.datalogp, inputs=model.value_vars, on_unused_input="ignore", mode=INTERPRETED
+    )
+    defaults = {
+        value.name: np.full(value.type.shape, 0.5) for value in model.value_vars if value.name not in values
+    }
+    return float(function(defaults | values))
+
+
+def draw(variable, draws=1, seed=1):
+    return pm.draw(variable, draws=draws, random_seed=seed, mode=INTERPRETED)
