@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmc_smc.kernels.job import Scheme
+from pmc_smc.kernels.job import CHOICE_BITS, Scheme
 from pmc_smc.kernels.limits import MAX_PARTICLES, require_memory
 
 PARTICLE_FILTERS = ("bootstrap", "adapted", "twisted", "guided", "auxiliary")
@@ -22,7 +22,6 @@ FILTERS = ("auto", *PARTICLE_FILTERS, "exact")
 NOISES = ("auto", "independent", "lattice")
 SCHEMES = tuple(scheme.name.lower() for scheme in Scheme)
 MAX_TUNED_PARTICLES = 2**20
-CHOICE_BITS = 27
 _TAG = 0b101101001
 
 

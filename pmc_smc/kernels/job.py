@@ -22,6 +22,7 @@ class Scheme(IntEnum):
     RESIDUAL = 3
 
 
+CHOICE_BITS = 27  # The low bits of a seed, which say what filter it drives.
 FILTER_ROUTINES = ("setup", "start", "move", "look")
 TWIST_ROUTINES = ("guess", "expand", "backward", "forward", "finish")
 
@@ -47,3 +48,7 @@ def coarsen(bits: Any) -> Any:
     would blow that up into a different estimate for the same seed.
     """
     return (bits + 2**11) & -(2**12)
+
+
+def coarse(values: np.ndarray) -> np.ndarray:
+    return coarsen(np.ascontiguousarray(values).view(np.int64)).view(np.float64)

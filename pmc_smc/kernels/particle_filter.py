@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -149,10 +150,10 @@ class ParticleFilter:
         per_particle = program.cost("move") + noise + check + selection * settings.ess_threshold**2
         return 15 + 60 / settings.check_every + twist, per_particle
 
-    def cost(self, n_particles: int | np.ndarray) -> np.ndarray:
-        """Rough nanoseconds for a run of each series, from operation counts."""
-        width = np.ceil(n_particles / WIDTH) * WIDTH
-        return self.jobs["last_step"] * (self._cost_per_step + self._cost_per_particle * width)
+    def cost(self, n_particles: Any, series: int = 0) -> Any:
+        """Rough nanoseconds for a run of a series, from operation counts."""
+        per_step = self._cost_per_step + self._cost_per_particle * padded(n_particles)
+        return self.jobs["last_step"][series] * per_step
 
     def _pieces(self, series: int, stop: int, longest: int) -> Iterator[tuple[int, int]]:
         per_step = self._cost_per_step + self._cost_per_particle * self.jobs["width"][series]

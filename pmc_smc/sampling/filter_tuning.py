@@ -1,4 +1,189 @@
+"""Choose the filter and the particle count, from measured noise and a model of cost. Never from a clock.
+
+With noise of variance v in the log-likelihood, a good chain needs about exp(1.5 v^0.65) times as many
+iterations as a noiseless one. The count minimises that factor times the cost of an iteration, which puts
+the noise's sd near 1 where particles are the cost, and lower where they come cheap.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmc_smc.distributions.choice import Choice, Method
+from pmc_smc.distributions.estimator import Estimator
+from pmc_smc.distributions.safety import looks_log_concave, needs_comparison
+from pmc_smc.distributions.spec import Inputs
+from pmc_smc.kernels.simd.emit import WIDTH
+
+_LADDER = np.unique(WIDTH * np.round(2 ** np.arange(0, 17.1, 0.25))).astype(int)
+_ITERATION_OVERHEAD = 4e4  # Nanoseconds: an iteration's share of what PyMC spends on a draw.
+_COSTLIEST_RUN = 2e8  # Nanoseconds. Past this the chain is left noisy, and warns.
+_LARGEST_GAP = 6.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
+_MEASURABLE = 3.0
+_FIRST_COUNTS = {"twisted": 16, "adapted": 16}
+_MOST_COMPARED = 8_192
+_CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
 
 
-def choose_at_point(estimator, inputs, rng):
-    return [estimator.spec.choice()] * estimator.n_series
+def first_choice(estimator: Estimator, method: Method) -> Choice:
+    return Choice(method, estimator.spec.options.n_particles or _FIRST_COUNTS.get(method.filter, 64))
+
+
+def _decay(method: Method) -> float:
+    """Variance falls as this power of the particle count."""
+    return 1.4 if method.lattice else 1.0
+
+
+def particles_for(variance: float, n_particles: int, method: Method, target: float = 1.0) -> int:
+    """A particle count that would bring a measured variance down to `target`."""
+    needed = n_particles * (variance / target) ** (1 / _decay(method))
+    return int(_LADDER[min(np.searchsorted(_LADDER, needed), len(_LADDER) - 1)])
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A choice for each series, the variance that it should have, and the time to an effective draw."""
+
+    choices: list[Choice]
+    variances: np.ndarray
+    expense: float
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """Measures one state-space variable's filters at some points of the posterior.
+
+    `load` is how many series' noises add up in one acceptance ratio, this variable's own included.
+    With `seeds_refreshed`, noise is that of the change between two points when only so many seeds are new.
+    """
+
+    estimator: Estimator
+    points: Sequence[Inputs]
+    rng: np.random.Generator
+    load: float = 1.0
+    seeds_refreshed: int | None = None
+
+    def _estimates(self, inputs: Inputs, choices: list[Choice], seeds: np.ndarray) -> np.ndarray:
+        """For each table of seeds, each series' estimate."""
+        filters, estimates = self.estimator.loaded(inputs, seeds[0], choices), np.empty(seeds.shape[:2])
+        for table, series in np.ndindex(estimates.shape):
+            filters[series].seeds[series] = seeds[table, series]
+            estimates[table, series] = filters[series].run(series)
+        return estimates
+
+    def variances(self, choices: list[Choice]) -> np.ndarray:
+        """Each series' noise, averaged over the points."""
+        shape, gaps, changes = (2, self.estimator.n_series, self.estimator.n_blocks), [], []
+        with np.errstate(invalid="ignore"):
+            for inputs, other in zip(self.points, [*self.points[1:], self.points[0]], strict=True):
+                seeds = self.rng.random(shape)
+                here = self._estimates(inputs, choices, seeds)
+                gaps.append(here[0] - here[1])
+                if self.seeds_refreshed is not None:
+                    renewed = self.rng.permutation(shape[2])[: self.seeds_refreshed]
+                    seeds[..., renewed] = self.rng.random((*shape[:2], len(renewed)))
+                    change = self._estimates(other, choices, seeds) - here
+                    changes.append((change[0] - change[1]) / np.sqrt(2))
+        if self.seeds_refreshed is None:
+            return _variance(gaps)
+        if self.seeds_refreshed == 0:  # Each series also moves alone, and must bear its whole noise then.
+            return np.maximum(_variance(changes), _variance(gaps) / self.load)
+        return np.maximum(_variance(changes), _variance(np.divide(gaps, np.sqrt(_CORRELATED_ALLOWANCE))))
+
+    def tune(self, choices: list[Choice], give_up_above: float = np.inf) -> Trial:
+        """The best counts for the method of `choices`, measured again while the answer lies far off."""
+        for _ in range(8):
+            measured = self.variances(choices)
+            trial = self._best(choices, measured)
+            growth = np.array(
+                [new.n_particles / old.n_particles for new, old in zip(trial.choices, choices, strict=True)]
+            )
+            if trial.expense > give_up_above or np.all(
+                (growth <= 1) | ((growth < 2.5) & (measured < _MEASURABLE))
+            ):
+                break
+            choices = trial.choices
+        return trial
+
+    def _best(self, choices: list[Choice], measured: np.ndarray) -> Trial:
+        method, fixed = choices[0].method, self.estimator.spec.options.n_particles
+        loaded = self.estimator.filter(method, self.points[0])
+        best, variances, expense = [], [], 0.0
+        for series, (choice, variance) in enumerate(zip(choices, measured, strict=True)):
+            counts = np.array([fixed]) if fixed else _LADDER[_LADDER >= choice.n_particles / 3]
+            costs = loaded.cost(counts, series) + _ITERATION_OVERHEAD / self.estimator.n_series
+            expected = variance * (choice.n_particles / counts) ** _decay(method)
+            expenses = np.log(costs) + 1.5 * (self.load * expected) ** 0.65
+            pick = np.argmin(expenses[: max(1, np.searchsorted(costs, _COSTLIEST_RUN))])
+            best.append(Choice(method, int(counts[pick])))
+            variances.append(expected[pick])
+            expense += np.exp(min(expenses[pick], 500))
+        return Trial(best, np.array(variances), expense)
+
+    def twisting_may_be_safe(self) -> bool:
+        return all(looks_log_concave(self.estimator, inputs, self.rng) for inputs in self.points[:2])
+
+    def agrees_with_robust(self, choices: list[Choice]) -> bool:
+        """Whether a robust filter finds no likelihood that the twisted one misses, at any of the points."""
+        if not needs_comparison(self.estimator):
+            return True
+        method, count = self.estimator.spec.methods()[0], 256
+        twisted = [Choice(choice.method, max(64, choice.n_particles)) for choice in choices]
+        few = Pilot(self.estimator, self.points[:4], self.rng)
+        while (
+            count < _MOST_COMPARED
+            and (noise := few.variances([Choice(method, count)] * len(choices)).mean()) > 1
+        ):
+            count = min(particles_for(min(noise, 6), count, method, 0.6), _MOST_COMPARED)
+        robust, shape = [Choice(method, count)] * len(choices), (1, len(choices), self.estimator.n_blocks)
+        with np.errstate(invalid="ignore"):
+            excess = np.concatenate(
+                [
+                    self._estimates(inputs, robust, self.rng.random(shape))
+                    - self._estimates(inputs, twisted, self.rng.random(shape))
+                    for inputs in self.points
+                ]
+            ).ravel()
+        # Both are unbiased, so the log of their ratio has a mean of at most zero, and is rarely large.
+        excess = np.maximum(np.nan_to_num(excess, nan=0.0, posinf=1e3), -1.0)
+        return excess.max() < 4 and excess.mean() < 0.05 + 2.5 * excess.std() / np.sqrt(len(excess))
+
+    def choose(self, current: list[Choice], checked: bool = True) -> Trial:
+        """The cheapest safe filter. Without `checked`, the costly comparison with a robust filter is put off."""
+        robust, *fast = self.estimator.spec.methods()
+
+        def start(method: Method) -> list[Choice]:
+            return (
+                current
+                if current[0].method == method
+                else [first_choice(self.estimator, method)] * len(current)
+            )
+
+        twisted = self.tune(start(fast[0])) if fast and self.twisting_may_be_safe() else None
+        if twisted is None:
+            return self.tune(start(robust))
+        # No filter can do better than its own smallest run.
+        smallest = self.estimator.filter(robust, self.points[0]).cost(4 * WIDTH) * len(current)
+        if twisted.expense > 6 * (smallest + _ITERATION_OVERHEAD):
+            rival = self.tune(start(robust), give_up_above=twisted.expense)
+            if rival.expense < twisted.expense:
+                return rival
+        return (
+            twisted if not checked or self.agrees_with_robust(twisted.choices) else self.tune(start(robust))
+        )
+
+
+def _variance(gaps: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+    return 0.5 * np.mean(np.fmin(np.abs(gaps), _LARGEST_GAP) ** 2, axis=0)
+
+
+def choose_at_point(estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> list[Choice]:
+    """What tuning would choose for each series if the posterior were this one point."""
+    spec = estimator.spec
+    choices = [first_choice(estimator, spec.methods()[0])] * estimator.n_series
+    if spec.options.n_particles and len(spec.methods()) == 1:
+        return choices
+    pilot = Pilot(estimator, [inputs] * 12, rng, load=estimator.n_series)
+    impossible = np.isinf(estimator.replicate(inputs, [spec.choice()] * estimator.n_series, 1, rng)).any()
+    return [spec.choice()] * estimator.n_series if impossible else pilot.choose(choices).choices

@@ -1,0 +1,143 @@
+"""Proposals for one block: a random walk, an independent mixture of Student t's, or a search along axes.
+
+In a panel the blocks work on sheared coordinates, theta minus its regression on the shared parameters.
+A shear has unit Jacobian, so nothing changes in the acceptance ratio, but a move of a shared parameter
+carries every series' own parameters with it.
+"""
+
+import math
+from typing import Any
+
+from pmc_smc.kernels.chain_records import COMPONENT_HEAD, MOST_DEGREES, Move
+from pmc_smc.kernels.jit import helper, inlined
+from pmc_smc.kernels.noise import GOLDEN, fill_uniform, hashed, to_normal, to_unit
+from pmc_smc.kernels.simd.emit import WIDTH
+from pmc_smc.kernels.simd.intrinsics import floats, integers, offset
+
+_SHORT_WALK_SHARE, _SHORT_WALK = 0.15, 0.3  # For the neck of a funnel.
+
+
+@inlined
+def next_word(chain: Any) -> int:
+    chain.key += GOLDEN
+    return hashed(chain.key)
+
+
+@inlined
+def uniform(chain: Any) -> float:
+    return to_unit(next_word(chain))
+
+
+@helper
+def _normals(chain: Any, out: Any, count: int) -> None:
+    fill_uniform(out, count, next_word(chain))
+    to_normal(out, count)
+
+
+@inlined
+def _dot(left: Any, right: Any, size: int) -> float:
+    result = 0.0
+    for i in range(size):
+        result += left[i] * right[i]
+    return result
+
+
+@inlined
+def _component(block: Any, k: int) -> Any:
+    return offset(floats(block.components), k * (COMPONENT_HEAD + block.size * (1 + 2 * block.size)))
+
+
+@helper
+def _distance(block: Any, k: int, point: Any, origin: Any) -> float:
+    """The squared distance between two points, in the metric of component k."""
+    size = block.size
+    inverse, result = offset(_component(block, k), COMPONENT_HEAD + size * (1 + size)), 0.0
+    for i in range(size):
+        white = 0.0
+        for j in range(size):
+            white += inverse[i * size + j] * (point[j] - origin[j])
+        result += white * white
+    return result
+
+
+@helper
+def _log_mixture(block: Any, point: Any) -> float:
+    top, scaled = -math.inf, 0.0
+    for k in range(block.n_components):
+        component = _component(block, k)
+        distance, degrees = _distance(block, k, point, offset(component, COMPONENT_HEAD)), component[2]
+        term = component[1] - 0.5 * (degrees + block.size) * math.log1p(distance / degrees)
+        scaled = scaled * math.exp(top - term) + 1 if term > top else scaled + math.exp(term - top)
+        top = max(top, term)
+    return top + math.log(scaled)
+
+
+@helper
+def _draw_independent(chain: Any, block: Any, new: Any, z: Any) -> None:
+    size, pick, k = block.size, uniform(chain), 0
+    while k < block.n_components - 1 and _component(block, k)[0] < pick:
+        k += 1
+    mean, degrees = offset(_component(block, k), COMPONENT_HEAD), int(_component(block, k)[2])
+    _normals(chain, z, size + degrees)
+    stretch = math.sqrt(degrees / _dot(offset(z, size), offset(z, size), degrees))
+    for i in range(size):
+        new[i] = mean[i] + stretch * _dot(offset(mean, size * (1 + i)), z, size)
+
+
+@helper
+def _draw_step(chain: Any, block: Any, step: Any, z: Any) -> None:
+    size, root = block.size, floats(block.root)
+    _normals(chain, z, size)
+    if chain.move == Move.WALK:
+        scale = block.walk_scale
+        if block.n_components and uniform(chain) < _SHORT_WALK_SHARE:
+            scale *= _SHORT_WALK
+        for i in range(size):
+            step[i] = scale * _dot(offset(root, i * size), z, size)
+    else:
+        axis = block.next_axis
+        length = floats(block.axis_scales)[axis] * z[0] if chain.move == Move.AXIS else 0.0
+        for i in range(size):
+            step[i] = length * root[i * size + axis] if length else 0.0
+
+
+@helper
+def propose(chain: Any, block: Any) -> None:
+    """Fill `chain.proposal`, and set the kind of move, its log proposal ratio and its squared length."""
+    size, coordinates = block.size, integers(block.coordinates)
+    position, proposal = floats(chain.position), floats(chain.proposal)
+    shear, sheared_by, n_shared = floats(chain.shear), integers(chain.sheared_by), chain.n_sheared_by
+    old = floats(chain.scratch)
+    new, step, z = offset(old, size), offset(old, 2 * size), offset(old, 3 * size)
+    for i in range(size):
+        old[i] = position[coordinates[i]]
+        for j in range(n_shared):
+            old[i] -= shear[coordinates[i] * n_shared + j] * position[sheared_by[j]]
+
+    if chain.searching:
+        chain.move = Move.AXIS if block.next_axis < size else Move.REESTIMATE
+    else:
+        chain.move = Move.INDEPENDENT if uniform(chain) < block.independent_share else Move.WALK
+    chain.log_proposal_ratio = 0.0
+    if chain.move == Move.INDEPENDENT:
+        _draw_independent(chain, block, new, z)
+        chain.log_proposal_ratio = _log_mixture(block, old) - _log_mixture(block, new)
+        for i in range(size):
+            step[i] = new[i] - old[i]
+    else:
+        _draw_step(chain, block, step, z)
+        for i in range(size):
+            new[i] = old[i] + step[i]
+    chain.jump = _distance(block, block.n_components - 1, new, old) if block.n_components else 0.0
+
+    for i in range(chain.size):
+        proposal[i] = position[i]
+    for i in range(size):
+        proposal[coordinates[i]] += step[i]
+    if block.shears:
+        for i in range(chain.size):
+            proposal[i] += _dot(offset(shear, i * n_shared), step, size)
+
+
+def scratch_size(n_coordinates: int) -> int:
+    return 4 * n_coordinates + MOST_DEGREES + WIDTH

@@ -1,0 +1,166 @@
+"""Refit a kernel's proposals after each round of warm-up.
+
+Where one block moves everything against a fixed target, every proposal tells something: first a quadratic
+is regressed on their log densities, then a mixture is fitted to them by importance weights. Where the
+target shifts under a block, only the chain's own states are used.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pmc_smc.kernels.chain_records import Move
+from pmc_smc.sampling.blocks import Block, Kernel
+from pmc_smc.sampling.chain import Chain, Samples
+from pmc_smc.sampling.proposals import (
+    Mixture,
+    Proposal,
+    effective_size,
+    fit_mixture,
+    fit_quadratic,
+    n_coefficients,
+)
+
+_STEP_IN_SDS = 3.0  # The length of a search step that is accepted a third of the time.
+_MOST_REGRESSED, _MOST_REGRESSIONS = 40, 7
+_GOOD_WEIGHTS = 0.2
+_LONGEST_ROUND = 40_000
+_TIMES_IN_LAST_ROUND = 25  # Autocorrelation times.
+
+
+def autocorrelation_time(points: np.ndarray) -> float:
+    """The longest integrated autocorrelation time among the columns, by Geyer's initial positive sequence."""
+    n = len(points)
+    centred = points - points.mean(axis=0)
+    if not centred.size:
+        return 1.0
+    covariances = np.fft.irfft(np.abs(np.fft.rfft(centred, 2 * n, axis=0)) ** 2, axis=0)[: n - n % 2]
+    if not np.all(covariances[0] > 0):
+        return float(n)
+    pairs = np.minimum.accumulate(np.maximum(covariances[::2] + covariances[1::2], 0), axis=0)
+    return float(max(1.0, np.max(2 * pairs.sum(axis=0) / covariances[0] - 1)))
+
+
+def _nominal_scale(size: int) -> float:
+    return 2.38 / np.sqrt(max(size, 1))
+
+
+class Fitter:
+    """Call `learn` with each round's states and trials, until `finished`."""
+
+    def __init__(self, chain: Chain, kernel: Kernel, searched: Samples) -> None:
+        self.chain, self.size = chain, max(len(block.coordinates) for block in kernel.blocks)
+        self.fixed_target = (
+            len(kernel.blocks) == 1 and not chain.target.context and self.size <= _MOST_REGRESSED
+        )
+        self.rounds: list[tuple[Samples, Samples, Mixture]] = []
+        self.located = self.finished = False
+        self.refinements, self.slowest = 0, 1.0
+        proposals = []
+        for block in kernel.blocks:
+            root, mean = (
+                block.proposal.root / _STEP_IN_SDS,
+                searched.points[:, block.coordinates].mean(axis=0),
+            )
+            mixture = Mixture.single(mean, root) if len(mean) else None
+            share = 0.0 if mixture is None else 0.7 if self.fixed_target else 0.2
+            proposals.append(Proposal(root, _nominal_scale(len(mean)), mixture, share))
+        self.kernel = kernel.with_proposals(proposals)
+
+    def round_length(self) -> int:
+        if not self.located:
+            return 60 + (3 * n_coefficients(self.size) if self.fixed_target else 40 * self.size)
+        length = (100 + 40 * self.size) * 2**self.refinements
+        return int(min(max(length, min(_TIMES_IN_LAST_ROUND * self.slowest, 4 * length)), _LONGEST_ROUND))
+
+    def recent_points(self) -> np.ndarray:
+        return np.concatenate([states.points for states, _, _ in self.rounds[len(self.rounds) // 2 :]])
+
+    def learn(self, states: Samples, trials: Samples, noise: float) -> None:
+        """`noise` is the variance of the log-likelihood estimate."""
+        kernel = self.kernel
+        self.rounds.append((states, trials, kernel.blocks[0].proposal.mixture))  # type: ignore[arg-type]
+        self.slowest, was_located = autocorrelation_time(states.points), self.located
+        mixtures = [self._from_trials(noise)] if self.fixed_target else [None] * len(kernel.blocks)
+        if mixtures[0] is None:
+            points = self.recent_points()
+            self.kernel = kernel = replace(kernel, shear=self._shear(points))
+            mixtures = [self._from_states(block, kernel.sheared(points)) for block in kernel.blocks]
+            self.located = self.located or len(self.rounds) >= 3
+        self.refinements += was_located
+        long_enough = len(states.points) >= min(_TIMES_IN_LAST_ROUND * self.slowest, _LONGEST_ROUND)
+        self.finished = self.refinements >= 2 and (long_enough or self.refinements >= (3 if noise > 4 else 6))
+        parts = zip(kernel.blocks, self.chain.blocks, mixtures, strict=True)
+        self.kernel = kernel.with_proposals([self._proposal(*part, noise) for part in parts])
+
+    def _from_trials(self, noise: float) -> Mixture | None:
+        current, (points, weights) = self.rounds[-1][2], self._weighted(3 if self.located else 1)
+        worth = effective_size(weights) if weights.any() else 0.0
+        if self.located and worth > 4 * n_coefficients(self.size):
+            return fit_mixture(points, weights, worth, current)
+        states = self.recent_points()
+        if self.located and len(states) / self.slowest > max(worth, 2 * n_coefficients(self.size)):
+            return None
+        trials = Samples.join([trials for _, trials, _ in self.rounds[-2:]])
+        fitted = fit_quadratic(trials.points, trials.log_densities, current)
+        good = worth > _GOOD_WEIGHTS * np.exp(-min(noise, 1)) * len(weights)
+        self.located = (
+            self.located or (good and len(self.rounds) > 1) or len(self.rounds) >= _MOST_REGRESSIONS
+        )
+        return fitted
+
+    def _weighted(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The last rounds' independent proposals, weighted against the mixture of all that made them."""
+        kept = [
+            (trials, trials.kinds == Move.INDEPENDENT, mixture) for _, trials, mixture in self.rounds[-count:]
+        ]
+        points = np.concatenate([trials.points[chosen] for trials, chosen, _ in kept])
+        heights = np.concatenate([trials.log_densities[chosen] for trials, chosen, _ in kept])
+        sources = [
+            np.log(chosen.sum()) + mixture.logpdf(points) for _, chosen, mixture in kept if chosen.any()
+        ]
+        if not np.isfinite(heights).any():
+            return points, np.zeros(len(points))
+        log_weights = heights - np.logaddexp.reduce(sources)
+        weights = np.exp(log_weights - log_weights.max())
+        return points, np.minimum(weights, weights.mean() * np.sqrt(len(weights)))
+
+    def _from_states(self, block: Block, points: np.ndarray) -> Mixture | None:
+        if block.proposal.mixture is None:
+            return None
+        own = points[:: 1 + len(points) // 4_000, block.coordinates]
+        # A series' own parameters get one component: a panel has too many of them to fit more.
+        worth = len(own) / autocorrelation_time(own)
+        worth = min(worth, 11 * n_coefficients(own.shape[1])) if len(self.kernel.blocks) > 4 else worth
+        return fit_mixture(own, np.ones(len(own)), worth, block.proposal.mixture)
+
+    def _shear(self, points: np.ndarray) -> np.ndarray:
+        kernel = self.kernel
+        if not len(kernel.shared):
+            return kernel.shear
+        centred = points - points.mean(axis=0)
+        shear = np.linalg.lstsq(centred[:, kernel.shared], centred)[0].T
+        # Slopes that explain no more than chance would are shrunk away.
+        explained = (centred[:, kernel.shared] @ shear.T).var(axis=0) / (centred.var(axis=0) + 1e-300)
+        chance = len(kernel.shared) * autocorrelation_time(points[:, kernel.shared]) / len(points)
+        shear *= np.clip(1 - min(chance, 0.2) / (explained + 1e-12), 0, 1)[:, None]
+        shear[kernel.shared] = 0
+        return np.ascontiguousarray(shear)
+
+    def _proposal(self, block: Block, counts: np.void, mixture: Mixture | None, noise: float) -> Proposal:
+        if mixture is None:
+            return block.proposal
+        nominal, walks = _nominal_scale(len(block.coordinates)), counts["walks"]
+        # Noise caps acceptance however short the step, so the goal falls with it and the step has a floor.
+        goal = 0.3 * np.exp(-0.5 * min(noise, 4)) if len(block.units) else 0.3
+        change = np.sqrt((counts["walk_accepted"] + 3 * goal) / (walks + 3) / goal)
+        floor = 0.4 if noise > 1.5 or self.fixed_target else 0.01
+        scale = float(np.clip(block.proposal.walk_scale * change, floor * nominal, 1.2 * nominal))
+        walked = counts["walk_jumps"] / (walks + 1) + 1e-9
+        leapt = counts["independent_jumps"] / (counts["independents"] + 1)
+        share = float(np.clip(leapt**2 / (leapt**2 + walked**2), 0.05, 0.92))
+        if self.fixed_target and not self.finished:
+            share = max(
+                share, 0.5 if self.refinements < 2 else 0.2
+            )  # They are what the next fit learns from.
+        return Proposal(mixture.overall()[1], scale, mixture, share)

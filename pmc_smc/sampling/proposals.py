@@ -1,0 +1,147 @@
+"""A block's proposals, and how they are fitted to what warm-up has seen."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmc_smc.kernels.chain_records import MOST_DEGREES
+
+_DEFENCE_WEIGHT, _DEFENCE_STRETCH, _DEFENCE_DEGREES = 0.06, 1.8, 3
+_MOST_COMPONENTS, _EM_PASSES = 5, 12
+_LARGEST_CHANGE = 3.0  # Of a standard deviation, in one regression.
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Gaussian components, proposed from as Student t's with one wide, heavy-tailed component added."""
+
+    weights: np.ndarray
+    means: np.ndarray
+    roots: np.ndarray
+
+    @classmethod
+    def single(cls, mean: np.ndarray, root: np.ndarray) -> "Mixture":
+        return cls(np.ones(1), mean[None], root[None])
+
+    def overall(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean, and a square root of the covariance."""
+        mean = self.weights @ self.means
+        pieces = np.concatenate([self.roots, (self.means - mean)[..., None]], axis=2)
+        stacked = (np.sqrt(self.weights)[:, None, None] * pieces).transpose(0, 2, 1).reshape(-1, len(mean))
+        return mean, np.linalg.qr(stacked, mode="r").T
+
+    def students(self) -> tuple[np.ndarray, ...]:
+        """Weights, log normalisers, degrees of freedom, means, roots and inverse roots. The wide one is last."""
+        (mean, root), size = self.overall(), self.means.shape[1]
+        # A fixed, small number of degrees of freedom would miss a Gaussian's shell in many dimensions.
+        own = min(4 + 2 * size, MOST_DEGREES)
+        weights = np.append(self.weights * (1 - _DEFENCE_WEIGHT), _DEFENCE_WEIGHT)
+        degrees = np.array([own] * len(self.weights) + [_DEFENCE_DEGREES])
+        roots = np.concatenate([self.roots, [_DEFENCE_STRETCH * root]])
+        constants = [
+            math.lgamma((v + size) / 2) - math.lgamma(v / 2) - size / 2 * math.log(v * math.pi)
+            for v in degrees
+        ]
+        normalisers = np.log(weights) + constants - np.linalg.slogdet(roots)[1]
+        return weights, normalisers, degrees, np.vstack([self.means, mean]), roots, np.linalg.inv(roots)
+
+    def table(self) -> np.ndarray:
+        """The components as the compiled loop reads them."""
+        weights, *others = self.students()
+        return np.hstack([part.reshape(len(weights), -1) for part in (np.cumsum(weights), *others)])
+
+    def logpdf(self, points: np.ndarray) -> np.ndarray:
+        _, normalisers, degrees, means, _, inverses = self.students()
+        distances = _distances(points, means, inverses)
+        terms = normalisers[:, None] - (degrees[:, None] + points.shape[1]) / 2 * np.log1p(
+            distances / degrees[:, None]
+        )
+        top = terms.max(axis=0)
+        return top + np.log(np.exp(terms - top).sum(axis=0))
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A random walk, `walk_scale * root @ z`, mixed with draws from `mixture`."""
+
+    root: np.ndarray
+    walk_scale: float = 1.0
+    mixture: Mixture | None = None
+    independent_share: float = 0.0
+
+
+def _distances(points: np.ndarray, means: np.ndarray, inverses: np.ndarray) -> np.ndarray:
+    white = inverses @ (points.T - means[..., None])
+    return np.einsum("kin,kin->kn", white, white)
+
+
+def n_coefficients(size: int) -> int:
+    """Of a quadratic, or of a weighted Gaussian."""
+    return (size + 1) * (size + 2) // 2
+
+
+def effective_size(weights: np.ndarray) -> float:
+    return float(weights.sum() ** 2 / (weights @ weights))
+
+
+def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixture) -> Mixture:
+    """The Gaussian whose log density best matches the target's at `points`, within a trust region.
+
+    Each point tells the height of the density, not only that it was visited, so this needs far fewer
+    evaluations than a sample covariance does.
+    """
+    (mean, root), size = current.overall(), points.shape[1]
+    finite = np.isfinite(log_densities)
+    if finite.sum() < 1.5 * n_coefficients(size):
+        return Mixture.single(mean, root / 2)
+    white, heights = np.linalg.solve(root, (points[finite] - mean).T).T, log_densities[finite]
+    # Points far below the best say little about the bulk, and would dominate a plain least squares.
+    drop = np.quantile(heights, 0.95) - heights
+    weights = 1 / (1 + (np.maximum(drop, 0) / max(2 + size, np.median(drop))) ** 2)
+    upper = np.triu_indices(size)
+    design = (
+        np.hstack([np.ones((len(white), 1)), white, white[:, upper[0]] * white[:, upper[1]]])
+        * weights[:, None]
+    )
+    gram = design.T @ design
+    coefficients = np.linalg.solve(gram + 1e-9 * np.diag(gram.diagonal() + 1), design.T @ (-drop * weights))
+    half = np.zeros((size, size))
+    half[upper] = coefficients[1 + size :]
+    curvatures, axes = np.linalg.eigh(-half - half.T)
+    variances = 1 / np.clip(curvatures, _LARGEST_CHANGE**-2, _LARGEST_CHANGE**4)
+    step = np.clip(variances * (axes.T @ coefficients[1 : 1 + size]), -_LARGEST_CHANGE, _LARGEST_CHANGE)
+    return Mixture.single(mean + root @ axes @ step, root @ axes * np.sqrt(variances))
+
+
+def fit_mixture(points: np.ndarray, weights: np.ndarray, worth: float, current: Mixture) -> Mixture:
+    """Weighted EM, with as many components as `worth` independent draws can support."""
+    (mean, root), size = current.overall(), points.shape[1]
+    white, weights = np.linalg.solve(root, (points - mean).T).T, weights / weights.sum()
+    count = int(np.clip(worth / (6 * n_coefficients(size)), 1, _MOST_COMPONENTS))
+
+    def fit(shares: np.ndarray, prior: np.ndarray) -> Mixture:
+        """The M step. Each covariance is shrunk towards `prior` by the worth of a few draws."""
+        masses = shares.sum(axis=1)
+        means = shares @ white / masses[:, None]
+        centred = white.T - means[..., None]
+        scatter = worth * (centred * shares[:, None]) @ centred.transpose(0, 2, 1)
+        covariances = (scatter + (size + 1) * prior) / (worth * masses + size + 1)[:, None, None]
+        return Mixture(masses / masses.sum(), means, np.linalg.cholesky(covariances))
+
+    fitted = fit(weights[None], np.eye(size))
+    if count > 1:
+        centre, spread = fitted.means[0], fitted.roots[0]
+        standard = np.linalg.solve(spread, (white - centre).T).T
+        # Start from slices along the most skewed direction, which is where one Gaussian fits worst.
+        skew = (weights * (standard**2).sum(axis=1)) @ standard
+        order = np.argsort(standard @ skew)
+        slices = np.empty(len(order), int)
+        slices[order] = np.minimum(count * (np.cumsum(weights[order]) - weights[order] / 2) ** 1.5, count - 1)
+        membership = (slices == np.arange(count)[:, None]) + 1e-3
+        for _ in range(_EM_PASSES):
+            fitted = fit(weights * membership / membership.sum(axis=0), 0.5 * spread @ spread.T)
+            heights = np.log(fitted.weights) - np.linalg.slogdet(fitted.roots)[1]
+            terms = heights[:, None] - 0.5 * _distances(white, fitted.means, np.linalg.inv(fitted.roots))
+            membership = np.exp(terms - terms.max(axis=0)) + 1e-9
+    return Mixture(fitted.weights, mean + fitted.means @ root.T, root @ fitted.roots)

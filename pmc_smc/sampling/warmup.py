@@ -1,0 +1,157 @@
+"""Warm-up: find the posterior, choose the filter, fit the proposals, and freeze them.
+
+1. Search along axes, which turn to follow the path, until the log density stops rising.
+2. Choose the filter and the particle count, and search on if the noise was hiding a slope.
+3. In rounds of growing length, run the chain and refit the proposals.
+4. Choose the filter again across the posterior, and the number of sweeps in a draw.
+"""
+
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmc_smc.distributions.choice import Choice
+from pmc_smc.distributions.safety import needs_comparison
+from pmc_smc.sampling.blocks import ALL_SEEDS, Kernel
+from pmc_smc.sampling.chain import Chain, Samples
+from pmc_smc.sampling.filter_tuning import Pilot, Trial, first_choice
+from pmc_smc.sampling.fitting import Fitter, autocorrelation_time
+from pmc_smc.sampling.proposals import Proposal
+from pmc_smc.sampling.starting import find_start
+
+# A stage yields how many sweeps it would like to run, and is told how many it may before the next draw.
+type Stage[Result] = Generator[int, int, Result]
+
+_VISITS_PER_AXIS, _MOST_WINDOWS = 10, 80
+_DRAW_OVERHEAD = 2.5e5  # Nanoseconds that PyMC spends on a draw, its set-up included.
+_LEAST_THINNING, _MOST_SWEEPS = 0.7, 2_000
+_CORRELATION_MUST_SAVE = 0.7
+
+
+def first_choices(chain: Chain, rng: np.random.Generator) -> list[Choice]:
+    """The twisted filter where it cannot miss a mode, and else the robust one."""
+    choices = []
+    for likelihood in chain.likelihoods:
+        estimator = likelihood.estimator
+        method, *fast = estimator.spec.methods()
+        pilot = Pilot(estimator, [likelihood.inputs(chain.output)], rng)
+        if fast and not needs_comparison(estimator) and pilot.twisting_may_be_safe():
+            method = fast[0]
+        choices += [first_choice(estimator, method)] * estimator.n_series
+    return choices
+
+
+@dataclass
+class Warmup:
+    chain: Chain
+    rng: np.random.Generator
+    fits_proposals: bool
+    noise: float = 0.0  # The variance that the chosen filters should have in an acceptance ratio.
+    sweeps_done: int = 0
+
+    def expected_sweeps(self, kernel: Kernel) -> int:
+        return 400 * (1 + max(len(block.coordinates) for block in kernel.blocks))
+
+    def plan(self, kernel: Kernel) -> Stage[Kernel]:
+        chain = self.chain
+        if not self.fits_proposals or not chain.target.size:
+            return (yield from self._with_fixed_proposals(kernel))
+        for _ in range(4):
+            kernel, states = yield from self._search(kernel)
+            before, hidden = chain.choices[0].method, chain.blocks["noise"].max()
+            kernel = self._choose_filters(kernel, states.points[len(states.points) // 2 :], 6, checked=False)
+            if hidden < 2 and chain.choices[0].method == before:
+                break
+            if self.noise > 0.5 * hidden**2 and chain.choices[0].method == before:
+                break  # Nothing quieter is to be had.
+        fitter = Fitter(chain, kernel, states)
+        while not fitter.located:
+            fitter.learn(*(yield from self._run(fitter.kernel, fitter.round_length())), self.noise)
+        fitter.kernel = self._choose_filters(fitter.kernel, fitter.recent_points(), 16)
+        while not fitter.finished:
+            fitter.learn(*(yield from self._run(fitter.kernel, fitter.round_length())), self.noise)
+        return self._thinned(fitter.kernel, fitter.slowest)
+
+    def _with_fixed_proposals(self, kernel: Kernel) -> Stage[Kernel]:
+        for checked in (False, False, True):
+            states, _ = yield from self._run(kernel, self.expected_sweeps(kernel) // 3)
+            kernel = self._choose_filters(kernel, states.points[len(states.points) // 2 :], 12, checked)
+        return self._thinned(kernel, autocorrelation_time(states.points))
+
+    def _run(self, kernel: Kernel, sweeps: int, searching: bool = False) -> Stage[tuple[Samples, Samples]]:
+        noise = self.chain.blocks["noise"].copy()
+        self.chain.load(kernel, searching)
+        self.chain.blocks["noise"] = noise
+        parts = []
+        while sweeps:
+            allowed = min(sweeps, (yield sweeps))
+            parts.append(self.chain.observe(allowed, self.rng))
+            sweeps, self.sweeps_done = sweeps - allowed, self.sweeps_done + allowed
+        states, trials = map(Samples.join, zip(*parts, strict=True))
+        return states, trials
+
+    def _search(self, kernel: Kernel) -> Stage[tuple[Kernel, Samples]]:
+        """Gives roots whose columns are steps that the posterior allows, and the last two windows' states."""
+        length = _VISITS_PER_AXIS * (1 + max(len(block.coordinates) for block in kernel.blocks))
+        windows: list[Samples] = []
+        self.chain.blocks["noise"] = 0
+        for _ in range(_MOST_WINDOWS):
+            windows.append((yield from self._run(kernel, length, searching=True))[0])
+            changes = np.abs(np.log(np.concatenate(self.chain.axis_scales)))
+            pairs = zip(kernel.blocks, self.chain.axis_scales, strict=True)
+            kernel = kernel.with_proposals(
+                [
+                    _turned(b.proposal.root * scales, windows[-1].points[:, b.coordinates])
+                    for b, scales in pairs
+                ]
+            )
+            levels = [np.median(window.log_densities) for window in windows[-3:]]
+            tolerance = 1 + 0.5 * np.sqrt(self.chain.target.size) + self.chain.blocks["noise"].max()
+            if len(levels) == 3 and levels[-1] - levels[0] < tolerance and np.quantile(changes, 0.9) < 3:
+                break
+        return kernel, Samples.join(windows[-2:])
+
+    def _choose_filters(self, kernel: Kernel, points: np.ndarray, count: int, checked: bool = True) -> Kernel:
+        chain, joint = self.chain, len(kernel.blocks) == 1
+        context = chain.position[chain.target.size :]
+        spread = points[np.linspace(0, len(points) - 1, count).astype(int)]
+        outputs = [chain.target.function(np.append(point, context)).copy() for point in spread]
+        outputs = [output for output in outputs if np.isfinite(output[0])] or [chain.output]
+        load = len(chain.units) if joint or len(kernel.shared) else 1
+        refreshed = None if joint or not len(kernel.shared) else 0
+        pilots = [
+            Pilot(likelihood.estimator, list(map(likelihood.inputs, outputs)), self.rng, load, refreshed)
+            for likelihood in chain.likelihoods
+        ]
+        current = chain.by_term(chain.choices)
+        # With several seeds to a series, a move can keep most of them: correlated PMH.
+        if correlated := joint and len(pilots) == 1 and pilots[0].estimator.n_blocks > 1:
+            pilots[0] = replace(pilots[0], seeds_refreshed=1)
+        trials: list[Trial] = [pilot.choose(own, checked) for pilot, own in zip(pilots, current, strict=True)]
+        if correlated:
+            limit = trials[0].expense / _CORRELATION_MUST_SAVE
+            plain = replace(pilots[0], seeds_refreshed=None).tune(trials[0].choices, give_up_above=limit)
+            trials, seeds_refreshed = ([plain], ALL_SEEDS) if plain.expense < limit else (trials, 1)
+            kernel = replace(kernel, blocks=(replace(kernel.blocks[0], seeds_refreshed=seeds_refreshed),))
+        self.noise = load * float(np.concatenate([trial.variances for trial in trials]).mean())
+        find_start(chain, [choice for trial in trials for choice in trial.choices], self.rng)
+        return kernel
+
+    def _thinned(self, kernel: Kernel, autocorrelation: float) -> Kernel:
+        """Sweeps in a draw: the most effective draws a second, but enough for R-hat to be trusted."""
+        sweeps = np.arange(
+            int(min(np.ceil(_LEAST_THINNING * autocorrelation), _MOST_SWEEPS)), _MOST_SWEEPS + 1
+        )
+        costs = (sweeps + self.sweeps_done / 1_000) * self.chain.sweep_cost() + _DRAW_OVERHEAD
+        return replace(
+            kernel, sweeps_per_draw=int(sweeps[np.argmax(np.tanh(sweeps / autocorrelation) / costs)])
+        )
+
+
+def _turned(root: np.ndarray, points: np.ndarray) -> Proposal:
+    """Axes turned to the principal directions of the last window's path, and stretched where it went far."""
+    if len(root) < 2:
+        return Proposal(root)
+    spreads, directions = np.linalg.eigh(np.cov(np.linalg.solve(root, points.T)))
+    return Proposal(root @ directions * np.clip(2 * np.sqrt(np.abs(spreads)), 0.7, 10))
