@@ -59,10 +59,21 @@ def _is_symbolic(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
+def _is_known(value: Any) -> bool:
+    return not _is_symbolic(value) or all(entry.op == "constant" for entry in value.flat)
+
+
+def _numeric(value: Any, variable: Variable) -> Any:
+    if not _is_symbolic(value):
+        return value
+    return np.array([entry.value for entry in value.flat]).reshape(value.shape).astype(variable.dtype)
+
+
 def _settled(value: Any, variable: Variable) -> Any:
     """Integers that turn out to be constant become numeric again, so they can be shapes and indices."""
-    if _is_symbolic(value) and "float" not in variable.dtype and all(x.op == "constant" for x in value.flat):
-        return np.array([x.value for x in value.flat]).reshape(value.shape).astype(variable.dtype)
+    is_whole = _is_symbolic(value) and "float" not in variable.dtype and _is_known(value)
+    if is_whole and all(np.isfinite(entry.value) for entry in value.flat):
+        return _numeric(value, variable)
     return value
 
 
@@ -168,8 +179,10 @@ def _apply(op: Any, node: Apply, values: list[Any]) -> list[Any]:
         if function and (size < 100 or any(map(_is_symbolic, values))):
             _require_small(size)
             return [elementwise(function, *map(as_array, values))]
-    if name not in _WHOLE_ARRAY and not any(map(_is_symbolic, values)):
-        return _perform(op, node.inputs, values)
+    # Moving entries keeps them symbolic, or a single-precision type would round them.
+    known = _is_known if name not in _MOVES else lambda value: not _is_symbolic(value)
+    if name not in _WHOLE_ARRAY and all(map(known, values)):
+        return _perform(op, node.inputs, list(map(_numeric, values, node.inputs)))
     _require_small(max(np.size(value) for value in values))
     if name in _MOVES:
         return _move(op, node.inputs, values)

@@ -80,7 +80,7 @@ def build(functions: Functions, options: FilterOptions, request: Request) -> Bui
         )
 
     held = {v for v in ancestors([*request.held, *request.scalars.values()]) if _is_draw(v)}
-    named = set(model.named_vars.values()) if model else None
+    named = set(model.root.named_vars.values()) if model else None
     description, parameters = describe(
         arranged.graphs,
         Setting(

@@ -1,6 +1,5 @@
 """`exact_model`: the same model with the Kalman or forward likelihood."""
 
-import copy
 from dataclasses import replace
 
 import pymc as pm
@@ -17,7 +16,7 @@ def exact_model(model: pm.Model | None = None) -> pm.Model:
 
     The model must be linear Gaussian or hidden Markov, however it was written.
     """
-    model = pm.modelcontext(model)
+    model = pm.modelcontext(model).root
     series = [rv for rv in model.basic_RVs if is_state_space(rv)]
     if not series:
         raise ValueError("The model has no state-space variable, so there is no filter to replace.")
@@ -28,8 +27,8 @@ def exact_model(model: pm.Model | None = None) -> pm.Model:
             )
 
     # PyMC will not copy a model that has initial values, so they are carried over by name.
-    bare = copy.copy(model)
-    bare.rvs_to_initial_values = dict.fromkeys(model.rvs_to_initial_values)
+    bare = object.__new__(pm.Model)
+    vars(bare).update(vars(model), rvs_to_initial_values=dict.fromkeys(model.rvs_to_initial_values))
     graph, copies = fgraph_from_model(bare)
     seeds = {copies[seed] for rv in series if (seed := rv.owner.inputs[1]) in model.free_RVs}
     replacements = []
