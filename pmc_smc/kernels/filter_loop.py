@@ -46,7 +46,7 @@ def _maximum(values: Any, width: int, lanes: Any) -> float:
 
 
 @helper
-def _weigh(job: Any, log_weights: Any) -> tuple[float, float, float]:
+def weigh(job: Any, log_weights: Any) -> tuple[float, float, float]:
     """Fill `job.weights`, scaled so that the largest is 1. Gives the log of the scale, their sum and ESS."""
     weights, totals = floats(job.weights), floats(job.scratch)
     squares = offset(totals, WIDTH)
@@ -108,7 +108,7 @@ def _select(job: Any, frame: Any, total: float, key: int) -> None:
 @helper
 def _estimate(job: Any, frame: Any) -> float:
     """Update `job.loglik` to include the weights carried now, and give their ESS."""
-    top, total, ess = _weigh(job, floats(frame[_WEIGHT]))
+    top, total, ess = weigh(job, floats(frame[_WEIGHT]))
     job.loglik = job.settled_loglik + top + math.log(total / job.n_particles) if total > 0 else -math.inf
     return ess
 
@@ -162,7 +162,7 @@ def advance(address: int, first: int, stop: int) -> None:
         resampled = False
         if until_check == 0:
             until_check = job.check_every
-            top, total, ess = _weigh(job, _look_ahead(job, frame, step) if job.look else log_weights)
+            top, total, ess = weigh(job, _look_ahead(job, frame, step) if job.look else log_weights)
             if not total > 0:
                 job.failed_step = step if job.look and _estimate(job, frame) > 0 else step - 1
                 break
