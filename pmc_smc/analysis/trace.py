@@ -1,6 +1,7 @@
 """Read the groups of a trace, and add to them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import xarray as xr
@@ -39,10 +40,15 @@ def parameters_of(trace: Any) -> xr.Dataset:
     return posterior.drop_vars(seeds)
 
 
-def with_groups(trace: Any, groups: Mapping[str, xr.Dataset]) -> xr.DataTree:
-    """A new tree that shares the trace's arrays, and has these groups as well."""
+def with_groups(trace: Any, groups: Mapping[str, Mapping[str, xr.DataArray]]) -> xr.DataTree:
+    """A new tree that shares the trace's arrays and has these variables too, in place of any of their names."""
     is_tree = has_group(trace, "posterior")
     extended = trace.copy() if is_tree else xr.DataTree.from_dict({"posterior": posterior_of(trace)})
-    for name, dataset in groups.items():
-        extended[name] = xr.DataTree(dataset)
+    for name, variables in groups.items():
+        added = xr.Dataset(variables)
+        if name in extended.children:
+            kept = {key: old for key, old in extended[name].data_vars.items() if key not in variables}
+            with suppress(ValueError):  # Variables on other coordinates belong to an earlier request.
+                added = xr.merge([xr.Dataset(kept), added], join="exact", compat="equals")
+        extended[name] = xr.DataTree(added)
     return extended

@@ -1,0 +1,95 @@
+"""`forecast`: the predictive distribution of the states and observations after the data.
+
+Each posterior draw starts from its own draw of x_T, so the uncertainty in the parameters and in the
+last state both carry forward.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pmc_smc.analysis.draws import Batch, Draws, select_terms
+from pmc_smc.analysis.dynamics import Dynamics
+from pmc_smc.analysis.future import Future, covariate_sources, future_covariates, future_times
+from pmc_smc.analysis.labels import Labels
+from pmc_smc.analysis.paths import draw_paths
+from pmc_smc.analysis.progress import progress
+from pmc_smc.analysis.results import Results, require_room
+from pmc_smc.analysis.trace import with_groups
+from pmc_smc.distributions.choice import require_count
+from pmc_smc.distributions.terms import Term
+
+
+def forecast(
+    idata: xr.DataTree,
+    steps: int,
+    *,
+    covariates: Mapping[str, Any] | pd.DataFrame | None = None,
+    times: Any = None,
+    var_names: str | Sequence[str] | None = None,
+    model: pm.Model | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """A copy of the trace with the group `predictions`: `<name>` and `<name>_state` for the next `steps` rows.
+
+    Each draw is one future, from p(x_T+1.., y_T+1.. | y_1..y_T). The labels continue the data's index.
+
+    Parameters
+    ----------
+    covariates
+        The future rows of every covariate, as values or as an expression of model variables. For a
+        covariate that is computed from `pm.Data`, the future rows of those data serve instead.
+    times
+        The future rows' times or labels, where they should not keep the data's usual spacing.
+    var_names
+        The state-space variables to forecast. The default is all of them.
+    """
+    require_count(steps, "steps")
+    terms, draws = select_terms(model, var_names), Draws.of_trace(idata)
+    require_room(2 * draws.count * steps, draws.count, steps)
+    given, rng, predictions = _read_covariates(covariates, terms), np.random.default_rng(random_seed), {}
+    with progress("Forecasting", draws.count * len(terms), progressbar) as advance:
+        for term in terms:
+            labels = Labels.of(term, len(terms) > 1)
+            clock, index = future_times(term, labels.index, steps, times)
+            future = Future(term.model, term.rv, clock, future_covariates(term, given, steps))
+            results = Results(term, draws, labels.at(index), with_observations=True)
+            dynamics = Dynamics(term.spec.description, rng)
+            size = draws.batch_size(term, max(steps, len(labels.index)))
+            pasts = draw_paths(term, draws, rng, advance, batch_size=size, backward_sampling=False)
+            for batch, (_, paths) in zip(draws.batches(future, size), pasts, strict=True):
+                _continue(paths[:, :, -1], future, batch, dynamics, results)
+            predictions[term.name] = results.labelled_observations()
+            predictions[f"{term.name}_state"] = results.labelled_states()
+    return with_groups(idata, {"predictions": predictions})
+
+
+def _read_covariates(covariates: Any, terms: list[Term]) -> dict[str, Any]:
+    if covariates is not None and not isinstance(covariates, Mapping | pd.DataFrame):
+        raise TypeError("`covariates` must name its values. Give a dict or a DataFrame of the future rows.")
+    given = {} if covariates is None else dict(covariates.items())
+    sources = [covariate_sources(term) for term in terms]
+    known = {key for each in sources for name, data in each.items() for key in (name, *data)}
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(
+            f"The model has no covariate {unknown[0]!r}. Give only those that it has: {sorted(known)}."
+        )
+    return given
+
+
+def _continue(last: np.ndarray, future: Future, batch: Batch, dynamics: Dynamics, results: Results) -> None:
+    """Simulate a batch onwards from its `last` states, (draw, series, state)."""
+    substeps, tables = (
+        future.spec.substeps,
+        batch.tables(future.spec.data_table(future.observed, batch.times)),
+    )
+    states, paths = last.transpose(2, 0, 1), results.states[batch.span].transpose(3, 2, 0, 1)
+    for step in range(paths.shape[1] * substeps):
+        paths[:, step // substeps] = states = dynamics.move(states, tables, step + 1)
+    drawn = dynamics.observe(paths, tables, np.s_[substeps::substeps])
+    results.observations[batch.span] = drawn.transpose(2, 3, 1, 0)

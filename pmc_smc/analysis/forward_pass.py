@@ -1,0 +1,171 @@
+"""Run a filter at one draw, and report what it knows at each time.
+
+The three distributions at row t are "predicted", p(x_t | y_1..y_{t-1}); "forecast", p(y_t | y_1..y_{t-1});
+and "filtered", p(x_t | y_1..y_t).
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pmc_smc.analysis.draws import Draws
+from pmc_smc.analysis.dynamics import Dynamics, Tables
+from pmc_smc.analysis.marginals import Cloud, Normal
+from pmc_smc.compiler.structure import FiniteSystem
+from pmc_smc.distributions.choice import Choice
+from pmc_smc.distributions.estimator import Estimator
+from pmc_smc.distributions.exact_values import exact_arguments
+from pmc_smc.distributions.spec import Inputs, Spec
+from pmc_smc.distributions.terms import Term
+from pmc_smc.kernels.forward import forward_filter
+from pmc_smc.kernels.kalman_states import kalman_filter
+from pmc_smc.kernels.particle_filter import ParticleFilter, Recording
+
+type Report = Callable[[str, int, Cloud | Normal], None]
+"""Takes the name of a distribution, the first row that it covers, and its values over some rows."""
+
+PARTICLES_AT_A_POINT, PARTICLES_FOR_A_DRAW = 4_000, 500
+_VALUES_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True)
+class Course:
+    """How a run went, row by row. From a row that no particle explains, `loglik` is -inf."""
+
+    loglik: np.ndarray  # log p(y_t | y_1..y_{t-1})
+    ess: np.ndarray  # Of the weights after y_t; NaN for an exact filter.
+    resampled: np.ndarray  # On the way to x_t.
+    parents: np.ndarray  # The effective number of particles that resampling then kept.
+
+
+def describing_filter(term: Term, draws: Draws, **options: Any) -> tuple[Spec, Choice]:
+    """A filter whose particles describe the filtering distribution, which twisted ones hardly cover."""
+    spec, enough = (
+        term.spec_with(**options),
+        PARTICLES_AT_A_POINT if draws.count == 1 else PARTICLES_FOR_A_DRAW,
+    )
+    if spec.options.filter == "twisted":
+        count = max(enough, spec.options.n_particles or 0)
+        spec = replace(spec, options=replace(spec.options, filter="auto", n_particles=count))
+    if (seeds := draws.seeds(term)) is not None:
+        enough = max(enough, *(term.spec.choice(seed).n_particles for seed in seeds[0, :, 0]))
+    return spec, Choice(spec.methods()[0], spec.options.n_particles or enough)
+
+
+def each_draw(term: Term, spec: Spec, draws: Draws, rng: np.random.Generator) -> Iterator["ForwardPass"]:
+    """One `ForwardPass`, set to each of the draws in turn."""
+    forward = None
+    for batch in draws.batches(term):
+        forward = forward or ForwardPass(Estimator(spec, term.observed, batch.times), batch.inputs(0), rng)
+        for draw in range(len(batch)):
+            forward.inputs = batch.inputs(draw)
+            yield forward
+
+
+class ForwardPass:
+    def __init__(self, estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> None:
+        self.estimator, self.spec, self.inputs, self.rng = estimator, estimator.spec, inputs, rng
+        self.dynamics = Dynamics(self.spec.description, rng)
+
+    def run(self, series: int, choice: Choice, report: Report | None = None) -> Course:
+        """A fresh run. An exact filter takes from `choice` only the number of observations to draw."""
+        if self.spec.options.filter == "exact":
+            loglik = (
+                self._exact(series, choice.n_particles, report).reshape(-1, self.spec.substeps).sum(axis=1)
+            )
+            unknown = np.full(len(loglik), np.nan)
+            return Course(loglik, unknown, np.zeros(len(loglik), bool), unknown)
+        loaded = self.estimator.filter(choice.method, self.inputs)
+        loaded.set_particles(choice.n_particles)
+        loaded.seeds[series] = self.rng.random()
+        return self._particles(loaded, series, choice.n_particles, report)
+
+    def _tables(self, series: int) -> Tables:
+        """For states that end in the axes (row, particle)."""
+        data, inputs = self.estimator.data, self.inputs
+        return Tables(
+            inputs.parameters[series], data[series, ..., None], inputs.covariates[series, ..., None]
+        )
+
+    def _rows_at_once(self, n_particles: int) -> int:
+        return max(
+            1, _VALUES_AT_ONCE // (n_particles * self.spec.description.layout.size * self.spec.substeps)
+        )
+
+    def _particles(
+        self, loaded: ParticleFilter, series: int, n_particles: int, report: Report | None
+    ) -> Course:
+        substeps, steps = self.spec.substeps, []
+        for part in loaded.record(series, self._rows_at_once(n_particles) * substeps):
+            steps.append((part.loglik, part.ess, part.resampled, _effective_parents(part.ancestors)))
+            if report:
+                self._report_particles(part, series, report)
+        total, ess, resampled, parents = (np.concatenate(column)[1:] for column in zip(*steps, strict=True))
+        total, ess = total[substeps - 1 :: substeps], ess[substeps - 1 :: substeps]
+        with np.errstate(invalid="ignore"):
+            loglik = np.where(total > -np.inf, np.diff(total, prepend=0), -np.inf)
+        return Course(
+            loglik,
+            ess,
+            resampled.reshape(-1, substeps).any(axis=1),
+            parents.reshape(-1, substeps).min(axis=1),
+        )
+
+    def _report_particles(self, part: Recording, series: int, report: Report) -> None:
+        """`part` starts at the time of an observation or of x_0. Each such time predicts the next row."""
+        substeps, time = self.spec.substeps, part.first_step // self.spec.substeps
+        states, log_weights = part.states[::substeps].swapaxes(0, 1), part.log_weights[::substeps]
+        weights = np.exp(log_weights - np.nan_to_num(log_weights.max(axis=1, keepdims=True)))
+        skipped = int(time == 0)
+        report("filtered", time + skipped - 1, Cloud(states[:, skipped:], weights[skipped:]))
+        count, tables = min(len(weights), self.estimator.n_rows - time), self._tables(series)
+        if count:
+            states, weights, before = states[:, :count], weights[:count], (time + np.arange(count)) * substeps
+            for substep in range(1, substeps + 1):
+                states = self.dynamics.move(states, tables, before + substep)
+            report("predicted", time, Cloud(states, weights))
+            report("forecast", time, Cloud(self.dynamics.observe(states, tables, before + substeps), weights))
+
+    def _exact(self, series: int, n_draws: int, report: Report | None) -> np.ndarray:
+        system = exact_arguments(self.spec, self.estimator.data, self.inputs, series)
+        rows = np.s_[self.spec.substeps - 1 :: self.spec.substeps]
+        if isinstance(self.spec.derived.exact, FiniteSystem):
+            finite = forward_filter(**system)
+            if report:
+                self._report_finite(finite.predicted[rows], finite.filtered[rows], series, n_draws, report)
+            return finite.loglik
+        result = kalman_filter(**system)
+        if report:
+            C, mean, cov = system["C"], result.predicted_mean, result.predicted_cov
+            moments = {
+                "predicted": (mean, cov),
+                "filtered": (result.filtered_mean, result.filtered_cov),
+                "forecast": ((C @ mean[..., None])[..., 0] + system["d"], C @ cov @ C.mT + system["R"]),
+            }
+            for name, (mean, cov) in moments.items():
+                report(name, 0, Normal(mean[rows].T, np.diagonal(cov[rows], axis1=1, axis2=2).T))
+        return result.loglik
+
+    def _report_finite(
+        self, predicted: np.ndarray, filtered: np.ndarray, series: int, n_draws: int, report: Report
+    ) -> None:
+        values = np.arange(predicted.shape[1], dtype=float)
+        for name, chances in (("predicted", predicted), ("filtered", filtered)):
+            report(name, 0, Cloud(np.broadcast_to(values, (1, *chances.shape)), chances))
+        copies, length = -(-n_draws // len(values)), self._rows_at_once(n_draws)
+        for first in range(0, len(predicted), length):
+            weights = np.repeat(predicted[first : first + length], copies, axis=1)
+            states = np.broadcast_to(np.repeat(values, copies), (1, *weights.shape))
+            steps = (first + 1 + np.arange(len(weights))) * self.spec.substeps
+            report(
+                "forecast", first, Cloud(self.dynamics.observe(states, self._tables(series), steps), weights)
+            )
+
+
+def _effective_parents(ancestors: np.ndarray) -> np.ndarray:
+    n_steps, n = ancestors.shape
+    offspring = np.bincount((ancestors + n * np.arange(n_steps)[:, None]).ravel(), minlength=n_steps * n)
+    offspring = offspring.reshape(n_steps, n)
+    return n * n / np.vecdot(offspring, offspring)

@@ -1,0 +1,161 @@
+"""One path of the states for each posterior draw, from p(x_1..x_T | parameters, y_1..y_T).
+
+PMH samples the parameters jointly with the filter's seed. Running that seed again and drawing a path
+from its particles therefore gives the joint posterior exactly, with any number of particles. Where
+there is no seed, an exact smoother serves if the model has one. Otherwise a seed is found anew, by a
+short Metropolis chain over runs of a filter with particles to spare.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import batched, chain
+from typing import Any
+
+import numpy as np
+
+from pmc_smc.analysis.draws import Batch, Draws
+from pmc_smc.analysis.progress import Advance
+from pmc_smc.compiler.backward import backward
+from pmc_smc.compiler.structure import FiniteSystem
+from pmc_smc.distributions.choice import MAX_TUNED_PARTICLES, Choice, low_bits
+from pmc_smc.distributions.estimator import Estimator
+from pmc_smc.distributions.exact_values import exact_arguments
+from pmc_smc.distributions.spec import Inputs, Spec
+from pmc_smc.distributions.terms import Term
+from pmc_smc.kernels.forward import forward_sample_path
+from pmc_smc.kernels.kalman_states import kalman_sample_path
+from pmc_smc.kernels.particle_filter import ParticleFilter
+from pmc_smc.kernels.smoother import Smoother
+from pmc_smc.sampling.filter_tuning import choose_at_point
+
+# These bring the log-likelihood's sd to 0.5 or less, at which most proposals are accepted.
+_SPARE_PARTICLES, _ITERATIONS, _MOST_ITERATIONS = 4, 10, 100
+_BATCHES_IN_FLIGHT = 256
+
+
+@dataclass(frozen=True, eq=False)
+class PathTask:
+    """What a process needs, besides a batch, to draw its paths."""
+
+    spec: Spec
+    observed: np.ndarray
+    entropy: int
+    choices: list[Choice] | None  # The filters to run, where there is neither a seed nor an exact smoother.
+    backward_sampling: bool
+
+    def __call__(self, batch: Batch) -> np.ndarray:
+        return _PathSampler(self, batch).draw(batch, lambda _: None)
+
+
+def draw_paths(
+    term: Term,
+    draws: Draws,
+    rng: np.random.Generator,
+    advance: Advance,
+    *,
+    batch_size: int | None = None,
+    backward_sampling: bool = True,
+    client: Any = None,
+) -> Iterator[tuple[Batch, np.ndarray]]:
+    """Each batch, with its paths as (draw, series, row, state)."""
+    batches, spec, choices = draws.batches(term, batch_size), term.spec, None
+    first = next(batches)
+    batches = chain([first], batches)
+    if first.seeds is None and not spec.derived.exact:
+        spec = replace(spec, options=replace(spec.options, n_particles=None))
+        tuned = choose_at_point(Estimator(spec, term.observed, first.times), first.inputs(0), rng)
+        choices = [
+            Choice(c.method, min(_SPARE_PARTICLES * c.n_particles, MAX_TUNED_PARTICLES)) for c in tuned
+        ]
+    task = PathTask(spec, term.observed, int(rng.integers(2**62)), choices, backward_sampling)
+    if client is None:
+        sampler = _PathSampler(task, first)
+        yield from ((batch, sampler.draw(batch, advance)) for batch in batches)
+        return
+    for wave in batched(batches, _BATCHES_IN_FLIGHT):
+        for batch, future in zip(wave, client.map(task, wave, pure=False), strict=True):
+            yield batch, client.gather([future])[0]
+            advance(len(batch))
+
+
+class _PathSampler:
+    def __init__(self, task: PathTask, example: Batch) -> None:
+        self.task, self.spec = task, task.spec
+        n_blocks = 1 if example.seeds is None else example.seeds.shape[2]
+        self.estimator = Estimator(task.spec, task.observed, example.times, n_blocks)
+        self._smoothers: dict[tuple[int, ...], Smoother] = {}
+        self._bits: list[int] = []
+        self._filters: list[ParticleFilter] = []
+
+    def draw(self, batch: Batch, advance: Advance) -> np.ndarray:
+        estimator, substeps = self.estimator, self.spec.substeps
+        paths = np.empty(
+            (len(batch), estimator.n_series, estimator.n_rows, self.spec.description.layout.size)
+        )
+        for draw, out in enumerate(paths):
+            number, inputs = batch.first + draw, batch.inputs(draw)
+            if batch.seeds is not None:
+                drawn = self._from_runs(self._replayed(inputs, batch.seeds[draw]), number)
+            elif self.task.choices:
+                drawn = self._from_runs(self._settled(inputs, self._generator(number)), number)
+            else:
+                drawn = self._exactly(inputs, self._generator(number))
+            for series, path in enumerate(drawn):
+                out[series] = path[substeps - 1 :: substeps]
+            advance(1)
+        return paths
+
+    def _generator(self, number: int) -> np.random.Generator:
+        return np.random.default_rng([self.task.entropy, number])
+
+    def _exactly(self, inputs: Inputs, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        sample = (
+            forward_sample_path if isinstance(self.spec.derived.exact, FiniteSystem) else kalman_sample_path
+        )
+        for series in range(self.estimator.n_series):
+            path = sample(**exact_arguments(self.spec, self.estimator.data, inputs, series), rng=rng)
+            yield path.reshape(len(path), -1)
+
+    def _replayed(self, inputs: Inputs, seeds: np.ndarray) -> list[ParticleFilter]:
+        """A chain keeps one choice of filter, so most draws need only their numbers copied in."""
+        bits = [low_bits(seed) for seed in seeds[:, 0].tolist()]
+        if bits != self._bits:
+            self._bits, self._filters = bits, self.estimator.loaded(inputs, seeds)
+        for loaded in set(self._filters):
+            loaded.parameters[:], loaded.covariates[:], loaded.seeds[:] = (
+                inputs.parameters,
+                inputs.covariates,
+                seeds,
+            )
+        return self._filters
+
+    def _from_runs(self, filters: list[ParticleFilter], number: int) -> Iterator[np.ndarray]:
+        for series, loaded in enumerate(filters):
+            smoother = self._smoother_for(loaded)
+            if smoother.replay(loaded, series) == -np.inf:
+                raise ValueError(
+                    f"Draw {number} has no path: {self.estimator.explain_failure(loaded, series)}. "
+                    "Give the model and the data that the trace was sampled from."
+                )
+            yield smoother.draw(series, self.task.entropy + number * len(filters) + series).T[1:]
+
+    def _smoother_for(self, loaded: ParticleFilter) -> Smoother:
+        logged = loaded.program.logged_states
+        if logged not in self._smoothers:
+            program = backward(self.spec.description, logged, self.task.backward_sampling)
+            self._smoothers[logged] = Smoother(program, self.estimator.data, loaded.covariates)
+        return self._smoothers[logged]
+
+    def _settled(self, inputs: Inputs, rng: np.random.Generator) -> list[ParticleFilter]:
+        """Filters whose seeds are drawn in proportion to their likelihood estimates, as PMH's are."""
+        filters = self.estimator.loaded(inputs, np.zeros((self.estimator.n_series, 1)), self.task.choices)
+        for series, loaded in enumerate(filters):
+            held, held_seed = -np.inf, 0.0
+            for iteration in range(_MOST_ITERATIONS):
+                if iteration >= _ITERATIONS and held > -np.inf:
+                    break
+                loaded.seeds[series] = seed = rng.random()
+                if (estimate := loaded.run(series)) > held - rng.exponential():
+                    held, held_seed = estimate, seed
+            loaded.seeds[series] = held_seed
+        return filters

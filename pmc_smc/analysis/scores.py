@@ -1,0 +1,89 @@
+"""`predictive_scores`: how well a model predicts each observation from those before it.
+
+The score is log p(y_t | y_1..y_{t-1}), averaged over the posterior inside the logarithm. The states
+have seen only the past, but the parameters have seen everything, which flatters the score. As in
+WAIC, the posterior variance of each increment estimates by how much. This is not leave-one-out: that
+would condition on the future too.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pmc_smc.analysis.draws import Draws, select_terms
+from pmc_smc.analysis.filtering import merged
+from pmc_smc.analysis.forward_pass import describing_filter, each_draw
+from pmc_smc.analysis.labels import Labels
+from pmc_smc.analysis.progress import Advance, progress
+from pmc_smc.distributions.terms import Term
+
+
+def predictive_scores(
+    point_or_idata: Mapping[str, Any] | xr.DataTree,
+    *,
+    draws: int = 200,
+    var_names: str | Sequence[str] | None = None,
+    filter: str | None = None,
+    n_particles: int | None = None,
+    model: pm.Model | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> xr.Dataset:
+    """One-step-ahead log scores, at a point or over `draws` of a trace's draws. Higher is better.
+
+    Returns
+    -------
+    log_score
+        At each time, the log of the posterior mean of p(y_t | y_1..y_{t-1}, parameters).
+    optimism
+        At each time, how much of that comes from having fitted the parameters to y_t.
+    total, total_se
+        The sum of `log_score` - `optimism`, and its standard error over the observed rows.
+    """
+    terms, kept = select_terms(model, var_names), Draws(point_or_idata, draws)
+    rng, options = np.random.default_rng(random_seed), {"filter": filter, "n_particles": n_particles}
+    with progress("Scoring", kept.count * len(terms), progressbar) as advance:
+        return merged(
+            {
+                term.name: _score(term, kept, Labels.of(term, len(terms) > 1), options, rng, advance)
+                for term in terms
+            }
+        )
+
+
+def _score(
+    term: Term,
+    draws: Draws,
+    labels: Labels,
+    options: Mapping[str, Any],
+    rng: np.random.Generator,
+    advance: Advance,
+) -> xr.Dataset:
+    spec, choice = describing_filter(term, draws, **options)
+    shape = term.observed.shape[:2]
+    log_sum, means, products = np.full(shape, -np.inf), np.zeros((2, *shape)), np.zeros(shape)
+    # The covariance of two independent runs is the variance over the posterior, free of the filter's noise.
+    n_runs = 1 if spec.options.filter == "exact" or draws.count == 1 else 2
+    for count, forward in enumerate(each_draw(term, spec, draws, rng), 1):
+        runs = np.array(
+            [[forward.run(series, choice).loglik for series in range(shape[0])] for _ in range(n_runs)]
+        )
+        with np.errstate(invalid="ignore"):
+            log_sum, gaps = np.logaddexp(log_sum, np.logaddexp.reduce(runs)), runs - means
+            means += gaps / count
+            products += gaps[0] * (runs[-1] - means[-1])
+        advance(1)
+    seen = ~np.isnan(term.observed).all(axis=2)
+    log_score = np.where(seen, log_sum - np.log(n_runs * draws.count), 0)
+    optimism = np.where(seen, np.where(np.isfinite(products), products, np.inf) / max(1, draws.count - 1), 0)
+    corrected = (log_score - optimism)[seen]
+    error = (
+        np.sqrt(corrected.size * corrected.var())
+        if corrected.size and np.isfinite(corrected).all()
+        else np.nan
+    )
+    pointwise = {"log_score": labels.array(log_score), "optimism": labels.array(optimism)}
+    return xr.Dataset(pointwise | {"total": corrected.sum(), "total_se": error})

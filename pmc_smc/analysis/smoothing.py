@@ -1,0 +1,74 @@
+"""`sample_states`: the smoothing distribution, p(x_1..x_T | y_1..y_T), with the parameters integrated out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pmc_smc.analysis.draws import Draws, select_terms
+from pmc_smc.analysis.dynamics import Dynamics
+from pmc_smc.analysis.labels import Labels
+from pmc_smc.analysis.paths import draw_paths
+from pmc_smc.analysis.progress import progress
+from pmc_smc.analysis.results import Results
+from pmc_smc.analysis.trace import has_group, with_groups
+
+
+def sample_states(
+    idata: xr.DataTree,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    posterior_predictive: bool = False,
+    client: Any = None,
+    model: pm.Model | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """A copy of the trace with the group `states`: in `<name>_state`, one smoothed path for each draw.
+
+    A draw's path and parameters together follow their joint posterior, given all the data.
+
+    Parameters
+    ----------
+    var_names
+        The state-space variables to treat. The default is all of them.
+    posterior_predictive
+        Also draw an observation at each state of each path, into the group `posterior_predictive`.
+    client
+        A Dask client, to share the draws among its workers. It does not change the result.
+    """
+    terms, draws = select_terms(model, var_names), Draws.of_trace(idata)
+    rng, states, replicates = np.random.default_rng(random_seed), {}, {}
+    with progress("Sampling states", draws.count * len(terms), progressbar) as advance:
+        for term in terms:
+            spec, results = (
+                term.spec,
+                Results(term, draws, Labels.of(term, len(terms) > 1), posterior_predictive),
+            )
+            dynamics = Dynamics(spec.description, np.random.default_rng(rng.integers(2**63)))
+            for batch, paths in draw_paths(term, draws, rng, advance, client=client):
+                results.states[batch.span] = paths
+                if posterior_predictive:
+                    tables = batch.tables(spec.data_table(term.observed, batch.times))
+                    drawn = dynamics.observe(
+                        paths.transpose(3, 2, 0, 1), tables, np.s_[spec.substeps :: spec.substeps]
+                    )
+                    results.observations[batch.span] = drawn.transpose(2, 3, 1, 0)
+            states[f"{term.name}_state"] = results.labelled_states()
+            if posterior_predictive:
+                replicates[term.name] = _like_observed(results.labelled_observations(), term.name, idata)
+    groups = {"states": states} | ({"posterior_predictive": replicates} if replicates else {})
+    return with_groups(idata, groups)
+
+
+def _like_observed(replicates: xr.DataArray, name: str, idata: xr.DataTree) -> xr.DataArray:
+    """ArviZ's predictive checks match replicates to the data by dimension and label."""
+    if not has_group(idata, "observed_data") or name not in idata["observed_data"]:
+        return replicates
+    observed = idata["observed_data"][name]
+    if observed.shape != replicates.shape[2:]:
+        return replicates
+    coords = {"chain": replicates["chain"], "draw": replicates["draw"], **observed.coords}
+    return xr.DataArray(replicates.values, coords, ("chain", "draw", *observed.dims))

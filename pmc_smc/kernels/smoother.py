@@ -1,0 +1,107 @@
+"""Draw one path from a finished run of a particle filter.
+
+The last state is drawn by its weight. Going back, the state at t is drawn from the particles in
+proportion to w_t f(x_{t+1} | x_t), where the move has a density f, and is the ancestor of x_{t+1} where it
+has none. Either way the path, weighted by the run's likelihood estimate, follows p(x | y) exactly.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pmc_smc.kernels.filter_loop import weigh
+from pmc_smc.kernels.jit import helper, native
+from pmc_smc.kernels.job import job_at
+from pmc_smc.kernels.limits import require_memory
+from pmc_smc.kernels.noise import derive, hashed, to_unit
+from pmc_smc.kernels.particle_filter import LoopSettings, ParticleFilter
+from pmc_smc.kernels.program import Program
+from pmc_smc.kernels.simd.expr import Source
+from pmc_smc.kernels.simd.intrinsics import address_of, call, floats, integers, offset
+
+_STATE, _WEIGHT, _LOOK, _PATH = (
+    2 * source for source in (Source.STATE, Source.WEIGHT, Source.OTHER, Source.TWIST)
+)
+_PARTICLE_STEPS_PER_CALL = 2**22
+
+
+@helper
+def _pick(job: Any, log_weights: Any, key: int) -> int:
+    target, weights = to_unit(key) * weigh(job, log_weights)[1], floats(job.weights)
+    chosen, cumulative = 0, 0.0
+    for i in range(job.n_particles - 1):
+        cumulative += weights[i]
+        chosen += cumulative <= target
+    while chosen > 0 and weights[chosen] == 0:
+        chosen -= 1
+    return chosen
+
+
+def trace_back(address: int, seed: int, chosen: int, first: int, stop: int) -> int:
+    """Fill steps `stop` - 1 down to `first` of the path. `chosen` is the particle that it passes at `stop`."""
+    job, frame = job_at(address), integers(address)
+    width, path, look = job.width, floats(frame[_PATH]), floats(frame[_LOOK])
+    size, key = job.n_states * width, hashed(seed)
+    if stop == job.n_steps:
+        call(job.setup, address, 0, 1)
+    for step in range(stop - 1, first - 1, -1):
+        states = offset(floats(job.history), step * (size + 2 * width))
+        log_weights = offset(states, size)
+        if step == job.n_steps - 1:
+            chosen = _pick(job, log_weights, derive(key, step))
+        else:
+            chosen = int(log_weights[size + 3 * width + chosen])  # Its ancestor, in the next step's record.
+            if job.look:
+                frame[_STATE], frame[_WEIGHT] = address_of(states), address_of(log_weights)
+                call(job.look, address, step + 1, width)
+                # A move that has no finite density from its own ancestor is degenerate: a scale is zero.
+                if look[chosen] > -math.inf:
+                    chosen = _pick(job, look, derive(key, step))
+        for row in range(job.n_states):
+            path[row * job.n_steps + step] = states[row * width + chosen]
+    return chosen
+
+
+class Smoother:
+    """Paths from runs on the given tables. `program` is the compiler's `backward` for the filter that runs."""
+
+    def __init__(self, program: Program, data: np.ndarray, covariates: np.ndarray) -> None:
+        self._tables = tables = ParticleFilter(program, LoopSettings(), data, covariates)
+        self._path, self._history = np.zeros((program.n_states, tables.n_steps)), np.empty(0)
+        tables.frames[:, Source.TWIST] = self._path.ctypes.data, tables.n_steps
+        self._trace_back = native(trace_back, "i8(i8, i8, i8, i8, i8)").ctypes
+
+    def replay(self, loaded: ParticleFilter, series: int) -> float:
+        """Run a filter through all its steps and keep its particles. Gives the log-likelihood estimate."""
+        tables, job = self._tables, loaded.jobs[series]
+        if job["n_particles"] != tables.jobs["n_particles"][series]:
+            self._make_room(int(job["n_particles"]), int(job["width"]))
+        tables.parameters[series], tables.covariates[series] = (
+            loaded.parameters[series],
+            loaded.covariates[series],
+        )
+        job["history"], job["history_origin"], job["last_step"] = self._history_address, 0, tables.n_steps - 1
+        try:
+            return loaded.run(series)
+        finally:
+            job["history"] = 0
+
+    def _make_room(self, n_particles: int, width: int) -> None:
+        tables = self._tables
+        size = tables.n_steps * (len(self._path) + 2) * width
+        if size > self._history.size:
+            require_memory(8 * size, f"Storing {n_particles:,} particles over {tables.n_steps:,} steps")
+            self._history = np.empty(size)
+        tables.set_particles(n_particles)
+        tables.jobs["history"] = self._history_address = self._history.ctypes.data
+        self._steps_per_call = max(1, _PARTICLE_STEPS_PER_CALL // (width * len(self._path)))
+
+    def draw(self, series: int, seed: int) -> np.ndarray:
+        """A path through the latest replay, as (state, step). The next call overwrites it."""
+        address, chosen = int(self._tables.addresses[series]), 0
+        for stop in range(self._tables.n_steps, 0, -self._steps_per_call):
+            chosen = self._trace_back(address, seed, chosen, max(0, stop - self._steps_per_call), stop)
+        for component in self._tables.program.logged_states:
+            np.exp(self._path[component], out=self._path[component])
+        return self._path
