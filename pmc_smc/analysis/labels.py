@@ -12,6 +12,8 @@ from pmc_smc.compiler.description import StateLayout
 from pmc_smc.distributions.state_space import storable
 from pmc_smc.distributions.terms import Term
 
+TIME_DIM = "time_dim"  # The attribute that names a result's time dimension.
+
 type Axes = dict[str, Any]  # Each dimension's labels, in order.
 
 
@@ -61,7 +63,8 @@ class Labels:
         """`values` along the axes `first`, the series if there are several, time, and `last`."""
         axes = {**(first or {}), **self.series, self.time: storable(self.index), **(last or {})}
         coords = {dim: (dim, np.asarray(labels)) for dim, labels in axes.items()}
-        return xr.DataArray(values.reshape([len(labels) for labels in axes.values()]), coords, tuple(axes))
+        shape = [len(labels) for labels in axes.values()]
+        return xr.DataArray(values.reshape(shape), coords, tuple(axes), attrs={TIME_DIM: self.time})
 
 
 def _state_axes(dim: str, layout: StateLayout) -> Axes:
