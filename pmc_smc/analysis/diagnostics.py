@@ -18,10 +18,10 @@ from arviz_stats import summary
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.hard_rows import HardRow, describe, find_hard_rows
 from pmc_smc.analysis.noise import Noise, measure_noise, require_replicates
-from pmc_smc.analysis.progress import progress
 from pmc_smc.analysis.trace import has_group, parameters_of
 from pmc_smc.distributions.terms import Term
 from pmc_smc.sampling.filter_tuning import particles_for
+from pmc_smc.sampling.progress import progress
 
 _NOISY_VARIANCE, _CORRELATED_ALLOWANCE = 2.25, 12.0
 _LONG_RUN, _STUCK_DRAWS, _LOW_ACCEPTANCE, _FEWEST_EFFECTIVE_DRAWS = 60, 50, 0.05, 100

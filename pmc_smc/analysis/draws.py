@@ -12,10 +12,10 @@ import xarray as xr
 from pymc.pytensorf import extract_obs_data
 from pytensor.graph.replace import graph_replace, vectorize_graph
 
-from pmc_smc.analysis.dynamics import Tables
 from pmc_smc.analysis.trace import SAMPLE_DIMS, has_group, posterior_of
 from pmc_smc.compiler.parameters import Input
 from pmc_smc.distributions.choice import Choice, require_count
+from pmc_smc.distributions.dynamics import Tables
 from pmc_smc.distributions.spec import Derived, Inputs
 from pmc_smc.distributions.terms import INTERPRETED, Term, find_terms
 

@@ -12,11 +12,11 @@ from arviz_base import rcParams
 
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.forward_pass import describing_filter, each_draw
-from pmc_smc.analysis.labels import Labels
 from pmc_smc.analysis.marginals import Cloud, Mixture, Normal
-from pmc_smc.analysis.progress import Advance, progress
 from pmc_smc.compiler.structure import FiniteSystem
+from pmc_smc.distributions.labels import Labels
 from pmc_smc.distributions.terms import Term
+from pmc_smc.sampling.progress import Advance, progress
 
 
 def filter_states(

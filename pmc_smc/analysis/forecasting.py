@@ -13,15 +13,15 @@ import pymc as pm
 import xarray as xr
 
 from pmc_smc.analysis.draws import Batch, Draws, select_terms
-from pmc_smc.analysis.dynamics import Dynamics
 from pmc_smc.analysis.future import Future, covariate_sources, future_covariates, future_times
-from pmc_smc.analysis.labels import Labels
 from pmc_smc.analysis.paths import draw_paths
-from pmc_smc.analysis.progress import progress
 from pmc_smc.analysis.results import Results, require_room
 from pmc_smc.analysis.trace import with_groups
 from pmc_smc.distributions.choice import require_count
+from pmc_smc.distributions.dynamics import Dynamics
+from pmc_smc.distributions.labels import Labels
 from pmc_smc.distributions.terms import Term
+from pmc_smc.sampling.progress import progress
 
 
 def forecast(

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from pmc_smc.analysis.draws import Draws
-from pmc_smc.analysis.dynamics import Dynamics, Tables
 from pmc_smc.analysis.marginals import Cloud, Normal
 from pmc_smc.compiler.structure import FiniteSystem
 from pmc_smc.distributions.choice import Choice
+from pmc_smc.distributions.dynamics import Dynamics, Tables
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.exact_values import exact_arguments
 from pmc_smc.distributions.spec import Inputs, Spec

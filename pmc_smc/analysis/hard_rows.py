@@ -8,8 +8,8 @@ import pandas as pd
 
 from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.filtering import summarise
-from pmc_smc.analysis.labels import Labels
 from pmc_smc.analysis.noise import Noise
+from pmc_smc.distributions.labels import Labels
 from pmc_smc.distributions.terms import Term
 
 _FEWEST_PARTICLES, _SMALLEST_SHARE = 1.5, 0.02

@@ -10,11 +10,11 @@ import xarray as xr
 
 from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.forward_pass import Course, each_draw
-from pmc_smc.analysis.progress import Advance, progress
 from pmc_smc.distributions.choice import Choice, require_count
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.terms import Term
 from pmc_smc.sampling.filter_tuning import choose_at_point
+from pmc_smc.sampling.progress import Advance, progress
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from pmc_smc.analysis.draws import Batch, Draws
-from pmc_smc.analysis.progress import Advance
 from pmc_smc.compiler.backward import backward
 from pmc_smc.compiler.structure import FiniteSystem
 from pmc_smc.distributions.choice import MAX_TUNED_PARTICLES, Choice, low_bits
@@ -27,6 +26,7 @@ from pmc_smc.kernels.kalman_states import kalman_sample_path
 from pmc_smc.kernels.particle_filter import ParticleFilter
 from pmc_smc.kernels.smoother import Smoother
 from pmc_smc.sampling.filter_tuning import choose_at_point
+from pmc_smc.sampling.progress import Advance
 
 # These bring the log-likelihood's sd to 0.5 or less, at which most proposals are accepted.
 _SPARE_PARTICLES, _ITERATIONS, _MOST_ITERATIONS = 4, 10, 100

@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from pmc_smc.analysis.draws import Draws
-from pmc_smc.analysis.labels import Axes, Labels
 from pmc_smc.analysis.trace import SAMPLE_DIMS
+from pmc_smc.distributions.labels import Axes, Labels
 from pmc_smc.distributions.terms import Term
 from pmc_smc.kernels.limits import require_memory
 

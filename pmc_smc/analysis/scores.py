@@ -16,9 +16,9 @@ import xarray as xr
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.filtering import merged
 from pmc_smc.analysis.forward_pass import describing_filter, each_draw
-from pmc_smc.analysis.labels import Labels
-from pmc_smc.analysis.progress import Advance, progress
+from pmc_smc.distributions.labels import Labels
 from pmc_smc.distributions.terms import Term
+from pmc_smc.sampling.progress import Advance, progress
 
 
 def predictive_scores(

@@ -8,12 +8,12 @@ import pymc as pm
 import xarray as xr
 
 from pmc_smc.analysis.draws import Draws, select_terms
-from pmc_smc.analysis.dynamics import Dynamics
-from pmc_smc.analysis.labels import Labels
 from pmc_smc.analysis.paths import draw_paths
-from pmc_smc.analysis.progress import progress
 from pmc_smc.analysis.results import Results
 from pmc_smc.analysis.trace import has_group, with_groups
+from pmc_smc.distributions.dynamics import Dynamics
+from pmc_smc.distributions.labels import Labels
+from pmc_smc.sampling.progress import progress
 
 
 def sample_states(

@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 from arviz_plots import PlotCollection
 
-from pmc_smc.analysis.labels import TIME_DIM
 from pmc_smc.analysis.trace import group_of, has_group
+from pmc_smc.distributions.labels import TIME_DIM
 from pmc_smc.plots.over_time import Summary, label_time, on_plain_axis, select, time_dims
 from pmc_smc.plots.panels import Panels, line
 

@@ -11,9 +11,9 @@ import pandas as pd
 import xarray as xr
 from arviz_base import rcParams
 
-from pmc_smc.analysis.labels import TIME_DIM
 from pmc_smc.analysis.trace import SAMPLE_DIMS
 from pmc_smc.distributions.dates import DAY, as_dates
+from pmc_smc.distributions.labels import TIME_DIM
 from pmc_smc.plots.panels import Panels, band, line
 
 
