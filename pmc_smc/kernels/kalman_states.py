@@ -61,7 +61,7 @@ def kalman_filter(
     return KalmanResult(*predicted, *filtered, loglik)
 
 
-def _draw_noise(cov: Array, count: int, rng: np.random.Generator) -> Array:
+def draw_noise(cov: Array, count: int, rng: np.random.Generator) -> Array:
     """Draw from N(0, cov[t]), which may be singular, and whose entries may differ widely in scale."""
     normal = rng.standard_normal((count, cov.shape[-1]))
     sd = np.sqrt(np.maximum(np.diagonal(cov, axis1=1, axis2=2), 0))
@@ -148,8 +148,8 @@ def kalman_sample_path(
     steps, tape = _record(y, A, c, Q, C, d, R, m0, P0)
     if steps < len(y):
         raise ValueError(f"The likelihood is zero at time step {steps + 1}, so there is no path to draw.")
-    start = _draw_noise(P0[None], 1, rng)[0]
-    moves, noise = _draw_noise(Q, steps, rng), _draw_noise(R, steps, rng)
+    start = draw_noise(P0[None], 1, rng)[0]
+    moves, noise = draw_noise(Q, steps, rng), draw_noise(R, steps, rng)
     path, scores = _correct_simulation(tape, A.copy(), C.copy(), start, moves, noise)
     _add_diffuse_part(path, tape, A, scores, c + moves + (Q @ scores[..., None])[..., 0])
     return path

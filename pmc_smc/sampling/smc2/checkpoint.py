@@ -1,0 +1,158 @@
+"""A learner's state as a netCDF file of named arrays. docs/online.md gives the layout.
+
+Every release reads every earlier version. A change of layout raises `VERSION` and keeps a reader for the old.
+"""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from pmc_smc.kernels.cloud_filter import FilterParts
+from pmc_smc.sampling.smc2.cloud import Cloud, Members
+from pmc_smc.sampling.smc2.history import QUANTILES, STATISTICS, SUMMARIES
+from pmc_smc.sampling.smc2.identity import find_difference, outline, take_probes
+from pmc_smc.sampling.smc2.learning import Settings, State
+from pmc_smc.sampling.smc2.problem import Problem
+from pmc_smc.sampling.smc2.table import Table
+
+FORMAT, VERSION = "pmc_smc.SMC2", 1
+
+_DIMS = {
+    "states": ("member", "series", "state", "particle"),
+    "log_weights": ("member", "series", "particle"),
+    "settled_loglik": ("member", "series"),
+    "loglik": ("member", "series"),
+    "observed": ("row", "series", "component"),
+    "covariates": ("row", "covariate_series", "covariate"),
+    "mean": ("row", "column"),
+    "sd": ("row", "column"),
+    "quantiles": ("row", "quantile", "column"),
+}
+
+
+def save(path: Path, problem: Problem, settings: Settings, state: State) -> None:
+    cloud, members = state.cloud, state.cloud.members
+    positions = {
+        name: (("member", *(f"{name}_dim_{axis}" for axis in range(values.ndim - 1))), values)
+        for name, values in problem.parameters.columns.split(members.position).items()
+    }
+    filters = problem.engine.parts(members.filters)._asdict()
+    tree = xr.DataTree.from_dict(
+        {
+            "cloud": xr.Dataset(
+                {"log_weight": ("member", cloud.log_weights), "loglik": ("member", members.loglik)}
+            ),
+            "position": xr.Dataset(positions),
+            "filters": xr.Dataset({name: (_DIMS[name], values) for name, values in filters.items()}),
+            "rows": _as_dataset(state.rows),
+            "history": _as_dataset(state.history).assign_coords(quantile=QUANTILES),
+            "probes": take_probes(problem, state),
+        }
+    )
+    tree.attrs = {
+        "format": FORMAT,
+        "version": VERSION,
+        "model": json.dumps(outline(problem)),
+        "tracked": json.dumps(problem.parameters.tracked.columns.shapes),
+        "banked_variance": cloud.banked_variance,
+        "checksum": _checksum(tree),
+        **vars(settings),
+    }
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            file.write(tree.to_netcdf(engine="h5netcdf"))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: Path, problem: Problem) -> tuple[Settings, State]:
+    tree = _read(path)
+    stored = json.loads(tree.attrs["model"])
+    for part, own in outline(problem).items():
+        if stored[part] != own:
+            raise _another_model(path, f"{part} ({stored[part]} there, {own} here)")
+    log_weights, loglik = (tree["cloud"][name].values for name in ("log_weight", "loglik"))
+    columns = problem.parameters.columns
+    position = columns.join([tree["position"][name].values for name in columns.shapes], log_weights.shape)
+    filters = FilterParts(*(tree["filters"][name].values for name in FilterParts._fields))
+    members = Members(position, *problem.inputs(position), filters.joined(), loglik, loglik)
+    rows = _as_table(tree["rows"].to_dataset())
+    cloud = Cloud(
+        members, log_weights, filters.states.shape[-1], len(rows), float(tree.attrs["banked_variance"])
+    )
+    state = State(cloud, rows, _history(tree, problem))
+    if difference := find_difference(problem, state, tree["probes"].to_dataset()):
+        raise _another_model(path, difference)
+    return Settings(tree.attrs["method"], int(tree.attrs["max_particles"]), int(tree.attrs["seed"])), state
+
+
+def _read(path: Path) -> xr.DataTree:
+    damaged = ValueError(f"{path} is cut short, damaged or not a netCDF file. Load an earlier checkpoint.")
+    content = path.read_bytes()
+    try:
+        tree = xr.load_datatree(content, engine="h5netcdf", decode_timedelta=True)
+    except (OSError, ValueError, KeyError, RuntimeError, TypeError) as error:
+        raise damaged from error
+    if tree.attrs.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a checkpoint of SMC2. Give a file that SMC2.save wrote.")
+    if tree.attrs["version"] > VERSION:
+        raise ValueError(
+            f"{path} has checkpoint version {tree.attrs['version']}, which is newer than this release reads "
+            f"({VERSION}). Upgrade pmc_smc."
+        )
+    if tree.attrs["checksum"] != _checksum(tree):
+        raise damaged
+    return tree
+
+
+def _checksum(tree: xr.DataTree) -> str:
+    """Of the floating-point arrays, in the order of their paths."""
+    arrays = {
+        f"{group}/{name}": v.values for group, node in tree.children.items() for name, v in node.items()
+    }
+    digest = hashlib.sha256()
+    for _, values in sorted(arrays.items()):
+        if values.dtype.kind == "f":
+            digest.update(np.where(np.isnan(values), 0, values).astype("<f8").tobytes())
+    return digest.hexdigest()
+
+
+def _another_model(path: Path, difference: str) -> ValueError:
+    return ValueError(
+        f"{path} is the checkpoint of another model, which differs in its {difference}. "
+        "Give the model that it was saved from, or start a new learner."
+    )
+
+
+def _as_dataset(table: Table) -> xr.Dataset:
+    return xr.Dataset({name: (_DIMS.get(name, "row"), table[name]) for name in table.buffers})
+
+
+def _as_table(dataset: xr.Dataset) -> Table:
+    arrays = {str(name): array.values for name, array in dataset.items()}
+    return Table(arrays, dataset.sizes.get("row", 0))
+
+
+def _history(tree: xr.DataTree, problem: Problem) -> Table:
+    """A Deterministic may have been added or dropped since. A new one has no past."""
+    history = _as_table(tree["history"].to_dataset())
+    if not len(history):
+        return history
+    columns = problem.parameters.tracked.columns
+    stored = type(columns)({name: tuple(shape) for name, shape in json.loads(tree.attrs["tracked"]).items()})
+    arrays = {name: history[name] for name in STATISTICS}
+    for name in SUMMARIES:
+        parts, leading = stored.split(history[name]), history[name].shape[:-1]
+        arrays[name] = columns.join(
+            [parts.get(key, np.full(leading, np.nan)) for key in columns.shapes], leading
+        )
+    return Table(arrays, len(history))

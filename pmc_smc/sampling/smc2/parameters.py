@@ -1,0 +1,133 @@
+"""A model's free variables as the columns of a matrix, on their unconstrained scale, with a row a draw."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
+
+from pmc_smc.compiler.flat_function import FlatFunction
+from pmc_smc.compiler.graphs import shape_of
+from pmc_smc.distributions.terms import INTERPRETED, Term
+from pmc_smc.kernels.cloud_loop import map_rows
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Named arrays, flattened side by side along the last axis of a matrix."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def split(self, matrix: np.ndarray) -> dict[str, np.ndarray]:
+        parts, end = {}, 0
+        for name, shape in self.shapes.items():
+            parts[name] = matrix[..., end : (end := end + math.prod(shape))].reshape(
+                matrix.shape[:-1] + shape
+            )
+        return parts
+
+    def join(self, parts: Sequence[np.ndarray], leading: tuple[int, ...]) -> np.ndarray:
+        pairs = zip(parts, self.shapes.values(), strict=True)
+        flat = [np.reshape(part, (*leading, math.prod(shape))) for part, shape in pairs]
+        return np.concatenate([np.empty((*leading, 0)), *flat], axis=-1)
+
+
+class Parameters:
+    """The free variables, other than the series `term` and its seed."""
+
+    def __init__(self, term: Term) -> None:
+        self.model, self._series = term.model, {term.rv, term.seed}
+        self.free = [rv for rv in self.model.free_RVs if rv not in self._series]
+        for rv in self.free:
+            if "float" not in rv.dtype:
+                raise NotImplementedError(
+                    f"SMC2 learns continuous variables only, and {rv.name!r} is discrete. "
+                    "Run it once for each value and compare their evidence, or use pm.sample()."
+                )
+            if getattr(rv.owner.op, "name", None) in ("flat", "half_flat"):
+                raise ValueError(
+                    f"SMC2 starts from draws of the prior, and {rv.name!r} has an improper one. Give it a proper prior."
+                )
+        self._values = [self.model.rvs_to_values[rv] for rv in self.free]
+        shapes = [draws.shape[1:] for draws in self._unconstrained_draws(2, np.random.default_rng(0))]
+        self.columns = Columns({value.name: shape for value, shape in zip(self._values, shapes, strict=True)})
+
+    def _unconstrained_draws(self, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+        if not self.free:
+            return []
+        model, transforms = self.model, [self.model.rvs_to_transforms[rv] for rv in self.free]
+        pairs = zip(self.free, transforms, strict=True)
+        values = [transform.forward(rv, *rv.owner.inputs) if transform else rv for rv, transform in pairs]
+        data = {
+            rv: rv.type.filter_variable(model.rvs_to_values[rv].astype(rv.dtype))
+            for rv in model.observed_RVs
+            if rv not in self._series
+        }
+        values = graph_replace(values, data, strict=False)
+        with np.errstate(all="ignore"):
+            return pm.draw(values, draws=count, random_seed=rng, mode=INTERPRETED)
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """From the prior. A draw that a transform rules out, as ordering can, is not finite."""
+        return self.columns.join(self._unconstrained_draws(count, rng), (count,))
+
+    def log_densities(self) -> list[Variable]:
+        """Of the prior, and of all terms but the prior and the series."""
+        others = [*(rv for rv in self.model.observed_RVs if rv not in self._series), *self.model.potentials]
+        return [self.model.logp(terms) if terms else pt.zeros(()) for terms in (self.free, others)]
+
+    @cached_property
+    def reported(self) -> "Function":
+        """The variables of the posterior, on their natural scale."""
+        return self.function(self._reported)
+
+    @cached_property
+    def tracked(self) -> "Function":
+        """Those whose history is kept: the free variables, and deterministics that are one number."""
+        return self.function([v for v in self._reported if v in self.free or not v.ndim])
+
+    @property
+    def _reported(self) -> list[Variable]:
+        unknown = self._series.intersection(self.model.free_RVs)
+        parents = {v: set(ancestors([v], blockers=self.model.basic_RVs)) for v in self.model.deterministics}
+        return self.free + [variable for variable, used in parents.items() if unknown.isdisjoint(used)]
+
+    def function(self, expressions: Sequence[Variable]) -> "Function":
+        columns = Columns(
+            {variable.name or str(i): shape_of(variable) for i, variable in enumerate(expressions)}
+        )
+        return Function(self.compile(expressions), columns)
+
+    def compile(self, expressions: Sequence[Variable]) -> FlatFunction:
+        # A spare output, so that there is always one.
+        outputs = self.model.replace_rvs_by_values([*expressions, pt.zeros(())])
+        return FlatFunction(self._values, list(self.columns.shapes.values()), outputs)
+
+
+@dataclass(frozen=True)
+class Function:
+    flat: FlatFunction
+    columns: Columns
+
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        return on_rows(self.flat, positions)
+
+
+def on_rows(function: FlatFunction, positions: np.ndarray) -> np.ndarray:
+    """The outputs of a function from `Parameters.compile`, for each row."""
+    positions = np.ascontiguousarray(positions)
+    if function.routine is None:
+        return np.array([function(position)[:-1] for position in positions])
+    results = np.empty((len(positions), len(function.routine.assignments)))
+    map_rows(function.address, function.frame(positions, results), positions, results)
+    return results[:, :-1]

@@ -1,0 +1,101 @@
+"""What online learning needs of a model: its parameters, the terms besides the series, and a filter."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pymc as pm
+
+from pmc_smc.compiler.exact_programs import exact_program
+from pmc_smc.distributions.choice import Method
+from pmc_smc.distributions.labels import Labels
+from pmc_smc.distributions.spec import Derived
+from pmc_smc.distributions.terms import Term, is_state_space
+from pmc_smc.kernels.cloud_filter import CloudFilter, Window
+from pmc_smc.kernels.limits import MAX_STEPS
+from pmc_smc.kernels.particle_filter import LoopSettings
+from pmc_smc.sampling.smc2.covariates import Covariates, value_of
+from pmc_smc.sampling.smc2.parameters import Parameters, on_rows
+from pmc_smc.sampling.smc2.table import Table
+
+
+@dataclass(frozen=True, eq=False)
+class _Unobserved(Term):
+    @cached_property
+    def observed(self) -> np.ndarray:
+        return np.full((*value_of(self.rv.owner.inputs[2]), self.spec.description.n_observed), np.nan)
+
+
+def _only_term(model: pm.Model) -> Term:
+    series = [rv for rv in model.basic_RVs if is_state_space(rv)]
+    if not series:
+        raise ValueError("The model has no state-space variable. Add one, such as pmc_smc.StateSpace.")
+    if len(series) > 1:
+        raise NotImplementedError(
+            f"SMC2 follows one state-space variable, and the model has {[rv.name for rv in series]}. "
+            "Join them in a panel or a vector observation, or use pm.sample()."
+        )
+    return (Term if series[0] in model.observed_RVs else _Unobserved)(model, series[0])
+
+
+class Problem:
+    def __init__(self, model: pm.Model | None) -> None:
+        self.model = model = pm.modelcontext(model).root
+        self.term = term = _only_term(model)
+        self.is_observed = term.rv in model.observed_RVs
+        self.n_series, n_rows, _ = term.observed.shape
+        self.parameters, self.labels = Parameters(term), Labels.of(term)
+
+        count = len(term.spec.description.parameters)
+        times, *values = term.arguments
+        self.times = value_of(times) if term.spec.timed else np.arange(n_rows + 1.0)  # With that of x_0.
+        self.covariates = Covariates(term.spec.description, values[count:], model, n_rows)
+        spec, description = term.spec, self.covariates.description
+        self.spec = spec = (
+            spec if description is spec.description else replace(spec, derived=Derived(description))
+        )
+        self._inputs = self.parameters.compile(
+            [*self.parameters.log_densities(), *values[:count], *self.covariates.variables]
+        )
+        self._places, end = np.empty((self.n_series, description.n_parameters), int), 2
+        for known in description.parameters:
+            places = np.arange(end, end := end + known.size * (self.n_series if known.per_series else 1))
+            self._places[:, known.column : known.column + known.size] = places.reshape(-1, known.size)
+
+        self.exact = spec.derived.exact if spec.options.filter == "exact" else None
+        if self.exact:
+            self.method = Method("exact")
+            never_resample = LoopSettings(ess_threshold=0.0, check_every=MAX_STEPS)
+            self.engine = CloudFilter(exact_program(description, self.exact), never_resample)
+        else:
+            # Twisting looks at observations that have not arrived yet.
+            if spec.options.filter == "twisted":
+                spec = replace(spec, options=replace(spec.options, filter="auto"))
+            self.method = spec.methods()[0]
+            self.engine = CloudFilter(
+                spec.derived.program(self.method.filter), spec.loop_settings(self.method)
+            )
+
+    @property
+    def size(self) -> int:
+        """How many numbers there are to learn."""
+        return self.parameters.columns.size
+
+    def inputs(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each row, the log prior, the log of the other terms, and the filters' parameters by series."""
+        outputs = on_rows(self._inputs, positions)
+        log_prior, log_others = np.where(outputs[:, :2] < np.inf, outputs[:, :2], -np.inf).T
+        return log_prior, log_others, np.ascontiguousarray(outputs[:, self._places])
+
+    def tables(self, rows: Table, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The data and covariate columns of some rows, as (series or 1, column, step)."""
+        before = rows["times"][first - 1] if first else self.times[0]
+        observed, covariates = (rows[name][first:stop] for name in ("observed", "covariates"))
+        data = self.spec.data_table(observed.swapaxes(0, 1), np.append(before, rows["times"][first:stop]))
+        return data, covariates[self.spec.row_of_step(stop - first)].transpose(1, 2, 0)
+
+    def window(self, rows: Table, first: int, stop: int) -> Window:
+        if stop == 0:  # x_0 depends on no data.
+            blank = np.zeros((self.n_series, 1, 1))
+            return self.engine.window(blank, blank, 0)
+        return self.engine.window(*self.tables(rows, first, stop), first * self.spec.substeps)

@@ -1,0 +1,214 @@
+"""Read new rows as people send them: one at a time or in a batch, bare or labelled.
+
+Rows are kept with time first: `observed` as (row, series, component), `covariates` as (row, series or 1,
+column), `times` as numbers, and `labels` if the first rows had them.
+"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pmc_smc.distributions.dates import DAY, as_dates, is_default
+from pmc_smc.distributions.observed import Labelled, read_array, read_covariate, require_counts
+from pmc_smc.distributions.state_space import storable
+from pmc_smc.distributions.timeline import continue_index, read_timeline
+from pmc_smc.sampling.smc2.problem import Problem
+from pmc_smc.sampling.smc2.table import Table
+
+type Rows = dict[str, np.ndarray]
+
+_LABELS_CONSULTED = 30
+
+
+def model_rows(problem: Problem) -> Table:
+    """The rows that the model itself observes."""
+    if not problem.is_observed:
+        return Table()
+    observed, inputs = problem.term.observed.swapaxes(0, 1), problem.covariates.inputs
+    values = {
+        name: v.swapaxes(0, 1) if inputs[name].per_series else v
+        for name, v in problem.covariates.values.items()
+    }
+    rows = {"observed": observed, "covariates": _side_by_side(problem, values, len(observed))}
+    labels, rows["times"] = problem.labels.index, problem.times[1:]
+    if not (is_default(labels) or labels.equals(pd.RangeIndex(1, len(labels) + 1))):
+        rows["labels"] = _plain(labels)
+    return Table().extended(rows)
+
+
+def index_of(rows: Table, first: int = 0) -> pd.Index:
+    """The labels of the rows from `first` on, or else their times."""
+    if "labels" in rows:
+        return pd.Index(rows["labels"][first:])
+    times = rows["times"][first:] if len(rows) else np.zeros(0)
+    return pd.Index(times.astype(int) if np.all(times % 1 == 0) else times.copy())
+
+
+def new_rows(problem: Problem, past: Table, y_new: Any, covariates: Any, times: Any) -> Rows:
+    spec, labels = problem.spec, problem.labels
+    cell = (problem.n_series,) * spec.is_panel + spec.row_shape
+    data = read_array(_as_batch(y_new, cell), "`y_new`")
+    columns = next(iter((labels.series | labels.observation).values()), None)
+    observed = _time_first(data, cell, spec.is_panel, columns, "`y_new`")
+    observed = observed.reshape(len(observed), problem.n_series, -1)
+    counts = np.where(spec.description.counted, observed, 0)
+    require_counts(Labelled(counts.squeeze((1, 2)) if not cell else counts, data.index), "`y_new`")
+    replace(spec, index=data.index).require_valid(observed.swapaxes(0, 1))
+    index = None if data.index is None or is_default(data.index) else data.index
+    return unobserved_rows(problem, past, len(observed), covariates, times, index) | {"observed": observed}
+
+
+def unobserved_rows(
+    problem: Problem, past: Table, count: int, covariates: Any, times: Any, index: pd.Index | None = None
+) -> Rows:
+    """The next `count` rows, with nothing observed."""
+    if covariates is not None and not isinstance(covariates, Mapping | pd.DataFrame | pd.Series):
+        raise TypeError("`covariates` must name its values. Give a dict or a DataFrame of the new rows.")
+    values, series = {}, next(iter(problem.labels.series.values()), None)
+    for name, value in problem.covariates.resolve(
+        {} if covariates is None else dict(covariates.items())
+    ).items():
+        known, argument = problem.covariates.inputs[name], f"covariate {name!r}"
+        cell = (problem.n_series,) * known.per_series + known.shape
+        read = read_covariate(_as_batch(value, cell), name, index, "`y_new`")
+        values[name] = _time_first(
+            read, cell, known.per_series, series if known.per_series else None, argument
+        )
+        if len(values[name]) != count:
+            raise ValueError(
+                f"There are {count} new rows but {argument} has {len(values[name])}. Give one for each new row."
+            )
+    observed = np.full((count, problem.n_series, problem.spec.description.n_observed), np.nan)
+    rows = {"observed": observed, "covariates": _side_by_side(problem, values, count)}
+    return rows | _timing(problem, past, count, times, index)
+
+
+def _as_batch(data: Any, cell: tuple[int, ...]) -> Any:
+    """One row as a batch of one. A row has the shape `cell`."""
+    if isinstance(data, Mapping):
+        return pd.DataFrame([data]) if all(np.ndim(value) == 0 for value in data.values()) else data
+    if isinstance(data, pd.Series) and len(cell) == 1 and cell != (1,):
+        return data.to_frame().T
+    if not pd.api.types.is_list_like(data) or getattr(data, "ndim", 1) == 0:
+        return (
+            [np.asarray(data)[()]] if cell in ((), (1,)) or not pd.isna(data) else np.full((1, *cell), np.nan)
+        )
+    return data
+
+
+def _time_first(
+    data: Labelled, cell: tuple[int, ...], by_series: bool, columns: Any, argument: str
+) -> np.ndarray:
+    values = data.values
+    if values.shape == cell and data.time_axis is None:
+        return values[None]
+    in_panel_order = by_series and values.ndim > 1 and data.time_axis is None and len(values) == cell[0]
+    if data.time_axis == 1 or in_panel_order:
+        values = values.swapaxes(0, 1)
+    if isinstance(columns, pd.Index) and data.columns is not None and not is_default(data.columns):
+        if absent := [name for name in columns if name not in data.columns]:
+            raise ValueError(
+                f"{argument} lacks {absent}. Give every column, with NaN where it was not observed."
+            )
+        values = values[:, data.columns.get_indexer(columns)]
+    if values.shape[1:] != cell and {values.shape[1:], cell} != {(), (1,)}:
+        raise ValueError(
+            f"{argument} has shape {data.values.shape}, but one row has shape {cell}. "
+            "Give one row, or a batch that is laid out like the model's own data."
+        )
+    return values
+
+
+def _side_by_side(problem: Problem, values: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+    inputs = problem.covariates.inputs
+    n_series = problem.n_series if any(known.per_series for known in inputs.values()) else 1
+    table = np.empty((count, n_series, sum(known.size for known in inputs.values())))
+    for name, known in inputs.items():
+        table[..., known.column : known.column + known.size] = np.reshape(
+            values[name], (count, -1, known.size)
+        )
+    return table
+
+
+def _plain(labels: pd.Index) -> np.ndarray:
+    """Labels as dates, durations, numbers or text."""
+    dates = as_dates(labels)
+    array = (labels if dates is None else storable(dates)).to_numpy()
+    return array.astype(str) if array.dtype == object else array
+
+
+def _timing(problem: Problem, past: Table, count: int, times: Any, index: pd.Index | None) -> Rows:
+    given = index if times is None else pd.Index(times if np.ndim(times) else [times])
+    if given is not None and len(given) != count:
+        raise ValueError(
+            f"There are {count} new rows but `times` has {len(given)}. Give one for each new row."
+        )
+    if times is not None and not problem.spec.timed:
+        raise ValueError("The model takes each row as one step. Leave out `times`, or build it with times=.")
+    rows, recent = {}, index_of(past, max(0, len(past) - _LABELS_CONSULTED))
+    if "labels" in past:
+        labels = (
+            index
+            if index is not None or times is None
+            else given
+            if given.dtype.kind == recent.dtype.kind
+            else None
+        )  # type: ignore[union-attr]
+        rows["labels"] = _following(recent, labels, count, problem.spec.timed)
+    elif index is not None and not len(past):
+        rows["labels"] = _plain(index)
+    last = past["times"][-1] if len(past) else problem.times[0]
+    if not problem.spec.timed:
+        return rows | {"times": last + np.arange(1.0, count + 1)}
+    if given is None:
+        raise ValueError(
+            "The model has irregular times. Give those of the new rows in `times`, or as their index."
+        )
+    clock = _plain(given)
+    if clock.dtype.kind == "M" == recent.dtype.kind:
+        # From the first label, so that a time does not depend on the batch that brought it.
+        clock = past["times"][0] + (clock - past["labels"][0]) / DAY.to_timedelta64()
+    elif clock.dtype.kind == "m":
+        clock = clock / DAY.to_timedelta64()
+    if clock.dtype.kind not in "iuf" or not np.all(np.diff(clock, prepend=last) > 0) or np.isinf(clock[-1]):
+        raise ValueError(
+            f"The new times, from {given[0]} on, do not follow the last one, {last:g}. "
+            "Give increasing times of the same kind as the model's."
+        )
+    return rows | {"times": clock.astype(float)}
+
+
+def _following(recent: pd.Index, index: pd.Index | None, count: int, timed: bool) -> np.ndarray:
+    """The labels of new rows, which must come after the `recent` ones."""
+    labels = _plain(continue_index(recent, len(recent), count) if index is None else index)
+    if recent.dtype.kind not in "iufmM":
+        return labels.astype(str)
+    joined = recent.append(pd.Index(labels))
+    tail = joined[len(recent) - 1 :]
+    if recent.is_monotonic_increasing and not (
+        tail.dtype.kind in "iufmM" and tail.is_monotonic_increasing and tail.is_unique
+    ):
+        raise ValueError(
+            f"The new rows, from {tail[1]} on, do not follow the last one, {tail[0]}. "
+            "Send each row once, in order, with labels of the same kind."
+        )
+    if index is not None and not timed and _is_even(recent) and not _is_even(joined):
+        warnings.warn(
+            "The labels of the new rows leave a gap, but each row is taken as one step. "
+            "Send a row of NaN for each step that was not observed.",
+            stacklevel=6,
+        )
+    return labels
+
+
+def _is_even(labels: pd.Index) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            read_timeline(None, None, labels)
+    except ValueError:
+        return False
+    return True
