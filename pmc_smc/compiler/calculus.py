@@ -8,6 +8,7 @@ import numpy as np
 from pmc_smc.compiler.matrices import as_array
 from pmc_smc.kernels.simd.expr import (
     BOOLEAN,
+    NOISE,
     ONE,
     ZERO,
     Expr,
@@ -45,6 +46,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "gammaln": lambda f, a: (apply("psi", a),),
 }
 _FLAT = BOOLEAN | {"floor", "ceil", "trunc", "rint"}
+_COUNTS = {"draw_poisson", "draw_binomial"}
 
 
 def _difference_quotient(node: Expr, position: int) -> Expr:
@@ -98,6 +100,12 @@ def is_affine(outputs: Iterable[Expr], sources: Collection[Source]) -> bool:
         else:
             degree[node] = math.inf
     return all(degree[output] <= 1 for output in outputs)
+
+
+def is_continuous(draw: Expr) -> bool:
+    """Whether noise reaches the value by some route other than a count, a comparison or a rounding."""
+    reached = walk([draw], lambda node: () if node.op in _FLAT | _COUNTS else node.args)
+    return any(node.op == "leaf" and node.value[0] in NOISE for node in reached)
 
 
 def depends_on(outputs: Iterable[Expr], sources: Collection[Source]) -> bool:

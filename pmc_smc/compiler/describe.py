@@ -1,33 +1,41 @@
 """Lower a model's graphs to its `Description`."""
 
+import math
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
 from pymc.logprob import conditional_logp
-from pymc.pytensorf import compile as compile_function
-from pymc.pytensorf import find_rng_nodes, reseed_rngs
+from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RNGConsumerOp
 
-from pmc_smc.compiler import description as columns
-from pmc_smc.compiler.calculus import depends_on
-from pmc_smc.compiler.description import Description, RandomMap, StateLayout, leaves, observed_leaves
-from pmc_smc.compiler.draws import NoiseSupply
+from pmc_smc.compiler.array_ops import MAX_ENTRIES, Unsupported
+from pmc_smc.compiler.binding import NO_DENSITY, Binding
+from pmc_smc.compiler.description import (
+    INTERVAL,
+    RESTARTS,
+    TIME,
+    Description,
+    RandomMap,
+    StateLayout,
+    leaves,
+    observed_leaves,
+)
 from pmc_smc.compiler.graphs import Graphs, shape_of
-from pmc_smc.compiler.lower import MAX_ENTRIES, Lowering, Unsupported
-from pmc_smc.compiler.matrices import as_array, elementwise, normal_logpdf
-from pmc_smc.compiler.parameters import Input, cut_parameters
-from pmc_smc.compiler.structure import gaussian_form
-from pmc_smc.kernels.simd.expr import NOISE, Expr, Source, evaluate, every, leaf, total, truth, walk, where
+from pmc_smc.compiler.lower import StrayDraw
+from pmc_smc.compiler.matrices import as_array, substituted
+from pmc_smc.compiler.observation import GeneralDraw, lower_observation
+from pmc_smc.compiler.parameters import Cut, Input, cut_parameters
+from pmc_smc.kernels.simd.expr import Expr, Source, total, truth, walk, where
 
-_ANOTHER_SERIES = leaf(Source.OTHER, -1)
 _FUNCTIONS = ("initial", "transition", "observation", "proposal", "lookahead")
-_NO_DENSITY = (NotImplementedError, RuntimeError, ValueError, AssertionError, KeyError, TypeError)
+_PASS_NAN_ON = {"add", "subtract", "multiply", "divide", "negative", "exp", "draw_poisson", "draw_binomial"}
 
 
 @dataclass(frozen=True)
@@ -43,104 +51,71 @@ class Setting:
     is_model_variable: Callable[[Variable], bool]
 
 
-@dataclass
-class _Binding:
-    """Ties placeholders to leaves, and lowers graphs for one series."""
-
-    bound: dict[Variable, np.ndarray]
-    n_broadcast: int  # How many series the graphs hold at once; zero if they are written for one.
-
-    def spread(self, variable: Variable, values: np.ndarray) -> np.ndarray:
-        if not (self.n_broadcast and variable.ndim > values.ndim):
-            return values
-        everyone = np.full((self.n_broadcast, *values.shape), _ANOTHER_SERIES, dtype=object)
-        everyone[self.n_broadcast // 2, ...] = values
-        return everyone
-
-    def bind(self, variable: Variable, values: Any) -> None:
-        self.bound[variable] = self.spread(variable, as_array(values))
-
-    def lower(self, outputs: list[Variable], noise: NoiseSupply | None = None) -> list[np.ndarray]:
-        results = list(map(Lowering(self.bound, noise), outputs))
-        if self.n_broadcast:
-            results = [r[self.n_broadcast // 2, ...] if len(r.shape) else r for r in results]
-            if _ANOTHER_SERIES in set(walk(entry for result in results for entry in result.flat)):
-                raise Unsupported("a step that mixes the series of a panel")
-        return results
-
-    def random_map(self, outputs: list[Variable], shapes: Collection[tuple[int, ...]] = ()) -> RandomMap:
-        noise = NoiseSupply()
-        results = self.lower(outputs, noise)
-        for result, shape in zip(results, shapes, strict=False):
-            if result.shape != shape:
-                raise ValueError(
-                    f"it turns a state of shape {shape} into one of shape {result.shape}. Give `initial` that "
-                    "shape or, if the extra entries are values over time, pass them in `covariates`"
-                )
-        return RandomMap.of(np.concatenate([result.ravel() for result in results]), noise)
-
-
 def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variable]]:
     """The description, and the expressions of model variables that are its parameters."""
-    arguments = graphs.arguments
-    outputs = [output for name in _FUNCTIONS for output in getattr(graphs, name)]
-    placeholders = [*graphs.states, *arguments.values()]
-    outputs, cuts = cut_parameters(
-        outputs,
-        placeholders,
-        setting.is_model_variable,
-        arguments["series"],
-        setting.n_series,
-        setting.broadcast,
-    )
-    remaining = iter(outputs)
-    graphs = replace(
-        graphs, **{name: [next(remaining) for _ in getattr(graphs, name)] for name in _FUNCTIONS}
-    )
-
-    binding, parameters = _Binding({}, setting.n_series * setting.broadcast), list[Input]()
-    for cut in cuts:
-        parameters.append(Input(cut.shape, cut.per_series, sum(parameter.size for parameter in parameters)))
-        if parameters[-1].size > MAX_ENTRIES:
-            raise ValueError(
-                f"The functions use a variable of shape {cut.shape}, past the limit of {MAX_ENTRIES:,} entries. "
-                "Pass values over time in `covariates`."
-            )
-        own = leaves(Source.PARAMETER, cut.shape, parameters[-1].column)
-        binding.bound[cut.stand_in] = binding.spread(cut.stand_in, own) if cut.broadcast else own
-    for name, covariate in setting.covariates.items():
-        binding.bind(arguments[name], leaves(Source.COVARIATE, covariate.shape, covariate.column))
-    binding.bind(arguments["t"], columns.TIME)
-    binding.bind(arguments["dt"], setting.even_interval or columns.INTERVAL)
-
+    graphs, cuts = _without_model_variables(graphs, setting)
+    parameters = _number_parameters(cuts)
     shapes = tuple(() if setting.broadcast else state.type.shape for state in graphs.states)
     layout = StateLayout(graphs.state_names, shapes, tuple(state.dtype == "int64" for state in graphs.states))
-    states = leaves(Source.STATE, layout.size)
-    for placeholder, component in zip(graphs.states, layout.split(states), strict=True):
-        binding.bind(placeholder, component)
     observation_shape = () if setting.broadcast else graphs.observation_shape
-    observed, _ = observed_leaves(int(np.prod(observation_shape)))
-    binding.bind(arguments["y"], observed.reshape(observation_shape))
+    observed = observed_leaves(math.prod(observation_shape))[0].reshape(observation_shape)
+    binding = _bind(graphs, setting, layout, observed).given(
+        {
+            cut.stand_in: leaves(Source.PARAMETER, cut.shape, parameter.column)
+            for cut, parameter in zip(cuts, parameters, strict=True)
+        }
+    )
+    restarted = _restarted_accumulators(setting, layout)
 
-    restart = truth(columns.RESTARTS) if setting.substeps > 1 else 1
-    restarted = {
-        state: where(restart, 0, state) for state in _accumulators(setting.accumulate, layout, states)
-    }
-    fields: dict[str, Any] = {"proposal": None, "log_proposal": None, "lookahead": None}
-    argument = "initial"
+    with _blaming("initial"):
+        initial = _valid(binding.random_map(graphs.initial))
+    with _blaming("transition"):
+        transition = _valid(binding.random_map(graphs.transition, shapes)).given(restarted)
+    with _blaming("observation"):
+        if set(find_rng_nodes(graphs.transition)) & set(find_rng_nodes(graphs.observation)):
+            raise ValueError(
+                "it shares a draw with `transition`. Give each its own, or make that draw a state"
+            )
+        observation = lower_observation(graphs.observation, binding, observed.size)
+        if transition.probabilities is not None:
+            _require_entry_for(len(transition.probabilities) - 1, graphs, binding, observed.size)
+    proposal = log_proposal = lookahead = None
+    if graphs.proposal:
+        with _blaming("proposal"):
+            proposal = _valid(binding.random_map(graphs.proposal, shapes)).given(restarted)
+            log_proposal = _log_density(graphs.proposal, binding, layout, restarted)
+    if graphs.lookahead:
+        with _blaming("lookahead"):
+            lookahead = _lookahead(graphs.lookahead[0], binding, observed)
+
+    description = Description(
+        layout=layout,
+        parameters=parameters,
+        covariates=dict(setting.covariates),
+        initial=initial,
+        transition=transition,
+        log_observation=observation.log_density,
+        observation_shape=observation_shape,
+        observation=observation.sampler,
+        draw_observation=GeneralDraw(graphs.observation, binding),
+        counted=observation.counted,
+        inseparable=observation.inseparable,
+        proposal=proposal,
+        log_proposal=log_proposal,
+        lookahead=lookahead,
+        derive_log_transition=partial(_log_density, graphs.transition, binding, layout, restarted),
+    )
+    return description, [cut.value for cut in cuts]
+
+
+@contextmanager
+def _blaming(argument: str) -> Iterator[None]:
     try:
-        fields["initial"] = binding.random_map(graphs.initial)
-        argument = "transition"
-        fields["transition"] = binding.random_map(graphs.transition, shapes).given(restarted)
-        argument = "observation"
-        fields |= _observation_fields(graphs.observation, binding, len(observed))
-        if graphs.proposal:
-            argument = "proposal"
-            fields["proposal"] = binding.random_map(graphs.proposal, shapes).given(restarted)
-            fields["log_proposal"] = _log_density(graphs.proposal, binding, layout, restarted)
-        if graphs.lookahead:
-            argument = "lookahead"
-            fields["lookahead"] = _lookahead(graphs.lookahead[0], arguments["y"], binding)
+        yield
+    except StrayDraw:
+        raise ValueError(
+            f"`{argument}` has a draw as a parameter, so no density. Make that draw a state."
+        ) from None
     except Unsupported as error:
         raise NotImplementedError(
             f"`{argument}` uses {error}, which cannot be compiled for each particle. Write it with elementwise "
@@ -148,124 +123,113 @@ def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variab
         ) from None
     except (ValueError, IndexError) as error:
         raise ValueError(f"`{argument}` cannot be used: {error}.") from error
-    description = Description(
-        layout=layout,
-        parameters=tuple(parameters),
-        covariates=dict(setting.covariates),
-        observation_shape=observation_shape,
-        draw_observation=_GeneralDraw(graphs.observation, binding),
-        derive_log_transition=partial(_log_density, graphs.transition, binding, layout, restarted),
-        **fields,
+
+
+def _without_model_variables(graphs: Graphs, setting: Setting) -> tuple[Graphs, list[Cut]]:
+    outputs, cuts = cut_parameters(
+        [output for name in _FUNCTIONS for output in getattr(graphs, name)],
+        [*graphs.states, *graphs.arguments.values()],
+        setting.is_model_variable,
+        graphs.arguments["series"],
+        setting.n_series,
+        setting.broadcast,
     )
-    return description, [cut.value for cut in cuts]
+    remaining = iter(outputs)
+    regrouped: dict[str, Any] = {
+        name: [next(remaining) for _ in getattr(graphs, name)] for name in _FUNCTIONS
+    }
+    return replace(graphs, **regrouped), cuts
 
 
-def _accumulators(accumulate: Collection[Any], layout: StateLayout, states: np.ndarray) -> list[Expr]:
-    known: dict[Any, Any] = dict(zip(layout.names, layout.split(states), strict=True)) if layout.names else {}
-    known = known or {i: states[i : i + 1] for i in range(len(states))}
-    for key in accumulate:
+def _number_parameters(cuts: list[Cut]) -> tuple[Input, ...]:
+    parameters, column = [], 0
+    for cut in cuts:
+        if (size := math.prod(cut.shape)) > MAX_ENTRIES:
+            raise ValueError(
+                f"The functions use a variable of shape {cut.shape}, past the limit of {MAX_ENTRIES:,} entries. "
+                "Pass values over time in `covariates`."
+            )
+        parameters.append(Input(cut.shape, cut.per_series, column))
+        column += size
+    return tuple(parameters)
+
+
+def _bind(graphs: Graphs, setting: Setting, layout: StateLayout, observed: np.ndarray) -> Binding:
+    named = {"t": as_array(TIME), "dt": as_array(setting.even_interval or INTERVAL), "y": observed}
+    for name, covariate in setting.covariates.items():
+        named[name] = leaves(Source.COVARIATE, covariate.shape, covariate.column)
+    values = {graphs.arguments[name]: value for name, value in named.items()}
+    values.update(zip(graphs.states, layout.split(leaves(Source.STATE, layout.size)), strict=True))
+    return Binding(setting.n_series * setting.broadcast, values)
+
+
+def _restarted_accumulators(setting: Setting, layout: StateLayout) -> dict[Expr, Expr]:
+    """What a move reads in place of each accumulator: zero on the first sub-step after an observation."""
+    states = leaves(Source.STATE, layout.size)
+    known: dict[Any, np.ndarray] = dict(enumerate(states[:, None]))
+    if layout.names:
+        known = dict(zip(layout.names, layout.split(states), strict=True))
+    for key in setting.accumulate:
         if key not in known:
             raise ValueError(
                 f"`accumulate` names {key!r}, but the states are {list(known)}. Name one of those."
             )
-    return [state for key in accumulate for state in known[key].flat]
+    restart = truth(RESTARTS) if setting.substeps > 1 else 1
+    return {state: where(restart, 0, state) for key in setting.accumulate for state in known[key].flat}
 
 
-def _logp(distribution: Variable, value: Variable) -> Variable:
-    if not find_rng_nodes([distribution]):
-        raise ValueError("it returns a value, not a distribution. Return one such as pm.Normal.dist(x, 1.0)")
+def _valid(random: RandomMap) -> RandomMap:
+    """Refuse a map that would give every particle zero weight, whatever the model's variables are."""
+    reached = walk(random.values, lambda node: node.args if node.op in _PASS_NAN_ON else ())
+    if any(node.op == "constant" and math.isnan(node.value) for node in reached):
+        raise ValueError("it holds NaN or an invalid parameter. Give finite numbers, and no negative scale")
+    return random
+
+
+def _require_entry_for(state: int, graphs: Graphs, binding: Binding, size: int) -> None:
+    """At run time an index past the end of a table would only give that state zero weight."""
+    (placeholder,) = graphs.states
+    fixed = binding.given({placeholder: np.full(binding.own[placeholder].shape, state)})
     try:
-        log_density = pm.logp(distribution, value, warn_rvs=False)
-    except _NO_DENSITY as error:
-        raise ValueError(f"pm.logp finds no density for it ({error}). Return one distribution") from None
-    return log_density
-
-
-def _observation_fields(parts: list[Variable], binding: _Binding, size: int) -> dict[str, Any]:
-    (observed, seen), first = observed_leaves(size), 0
-    terms, counted, inseparable = list[Expr](), list[bool](), list[range]()
-    for part in parts:
-        shape = () if binding.n_broadcast else shape_of(part)
-        span = range(first, first := first + int(np.prod(shape)))
-        op, value = getattr(part.owner, "op", None), part.type()
-        log_density = _logp(part, value)
-        counted += ["int" in part.dtype and getattr(op, "name", None) != "discrete_uniform"] * len(span)
-        if getattr(op, "name", None) == "multivariate_normal" and len(shape) == 1:
-            gaussian = gaussian_form(binding.random_map([part]))
-            assert gaussian is not None
-            terms.append(normal_logpdf(observed[span] - gaussian.mean, gaussian.covariance, seen[span]))
-            continue
-        binding.bind(value, observed[span].reshape(shape))
-        densities = binding.lower([log_density])[0].ravel()
-        for density, group in zip(densities, np.split(np.array(span), len(densities)), strict=True):
-            terms.append(where(every(seen[group]), density, 0))
-            inseparable += [range(group[0], group[-1] + 1)] * (len(group) > 1)
-    try:
-        sampler = binding.random_map(parts)
-    except Unsupported:
-        sampler = None
-    return {
-        "log_observation": total(terms),
-        "observation": sampler if sampler is not None and depends_on(sampler.values, NOISE) else None,
-        "counted": tuple(counted),
-        "inseparable": tuple(inseparable),
-    }
+        lower_observation(graphs.observation, fixed, size)
+    except IndexError as error:
+        raise ValueError(
+            f"it has nothing for state {state} ({error}). Give one entry for each state"
+        ) from None
 
 
 def _log_density(
-    moves: list[Variable], binding: _Binding, layout: StateLayout, restarted: dict[Expr, Expr]
+    moves: list[Variable], binding: Binding, layout: StateLayout, restarted: dict[Expr, Expr]
 ) -> Expr | None:
     """The joint log density of a move, unless part of it is determined by the rest."""
+    if not _have_own_draws(moves):
+        return None
     values = [move.type() for move in moves]
-    binding = replace(binding, bound=dict(binding.bound))
-    for value, component in zip(values, layout.split(leaves(Source.OTHER, layout.size)), strict=True):
-        binding.bind(value, component)
+    binding = binding.given(dict(zip(values, layout.split(leaves(Source.OTHER, layout.size)), strict=True)))
     try:
         with warnings.catch_warnings(action="ignore"):
             terms = conditional_logp(dict(zip(moves, values, strict=True)), warn_rvs=False)
         lowered = binding.lower([terms[value] for value in values])
-    except (*_NO_DENSITY, Unsupported):
+    except (*NO_DENSITY, Unsupported):
         return None
-    return (
-        RandomMap(as_array([total(entry for term in lowered for entry in term.flat)]))
-        .given(restarted)
-        .values[0]
-    )
+    return substituted(total(entry for term in lowered for entry in term.flat), restarted).item()
 
 
-def _lookahead(result: Variable, observed: Variable, binding: _Binding) -> Expr:
+def _have_own_draws(moves: list[Variable]) -> bool:
+    """PyMC would score a draw that moves two states as if it were two independent draws."""
+    claimed: set[Variable] = set()
+    for move in moves:
+        others = [other for other in moves if other is not move]
+        nodes = {v.owner for v in ancestors([move], blockers=others) if v.owner and v not in others}
+        draws = {node.outputs[-1] for node in nodes if isinstance(node.op, RNGConsumerOp)}
+        if draws & claimed or sum(math.prod(shape_of(draw)) for draw in draws) < math.prod(shape_of(move)):
+            return False
+        claimed |= draws
+    return True
+
+
+def _lookahead(result: Variable, binding: Binding, observed: np.ndarray) -> Expr:
     """A log weight, or a distribution that is scored at the coming observation."""
     if find_rng_nodes([result]):
-        result = _logp(result, pt.cast(observed, result.dtype))
+        return total(binding.log_density(result, observed))
     return total(binding.lower([result])[0].flat)
-
-
-@dataclass
-class _GeneralDraw:
-    """Draws observations through PyTensor, one at a time, for distributions that have no sampler here."""
-
-    parts: list[Variable]
-    binding: _Binding
-
-    @cached_property
-    def _compiled(self) -> tuple[Any, list[np.random.Generator]]:
-        function = compile_function(list(self.binding.bound), self.parts, on_unused_input="ignore")
-        return function, find_rng_nodes(self.parts)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"parts": self.parts, "binding": self.binding}
-
-    def __call__(
-        self, read: Callable[[Source, int], Any], count: int, rng: np.random.Generator
-    ) -> np.ndarray:
-        """`count` flat observations, where `read` gives each leaf's values as a scalar or `count` long."""
-        function, generators = self._compiled
-        reseed_rngs(generators, int(rng.integers(2**62)))
-        middle, inputs = self.binding.n_broadcast // 2, []
-        for variable, entries in self.binding.bound.items():
-            if _ANOTHER_SERIES in entries.ravel().tolist():
-                entries = elementwise(lambda own, _: own, entries[middle, ...], entries)
-            values = [np.broadcast_to(value, count) for value in evaluate(entries.flat, read)]
-            inputs.append(np.stack(values, axis=-1).reshape(count, *entries.shape).astype(variable.dtype))
-        draws = [np.concatenate([np.ravel(d) for d in function(*row)]) for row in zip(*inputs, strict=True)]
-        return np.array(draws, dtype=float)[:, slice(1) if self.binding.n_broadcast else slice(None)]

@@ -16,7 +16,7 @@ import numpy as np
 from pmc_smc.compiler.draws import NoiseSupply, noise_of
 from pmc_smc.compiler.matrices import as_array, substituted
 from pmc_smc.compiler.parameters import Input
-from pmc_smc.kernels.simd.expr import NOISE, Expr, Source, leaf, truth
+from pmc_smc.kernels.simd.expr import NOISE, Expr, Source, leaf, truth, walk
 
 TIME, INTERVAL, RESTARTS, IS_START = (leaf(Source.DATA, column) for column in range(4))
 FIRST_OBSERVED_COLUMN = 4
@@ -118,6 +118,10 @@ class Description:
     @property
     def n_data(self) -> int:
         return FIRST_OBSERVED_COLUMN + 2 * self.n_observed
+
+    @property
+    def uses_time(self) -> bool:
+        return not {TIME, INTERVAL}.isdisjoint(walk([*self.transition.values, self.log_observation]))
 
     def at(self, expressions: Any, state: np.ndarray) -> np.ndarray:
         """`expressions` with `state` in place of the `STATE` leaves."""

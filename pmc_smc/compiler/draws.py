@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from pmc_smc.compiler.array_ops import softmax
 from pmc_smc.compiler.matrices import as_array, elementwise, factorise, product, symmetric
 from pmc_smc.kernels.simd.expr import (
     NOISE,
@@ -20,7 +21,6 @@ from pmc_smc.kernels.simd.expr import (
     equal,
     every,
     exp,
-    fold,
     leaf,
     log,
     sqrt,
@@ -30,7 +30,7 @@ from pmc_smc.kernels.simd.expr import (
 )
 from pmc_smc.kernels.simd.maths import rarely
 
-_SUM_TOLERANCE = 1e-5  # As in PyMC's own check of probabilities.
+SUM_TOLERANCE = 1e-5  # As in PyMC's own check of probabilities.
 _MOST_CORRELATIONS_CHECKED = 12
 
 
@@ -92,13 +92,13 @@ def _dirichlet(noise: NoiseSupply, concentrations: np.ndarray) -> np.ndarray:
     return softmax(as_array([_gamma(noise, shape, True) for shape in concentrations]))
 
 
-def softmax(logs: np.ndarray) -> np.ndarray:
-    shifted = elementwise(exp, logs - largest(logs))
-    return shifted / total(shifted)
+def _skew_normal(noise: NoiseSupply, mean: Expr, scale: Expr, skew: Expr) -> Expr:
+    mixed = (skew * abs(noise.normal()) + noise.normal()) / sqrt(1 + skew * skew)
+    return mean + checked(scale >= 0, scale) * mixed
 
 
-def largest(values: np.ndarray) -> Expr:
-    return fold("maximum", values, -np.inf)
+def _exponential(noise: NoiseSupply) -> Expr:
+    return -log(1 - noise.uniform())
 
 
 def _poisson(noise: NoiseSupply, rate: Expr) -> Expr:
@@ -115,7 +115,7 @@ def _binomial(noise: NoiseSupply, n: Expr, p: Expr) -> Expr:
 
 def normalised(probabilities: np.ndarray) -> np.ndarray:
     whole = total(probabilities)
-    sound = every(p >= 0 for p in probabilities) & (abs(whole - 1) < _SUM_TOLERANCE)
+    sound = every(p >= 0 for p in probabilities) & (abs(whole - 1) < SUM_TOLERANCE)
     return probabilities / checked(sound, whole)
 
 
@@ -150,17 +150,17 @@ def _multivariate_normal(noise: NoiseSupply, mean: np.ndarray, covariance: np.nd
     z = as_array([noise.normal() if i in moving else ZERO for i in range(len(mean))])
     deviations = product(lower * elementwise(lambda d: sqrt(checked(sound, d)), pivots), z)
     if sound is ZERO:
-        raise ValueError("its covariance is not positive semi-definite")
+        raise ValueError("its covariance is not positive semi-definite. Give one that is")
     # The marks let an exact filter use the covariance itself, whose factor may have no gradient.
     deviations[moving] = [Expr("correlated", (deviations[i], z[i])) for i in moving]
     block = covariance[np.ix_(moving, moving)]
     if moving:
+        # Past a few correlations the check is left to the Kalman kernel, which sees only their sum.
         if (
             sum(entry is not ZERO for entry in block[np.tril_indices(len(moving), -1)])
-            > _MOST_CORRELATIONS_CHECKED
+            <= _MOST_CORRELATIONS_CHECKED
         ):
-            sound = every(variance >= 0 for variance in block.diagonal())
-        block[0, 0] = checked(sound, block[0, 0])
+            block[0, 0] = checked(sound, block[0, 0])
         noise.correlated.append((deviations[moving], block))
     return mean + deviations
 
@@ -177,7 +177,9 @@ SAMPLERS: dict[str, Callable[..., Expr | np.ndarray]] = {
     "invgamma": lambda noise, shape, scale: checked(scale >= 0, scale) / _gamma(noise, shape),
     "beta": _beta,
     "dirichlet": _dirichlet,
-    "exponential": lambda noise, scale: -checked(scale >= 0, scale) * log(1 - noise.uniform()),
+    "exponential": lambda noise, scale: checked(scale >= 0, scale) * _exponential(noise),
+    "weibull": lambda noise, shape: exp(log(_exponential(noise)) / checked(shape > 0, shape)),
+    "skewnormal": _skew_normal,
     "uniform": lambda noise, low, high: low + checked(high >= low, high - low) * noise.uniform(),
     "bernoulli": _bernoulli,
     "categorical": _categorical,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pmc_smc.compiler.calculus import is_continuous
 from pmc_smc.compiler.description import Description, RandomMap, leaves, observed_leaves
 from pmc_smc.compiler.draws import noise_of
 from pmc_smc.compiler.matrices import (
@@ -75,7 +76,7 @@ def bootstrap(model: Description) -> Program:
 def simulator(model: Description) -> Program:
     """No weights. Where the observation can be drawn here, it follows the state in extra rows."""
     states = model.transition.values
-    drawn = model.at(_after(states, model.observation.values), states) if model.observation else []
+    drawn = list(model.at(_after(states, model.observation.values), states)) if model.observation else []
     start = as_array([*model.initial.values, *[0] * len(drawn)])
     targets = leaves(Source.STATE, len(start))
     routines = {
@@ -91,6 +92,8 @@ def _guided_move(model: Description) -> Routine:
     if model.log_transition is None or model.log_proposal is None:
         raise Unsuitable("needs a density for every state, in both `transition` and `proposal`")
     proposed = model.proposal.values
+    if list(map(is_continuous, proposed)) != list(map(is_continuous, model.transition.values)):
+        raise Unsuitable("needs a `proposal` that is discrete in just the states where `transition` is")
     ratio = model.log_transition - model.log_proposal
     ratio = substituted(ratio, dict(zip(leaves(Source.OTHER, len(proposed)), proposed, strict=True))).item()
     # The proposal is written for a whole observation. Without one the transition takes over.
@@ -127,6 +130,8 @@ def adapted(model: Description) -> Program:
         raise Unsuitable(
             "needs a Gaussian transition, and a Gaussian observation that is linear in the state"
         )
+    if ZERO in list(sensor[2].diagonal()):
+        raise Unsuitable("needs noise in every observed component")
     (slope, intercept, error), (observed, seen) = sensor, observed_leaves(model.n_observed)
     noise = leaves(Source.NORMAL, move.loading.shape[1])
     residual, loading = observed - product(slope, move.mean) - intercept, product(slope, move.loading)

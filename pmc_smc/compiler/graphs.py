@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.pytensorf import constant_fold
-from pytensor.graph.basic import Variable
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import explicit_graph_inputs
 
 RESERVED_ARGUMENTS = ("t", "dt", "series", "y")
@@ -43,6 +44,10 @@ class Graphs:
 
 def evaluate_once(variable: Variable) -> np.ndarray:
     """The value of a small graph that does not depend on the values of its inputs, without compiling."""
+    if isinstance(variable, Constant):
+        return variable.data
+    if isinstance(variable, SharedVariable):
+        return variable.get_value()
     (folded,) = constant_fold([variable], raise_not_constant=False)
     if not isinstance(folded, Variable):
         return np.asarray(folded)
@@ -56,11 +61,24 @@ def shape_of(variable: Variable) -> tuple[int, ...]:
     return tuple(int(length) for length in evaluate_once(variable.shape))
 
 
+def as_tensor(value: Any) -> Variable:
+    """Numbers, variables or nested lists of both."""
+    if isinstance(value, Variable):
+        return pt.as_tensor_variable(value)
+    if isinstance(value, list | tuple) and _holds_variables(value):
+        return pt.stack([as_tensor(member) for member in value])
+    return pt.constant(np.asarray(value) + 0)  # Python floats would become single precision.
+
+
+def _holds_variables(value: Any) -> bool:
+    return (
+        any(map(_holds_variables, value)) if isinstance(value, list | tuple) else isinstance(value, Variable)
+    )
+
+
 def _tensor(value: Any, argument: str) -> Variable:
     try:
-        if isinstance(value, Variable | list | tuple):
-            return pt.as_tensor_variable(value)
-        return pt.constant(np.asarray(value) + 0)  # Python floats would become single precision.
+        return as_tensor(value)
     except (TypeError, NotImplementedError, ValueError):
         raise TypeError(
             f"`{argument}` gave {value!r}, which is not a distribution or a number. "
@@ -68,14 +86,19 @@ def _tensor(value: Any, argument: str) -> Variable:
         ) from None
 
 
-def _call(argument: str, function: Any, positional: list[Any], offered: Mapping[str, Variable]) -> Any:
-    if isinstance(function, Variable) or not callable(function):
-        raise TypeError(
-            f"`{argument}` must be a function of the state, such as lambda x: pm.Normal.dist(x, 1.0)."
-        )
+def _wanted(
+    argument: str, function: Any, n_positional: int, offered: Mapping[str, Variable]
+) -> dict[str, Variable]:
+    """The arguments that a function asks for by name."""
+    if inspect.ismethod(function) and function.__name__ == "dist":
+        return {}  # Its own keywords are a distribution's, not ours.
     parameters = list(inspect.signature(function).parameters.values())
-    named = {}
-    for parameter in parameters[len(positional) :]:
+    if len(parameters) < n_positional:
+        raise TypeError(
+            f"`{argument}` must take the state as its first argument, even if it does not use it."
+        )
+    named: dict[str, Variable] = {}
+    for parameter in parameters[n_positional:]:
         if parameter.kind is parameter.VAR_KEYWORD:
             named.update(offered)
         elif parameter.name in offered:
@@ -85,14 +108,28 @@ def _call(argument: str, function: Any, positional: list[Any], offered: Mapping[
                 f"`{argument}` takes an argument '{parameter.name}', but only {list(offered)} are on offer. "
                 f"Add it to `covariates`, or close over it if it is a model variable."
             )
+    return named
+
+
+def _call(argument: str, function: Any, positional: list[Any], offered: Mapping[str, Variable]) -> Any:
+    if not _is_function(function):
+        raise TypeError(
+            f"`{argument}` must be a function of the state, such as lambda x: pm.Normal.dist(x, 1.0)."
+        )
+    named = _wanted(argument, function, len(positional), offered)
     try:
         return function(*positional, **named)
     except Exception as error:
         error.add_note(
-            f"Raised by `{argument}`, which is called once on a symbolic state. Write it with PyTensor "
-            "operations and `.dist()` distributions: pt.switch in place of `if`, pt.exp in place of math.exp."
+            f"Raised by `{argument}`, which is called on a symbolic state. Write it with PyTensor operations and "
+            "`.dist()` distributions: pt.switch in place of `if`, pt.exp in place of math.exp, and "
+            "pt.as_tensor(table)[k] to index a list or a NumPy array."
         )
         raise
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and not isinstance(value, Variable | type)
 
 
 def _components(result: Any, names: tuple[str, ...] | None, argument: str) -> list[Variable]:
@@ -106,12 +143,12 @@ def _components(result: Any, names: tuple[str, ...] | None, argument: str) -> li
 def trace(functions: Functions, arguments: dict[str, Variable]) -> Graphs:
     """`arguments` are the placeholders that the functions may ask for by name."""
     start = functions.initial
-    if callable(start) and not isinstance(start, Variable):
+    if _is_function(start):
         start = _call("initial", start, [], {"series": arguments["series"]})
     names = tuple(start) if isinstance(start, Mapping) else None
-    initial = _components(start, names, "initial")
-    if not initial:
+    if names == ():
         raise ValueError("`initial` is empty. Give at least one state.")
+    initial = _components(start, names, "initial")
 
     # A state is an integer only if it starts as one and every move keeps it so.
     whole = ["float" not in component.dtype for component in initial]
@@ -142,8 +179,14 @@ def trace(functions: Functions, arguments: dict[str, Variable]) -> Graphs:
     shape = (sum(int(np.prod(part)) for part in shapes),) if several else shapes[0]
 
     arguments = arguments | {"y": pt.tensor(dtype="float64", shape=shape)}
-    proposal = _components(called("proposal", arguments), names, "proposal") if functions.proposal else []
-    lookahead = [_tensor(called("lookahead", arguments), "lookahead")] if functions.lookahead else []
+    proposal = (
+        _components(called("proposal", arguments), names, "proposal")
+        if functions.proposal is not None
+        else []
+    )
+    lookahead = (
+        [_tensor(called("lookahead", arguments), "lookahead")] if functions.lookahead is not None else []
+    )
     return Graphs(
         names,
         observation_names,

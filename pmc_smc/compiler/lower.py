@@ -5,7 +5,7 @@ that only move entries about are run by PyTensor itself, on the entries' serial 
 """
 
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,14 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
-from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
-from pmc_smc.compiler import matrices
-from pmc_smc.compiler.draws import SAMPLERS, NoiseSupply, largest, softmax
+from pmc_smc.compiler.array_ops import MAX_ENTRIES, WHOLE_ARRAY, Unsupported, along, over_batch, require_small
+from pmc_smc.compiler.draws import SAMPLERS, NoiseSupply
 from pmc_smc.compiler.matrices import as_array, elementwise
-from pmc_smc.compiler.scalar_ops import log_add_exp, scalar_function
-from pmc_smc.kernels.simd.expr import Expr, as_expr, equal, exp, finite_or, log, total, where
+from pmc_smc.compiler.scalar_ops import scalar_function
+from pmc_smc.kernels.simd.expr import Expr, equal, finite_or, walk, where
 
-MAX_ENTRIES = 10_000
 _MOST_ALTERNATIVES = 200
 
 # How many leading inputs hold the entries that are moved; None for all.
@@ -47,12 +46,8 @@ _UNCHANGED = {
 }
 
 
-class Unsupported(Exception):
-    """Names the operation that cannot be lowered."""
-
-
-def moves_entries(op: Any) -> bool:
-    return type(op).__name__ in _MOVES or type(op).__name__ in _UNCHANGED
+class StrayDraw(Unsupported):
+    """A draw in a graph that must not be random, such as a log density."""
 
 
 def _is_symbolic(value: Any) -> bool:
@@ -103,40 +98,78 @@ class Lowering:
         value = self.values[variable]
         return value() if callable(value) else value
 
+    def _needs(self, variable: Variable) -> list[Variable]:
+        """The inputs that are sure to be read. An inner graph reads its own on demand."""
+        node = variable.owner
+        if (
+            variable in self.values
+            or node is None
+            or isinstance(node.op, RandomVariable)
+            or _has_inner_graph(node)
+        ):
+            return []
+        return [source for source in node.inputs[_takes_only_shape(node) :] if source.owner is not None]
+
     def _lower(self, variable: Variable) -> None:
         node = variable.owner
+        if type(node.op).__name__ == "Scan":
+            raise Unsupported("a scan")
+        # Inputs first, in a loop: recursion would fail on a long chain such as an unrolled ODE solver.
+        for source in list(walk([variable], self._needs))[:-1]:
+            self.value(source)
         if isinstance(node.op, RandomVariable):
             self.values[variable] = self._draw(node)
-        elif isinstance(node.op, OpFromGraph) and type(node.op).__name__ not in _WHOLE_ARRAY:
-            inputs = zip(node.op.inner_inputs, node.inputs, strict=True)
-            inner = Lowering({new: (lambda old=old: self.value(old)) for new, old in inputs}, self.noise)
-            for outer, output in zip(node.outputs, node.op.inner_outputs, strict=True):
-                self.values[outer] = lambda output=output: inner.value(output)
-        elif type(node.op).__name__ == "Scan":
-            raise Unsupported("a scan")
+        elif _has_inner_graph(node):
+            self._enter(node)
         else:
-            results = _apply(node.op, node, [self.value(source) for source in node.inputs])
-            for output, result in zip(node.outputs, results, strict=True):
+            values = [np.zeros(node.inputs[0].type.shape)] if _takes_only_shape(node) else []
+            values += map(self.value, node.inputs[len(values) :])
+            for output, result in zip(node.outputs, _apply(node.op, node, values), strict=True):
                 self.values[output] = _settled(result, output)
+
+    def _enter(self, node: Apply) -> None:
+        graph = node.op.fgraph.unfreeze()
+        if isinstance(node.op, RNGConsumerOp) and any(
+            type(n.op).__name__ == "Scan" for n in graph.apply_nodes
+        ):
+            raise Unsupported(f"a {type(node.op).__name__.removesuffix('RV')} draw that needs a loop")
+        inputs = zip(graph.inputs, node.inputs, strict=True)
+        inner = Lowering({new: partial(self.value, old) for new, old in inputs}, self.noise)
+        for outer, output in zip(node.outputs, graph.outputs, strict=True):
+            self.values[outer] = partial(inner.value, output)
 
     def _draw(self, node: Apply) -> np.ndarray:
         op, noise = node.op, self.noise
         size = self.value(op.size_param(node))
-        if noise is None or _is_symbolic(size):
-            raise Unsupported(f"a {op.name} draw here")
+        if noise is None:
+            raise StrayDraw(f"a {op.name} draw")
+        if _is_symbolic(size):
+            raise Unsupported(f"a changing number of {op.name} draws")
         parameters = [self(parameter) for parameter in op.dist_params(node)]
-        sampler = SAMPLERS.get(op.name) or _by_quantile(node)
+        sampler = SAMPLERS.get(op.name) or _by_quantile(node, parameters)
         batch = () if size is None else tuple(size)
-        return _over_batch(lambda *core: sampler(noise, *core), parameters, op.ndims_params, batch)
+        return over_batch(lambda *core: sampler(noise, *core), parameters, op.ndims_params, batch)
 
 
-def _by_quantile(node: Apply) -> Callable[..., Any]:
+def _has_inner_graph(node: Apply) -> bool:
+    return isinstance(node.op, OpFromGraph) and type(node.op).__name__ not in WHOLE_ARRAY
+
+
+def _takes_only_shape(node: Apply) -> bool:
+    """Whether the first input counts only for a shape that is known, so that it need not be lowered."""
+    name = type(getattr(node.op, "scalar_op", node.op)).__name__
+    return name in ("Shape", "Shape_i", "Second") and None not in node.inputs[0].type.shape
+
+
+def _by_quantile(node: Apply, given: list[np.ndarray]) -> Callable[..., Any]:
     op, u = node.op, pt.dscalar()
     try:
         if op.ndim_supp or any(op.ndims_params):
             raise NotImplementedError
         parameters = [pt.scalar(dtype=parameter.dtype) for parameter in op.dist_params(node)]
-        quantile = pm.icdf(op.make_node(node.inputs[0], None, *parameters).outputs[1], u)
+        # PyMC tells a one-sided truncation by a bound that is an infinite constant.
+        shown = [_if_infinite(values, parameter) for values, parameter in zip(given, parameters, strict=True)]
+        quantile = pm.icdf(op.make_node(node.inputs[0], None, *shown).outputs[1], u)
     except NotImplementedError:
         raise Unsupported(f"a {op.name} draw") from None
 
@@ -147,19 +180,13 @@ def _by_quantile(node: Apply) -> Callable[..., Any]:
     return sample
 
 
-def _over_batch(function: Callable, arrays: list[np.ndarray], core: Any, batch: tuple = ()) -> np.ndarray:
-    """Apply `function` to the last `core` axes of each array, broadcasting the others."""
-    splits = [array.ndim - n for array, n in zip(arrays, core, strict=True)]
-    batch = np.broadcast_shapes(batch, *(a.shape[:s] for a, s in zip(arrays, splits, strict=True)))
-    _require_small(int(np.prod(batch)))
-    spread = [np.broadcast_to(a, batch + a.shape[s:]) for a, s in zip(arrays, splits, strict=True)]
-    results = as_array([function(*(array[index] for array in spread)) for index in np.ndindex(batch)])
-    return results.reshape(batch + results.shape[1:])
-
-
-def _require_small(size: int) -> None:
-    if size > MAX_ENTRIES:
-        raise Unsupported(f"an array of {size:,} entries (the limit is {MAX_ENTRIES:,})")
+def _if_infinite(values: np.ndarray, otherwise: Variable) -> Variable:
+    first, *others = set(values.flat)
+    return (
+        pt.constant(first.value)
+        if first.op == "constant" and np.isinf(first.value) and not others
+        else otherwise
+    )
 
 
 def _apply(op: Any, node: Apply, values: list[Any]) -> list[Any]:
@@ -177,87 +204,53 @@ def _apply(op: Any, node: Apply, values: list[Any]) -> list[Any]:
         size = np.broadcast(*values).size if len(values) < 32 else 1
         function = scalar_function(op.scalar_op, node.inputs, node.outputs[0])
         if function and (size < 100 or any(map(_is_symbolic, values))):
-            _require_small(size)
+            require_small(size)
             return [elementwise(function, *map(as_array, values))]
-    # Moving entries keeps them symbolic, or a single-precision type would round them.
-    known = _is_known if name not in _MOVES else lambda value: not _is_symbolic(value)
-    if name not in _WHOLE_ARRAY and all(map(known, values)):
+    if isinstance(op, Blockwise) and len(node.outputs) == 1 and max(map(np.size, values)) <= MAX_ENTRIES:
+        return [_blockwise(op, node.inputs, values)]
+    if _can_run_now(op, node, values):
         return _perform(op, node.inputs, list(map(_numeric, values, node.inputs)))
-    _require_small(max(np.size(value) for value in values))
+    require_small(max(np.size(value) for value in values))
     if name in _MOVES:
-        return _move(op, node.inputs, values)
-    if name in _WHOLE_ARRAY:
-        return [_WHOLE_ARRAY[name](op, *map(as_array, values))]
+        return _move(op, list(node.inputs), values)
+    if name in WHOLE_ARRAY:
+        return [WHOLE_ARRAY[name](op, *map(as_array, values))]
     if isinstance(op, CAReduce) and (function := scalar_function(op.scalar_op, node.inputs, node.outputs[0])):
-        return [_along(values[0], op.axis, lambda row: _reduce(op, function, row))]
-    if isinstance(op, Blockwise) and len(node.outputs) == 1:
-        core = [len(signature) for signature in op.inputs_sig]
-        inputs = [
-            pt.tensor(dtype=v.dtype, shape=v.type.shape[v.ndim - n :])
-            for v, n in zip(node.inputs, core, strict=True)
-        ]
-        core_node = op.core_op.make_node(*inputs)
+        return [along(as_array(values[0]), op.axis, lambda row: _reduce(op, function, row))]
+    inner = getattr(op, "core_op", None) or getattr(op, "scalar_op", op)
+    raise Unsupported(f"the operation {type(inner).__name__}")
 
-        def one(*parts: Any) -> np.ndarray:
-            settled = [
-                _settled(as_array(part), variable) for part, variable in zip(parts, inputs, strict=True)
-            ]
-            return as_array(_apply(op.core_op, core_node, settled)[0])
 
-        return [_over_batch(one, list(map(as_array, values)), core)]
-    raise Unsupported(f"the operation {op}")
+def _can_run_now(op: Any, node: Apply, values: list[Any]) -> bool:
+    """Whether to leave an operation on constants to PyTensor, which must neither compile nor round them."""
+    name = type(op).__name__
+    if not any(map(_is_symbolic, values)) and name not in WHOLE_ARRAY:
+        return True
+    is_double = all(getattr(variable, "dtype", None) == "float64" for variable in node.inputs)
+    return is_double and not isinstance(op, OpFromGraph) and name != "IfElse" and all(map(_is_known, values))
+
+
+def _blockwise(op: Blockwise, variables: list[Variable], values: list[Any]) -> np.ndarray:
+    core = [len(signature) for signature in op.inputs_sig]
+    inputs = [
+        pt.tensor(dtype=v.dtype, shape=v.type.shape[v.ndim - n :])
+        for v, n in zip(variables, core, strict=True)
+    ]
+    node = op.core_op.make_node(*inputs)
+
+    def one(*parts: Any) -> Any:
+        bound = {
+            variable: _settled(as_array(part), variable) for variable, part in zip(inputs, parts, strict=True)
+        }
+        return Lowering(bound)(node.outputs[0])[()]
+
+    return over_batch(one, list(map(as_array, values)), core)
 
 
 def _reduce(op: Any, function: Callable[..., Expr], row: np.ndarray) -> Expr:
     if type(op.scalar_op).__name__ in ("Add", "Mul", "AND", "OR"):
         return function(*row)
     return reduce(function, row)
-
-
-def _along(array: np.ndarray, axis: Any, function: Callable, keeps_shape: bool = False) -> np.ndarray:
-    """Apply `function` to the entries along `axis` (one, several or None for all), as flat rows."""
-    axes = tuple(range(array.ndim)) if axis is None else tuple(np.atleast_1d(axis).astype(int))
-    last = tuple(range(-len(axes), 0))
-    moved = np.moveaxis(array, axes, last)
-    kept = moved.shape[: array.ndim - len(axes)]
-    result = _over_batch(function, [moved.reshape(*kept, -1)], [1])
-    return np.moveaxis(result.reshape(moved.shape), last, axes) if keeps_shape else result
-
-
-def _log_sum_exp(row: np.ndarray) -> Expr:
-    if len(row) == 2:
-        return log_add_exp(*row)
-    top = finite_or(largest(row), 0)
-    return top + log(total(map(exp, row - top)))
-
-
-def _argmax(row: np.ndarray) -> Expr:
-    top = largest(row)
-    return reduce(lambda later, i: where(equal(row[i], top), i, later), reversed(range(len(row))), as_expr(0))
-
-
-def _solve_triangular(op: Any, triangle: np.ndarray, right: np.ndarray) -> np.ndarray:
-    if op.unit_diagonal:
-        triangle = np.where(np.eye(len(triangle), dtype=bool), matrices.identity(len(triangle)), triangle)
-    return matrices.solve_triangular(triangle, right, op.lower)
-
-
-def _cumulate(op: Any, x: np.ndarray) -> np.ndarray:
-    return (np.cumsum if op.mode == "add" else np.cumprod)(x, axis=op.axis)
-
-
-_WHOLE_ARRAY: dict[str, Callable[..., np.ndarray]] = {
-    "Dot": lambda op, a, b: matrices.product(a, b),
-    "Cholesky": lambda op, a: matrices.cholesky(a) if op.lower else matrices.cholesky(a.T).T,
-    "SolveTriangular": _solve_triangular,
-    "CumOp": _cumulate,
-    "Argmax": lambda op, x: _along(x, op.axis, _argmax),
-    "LogAddExp": lambda op, *terms: reduce(lambda a, b: elementwise(log_add_exp, a, b), terms),
-    "LogSumExp": lambda op, x: _along(x, op.axis, _log_sum_exp),
-    "Softmax": lambda op, x: _along(x, op.axis, softmax, True),
-    "LogSoftmax": lambda op, x: _along(x, op.axis, lambda row: row - _log_sum_exp(row), True),
-    "IfElse": lambda op, condition, a, b: elementwise(where, condition, a, b),
-}
 
 
 def _move(op: Any, inputs: list[Variable], values: list[Any]) -> list[np.ndarray]:

@@ -11,6 +11,7 @@ from pmc_smc.kernels.simd.expr import (
     Expr,
     Value,
     as_expr,
+    equal,
     every,
     log,
     sqrt,
@@ -94,6 +95,24 @@ def solve_triangular(triangle: np.ndarray, right: np.ndarray, lower: bool = True
             known = dot(triangle[i, :i], solution[(slice(i), *index)])
             solution[(i, *index)] = (solution[(i, *index)] - known) / triangle[i, i]
     return solution
+
+
+def solve(matrix: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, Expr]:
+    """`matrix^-1 right` and the determinant, by elimination that selects the largest pivot at run time."""
+    n, determinant = len(matrix), ONE
+    rows = np.column_stack([matrix, right])
+    for j in range(n):
+        for i in range(j + 1, n):
+            if rows[i, j] is not ZERO:
+                swap = abs(rows[i, j]) > abs(rows[j, j])
+                rows[[j, i]] = elementwise(where, swap, rows[[i, j]], rows[[j, i]])
+                determinant = determinant * where(swap, -1, 1)
+        determinant = determinant * rows[j, j]
+        factors = elementwise(
+            lambda entry, pivot: where(equal(pivot, 0), 0, entry / pivot), rows[j + 1 :, j], rows[j, j]
+        )
+        rows[j + 1 :, j + 1 :] -= np.outer(factors, rows[j, j + 1 :])
+    return solve_triangular(rows[:, :n], rows[:, n:], lower=False).reshape(right.shape), determinant
 
 
 def inverse(matrix: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import TensorType
 
 from pmc_smc.compiler.graphs import evaluate_once, shape_of
+from pmc_smc.kernels.simd.expr import walk
 
 # Matrices built by these are looked into, so that their zeros and ones are compiled in.
 _BUILDERS = {"MakeVector", "Join", "Alloc", "AllocDiag", "Reshape", "SpecifyShape", "IncSubtensor"}
@@ -48,7 +49,6 @@ class Cut:
     value: Variable
     shape: tuple[int, ...]
     per_series: bool
-    broadcast: bool  # The stand-in holds all series at once.
 
 
 def cut_parameters(
@@ -66,18 +66,22 @@ def cut_parameters(
     """
     kinds: dict[Variable, _Kind] = dict.fromkeys(placeholders, _Kind.LOCAL) | {series: _Kind.PARAMETER}
 
-    def kind(variable: Variable) -> _Kind:
-        if variable not in kinds:
-            node = variable.owner
-            if isinstance(variable.type, RandomType):
-                kinds[variable] = _Kind.LOCAL
-            elif is_model_variable(variable) or (node is None and not isinstance(variable, Constant)):
-                kinds[variable] = _Kind.PARAMETER
-            else:
-                highest = max(map(kind, node.inputs), default=_Kind.CONSTANT) if node else _Kind.CONSTANT
-                is_shape = highest is _Kind.PARAMETER and type(node.op).__name__ in ("Shape", "Shape_i")
-                kinds[variable] = _Kind.SHAPE if is_shape else highest
-        return kinds[variable]
+    def sources(variable: Variable) -> list[Variable]:
+        is_root = variable in kinds or variable.owner is None or is_model_variable(variable)
+        return [] if is_root else variable.owner.inputs
+
+    for variable in list(walk(outputs, sources)):
+        node = variable.owner
+        if variable in kinds:
+            continue
+        if isinstance(variable.type, RandomType):
+            kinds[variable] = _Kind.LOCAL
+        elif is_model_variable(variable) or (node is None and not isinstance(variable, Constant)):
+            kinds[variable] = _Kind.PARAMETER
+        else:
+            highest = max((kinds[source] for source in sources(variable)), default=_Kind.CONSTANT)
+            is_shape = highest is _Kind.PARAMETER and type(node.op).__name__ in ("Shape", "Shape_i")
+            kinds[variable] = _Kind.SHAPE if is_shape else highest
 
     def looked_into(variable: Variable) -> bool:
         if variable.owner is None or is_model_variable(variable):
@@ -88,34 +92,31 @@ def cut_parameters(
         builds = type(op).__name__ in _BUILDERS or (op == pt.mul and variable.ndim > 1)
         return builds and not broadcast and math.prod(shape_of(variable)) <= _LARGEST_LOOKED_INTO
 
+    def is_kept(variable: Variable) -> bool:
+        kind = kinds[variable]
+        return kind is _Kind.LOCAL or (kind is not _Kind.CONSTANT and looked_into(variable))
+
+    def kept_sources(variable: Variable) -> list[Variable]:
+        inputs = variable.owner.inputs if variable.owner and is_kept(variable) else []
+        return [source for source in inputs if hasattr(source, "dtype")]
+
     replacements: dict[Variable, Variable] = {}
     cuts: list[Cut] = []
-    seen: set[Variable] = set()
-
-    def visit(variable: Variable) -> None:
-        if variable in seen or not hasattr(variable, "dtype"):
-            return
-        seen.add(variable)
-        if kind(variable) is _Kind.LOCAL or (kind(variable) is not _Kind.CONSTANT and looked_into(variable)):
-            for source in variable.owner.inputs if variable.owner else ():
-                visit(source)
-        elif kind(variable) is _Kind.SHAPE:
+    for variable in walk(outputs, kept_sources):
+        if is_kept(variable):
+            continue
+        if kinds[variable] is _Kind.SHAPE:
             replacements[variable] = pt.constant(evaluate_once(variable))
-        elif isinstance(variable.type, TensorType) and (broadcast or kind(variable) is _Kind.PARAMETER):
-            shape = shape_of(variable)
-            along_series = broadcast and shape[:1] == (n_series,)
-            if kind(variable) is _Kind.CONSTANT and not along_series:
-                return
-            indexed = series in ancestors([variable])
-            value = vectorize_graph(variable, {series: pt.arange(n_series)}) if indexed else variable
-            replacements[variable] = variable.type()
-            cuts.append(
-                Cut(
-                    replacements[variable], value, shape[along_series:], indexed or along_series, along_series
-                )
-            )
-
-    for output in outputs:
-        visit(output)
+        elif isinstance(variable.type, TensorType):
+            along_series = broadcast and shape_of(variable)[:1] == (n_series,)
+            if along_series or kinds[variable] is _Kind.PARAMETER:
+                cuts.append(_cut(variable, series, n_series, along_series))
+                replacements[variable] = cuts[-1].stand_in
     cut = graph_replace(outputs, replacements, strict=False) if replacements else outputs
     return [replacements.get(old, new) for old, new in zip(outputs, cut, strict=True)], cuts
+
+
+def _cut(variable: Variable, series: Variable, n_series: int, along_series: bool) -> Cut:
+    indexed = series in ancestors([variable])
+    value = vectorize_graph(variable, {series: pt.arange(n_series)}) if indexed else variable
+    return Cut(variable.type(), value, shape_of(variable)[along_series:], indexed or along_series)

@@ -16,39 +16,13 @@ _RENAMED = {
     **{"less": "lt", "less_equal": "le", "equal": "eq"},
 }
 _SAME = (
-    *(
-        "add",
-        "maximum",
-        "minimum",
-        "sqrt",
-        "floor",
-        "ceil",
-        "trunc",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "gammaln",
-    ),
+    *("add", "maximum", "minimum", "sqrt", "floor", "ceil", "trunc", "exp", "expm1", "log", "log1p"),
     *("sin", "cos", "tan", "sinh", "cosh", "arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh"),
-    *("arctanh", "erf", "erfc", "erfcx", "erfinv", "erfcinv", "gamma", "psi", "gammainc", "gammaincc"),
-    *(
-        "gammaincinv",
-        "gammainccinv",
-        "betainc",
-        "betaincinv",
-        "i0",
-        "i1",
-        "i0e",
-        "i1e",
-        "ive",
-        "kve",
-        "owens_t",
-    ),
-    *("j0", "j1", "jv", "hyp2f1"),
+    *("arctanh", "erf", "erfc", "erfcx", "erfinv", "erfcinv", "ndtri_exp", "owens_t", "hyp2f1"),
+    *("gamma", "gammaln", "psi", "gammainc", "gammaincc", "gammaincinv", "gammainccinv"),
+    *("betainc", "betaincinv", "i0", "i1", "ive", "kve", "j0", "j1", "jv"),
 )
-_DIRECT = {name: getattr(pt.math, _RENAMED.get(name, name), None) for name in (*_RENAMED, *_SAME)}
-_DIRECT |= {"where": pt.switch}
+_DIRECT: dict[str, Any] = {name: getattr(pt, _RENAMED.get(name, name)) for name in (*_RENAMED, *_SAME)}
 
 TO_PYTENSOR: dict[str, Callable[..., Any]] = _DIRECT | {
     "true": lambda x: pt.neq(x, 0),
@@ -56,6 +30,8 @@ TO_PYTENSOR: dict[str, Callable[..., Any]] = _DIRECT | {
     "logical_or": lambda a, b: pt.neq(a, 0) | pt.neq(b, 0),
     "logical_not": lambda a: pt.eq(a, 0),
     "log_expit": lambda x: -pt.softplus(-x),
+    "i0e": lambda x: pt.ive(0, abs(x)),
+    "i1e": lambda x: pt.sign(x) * pt.ive(1, abs(x)),
 }
 
 
@@ -75,10 +51,9 @@ def _floor_divide(a: Expr, b: Expr) -> Expr:
 
 # By the class name of PyTensor's scalar Op.
 _BY_NAME: dict[str, Callable[..., Expr]] = {
-    type(op.scalar_op).__name__: partial(apply, name)
-    for name, op in _DIRECT.items()
-    if hasattr(op, "scalar_op")
-} | {
+    **{type(op.scalar_op).__name__: partial(apply, name) for name, op in _DIRECT.items()},
+    "I0e": partial(apply, "i0e"),
+    "I1e": partial(apply, "i1e"),
     "Add": lambda *terms: fold("add", terms, 0),
     "Mul": lambda *factors: fold("multiply", factors, 1),
     "GT": lambda a, b: a > b,

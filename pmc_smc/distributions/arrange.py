@@ -1,36 +1,48 @@
 """Work out which axis of the data is time, and whether another holds series or components.
 
 PyMC's order is (series, time, component), with the first and last optional. A table whose rows are
-times and whose columns are series is turned to fit.
+times and whose columns are series is turned to fit. Each reading is tried by calling the functions.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 
 from pmc_smc.compiler.graphs import Functions, Graphs, shape_of, trace
 from pmc_smc.compiler.parameters import Input
+from pmc_smc.distributions.covariates import Covariate
 
 _FEWEST_STEPS_TAKEN_ON_TRUST = 6
 
 
 @dataclass(frozen=True)
-class Covariate:
-    value: Any
+class Placed:
+    """A covariate as (time, *shape), or as (series, time, *shape)."""
+
+    value: Variable
     shape: tuple[int, ...]
-    time_axis: int | None
-    is_integer: bool
+    per_series: bool
 
 
 @dataclass(frozen=True)
 class Arrangement:
     graphs: Graphs
-    covariates: dict[str, Input]
+    covariates: dict[str, Placed]
     n_series: int | None  # None for a single series.
     broadcast: bool = False  # The functions are written for all series at once.
-    turned: bool = False  # The data came as (time, series).
+    turned: bool = False  # The data came with their first two axes the other way round.
+
+    @property
+    def covariate_columns(self) -> dict[str, Input]:
+        columns: dict[str, Input] = {}
+        for name, placed in self.covariates.items():
+            columns[name] = Input(
+                placed.shape, placed.per_series, sum(known.size for known in columns.values())
+            )
+        return columns
 
 
 class _Misfit(ValueError):
@@ -43,100 +55,129 @@ class Arranger:
     functions: Functions
     covariates: Mapping[str, Covariate]
     timed: bool
+    scalar: bool  # The state and the observation are scalars, so any vector is one value a series.
 
     def without_data(self, n_rows: int, n_series: int | None) -> Arrangement:
-        if n_series:
-            return self._panel((n_series, n_rows))
-        graphs, covariates = self._trace(n_rows, None)
-        if grown := _grown_shape(graphs):
-            return self._panel((grown[0], n_rows))
-        return Arrangement(graphs, covariates, None)
+        if not n_series:
+            covariates = self._place(n_rows)
+            graphs = self._trace(covariates)
+            by_series = _grown_shape(graphs) or (graphs.observation_shape if self.scalar else ())
+            if not by_series:
+                return Arrangement(graphs, covariates, None)
+            n_series = by_series[0]
+        return self._panel((n_series, n_rows), any_row=True)
 
     def for_data(self, shape: tuple[int, ...], time_axis: int | None, named_axes: bool) -> Arrangement:
         if len(shape) not in (1, 2, 3):
             raise ValueError(
                 f"`observed` has shape {shape}. Give (time,), (time, component) or (series, time)."
             )
-        if len(shape) == 1 or time_axis == 0:
-            return self._time_first(shape, may_turn=True)
-        if len(shape) == 3 or time_axis == 1:
-            return self._panel(shape)
-        fits, misfits = [], []
-        for attempt in (lambda: self._time_first(shape, may_turn=False), lambda: self._panel(shape)):
-            try:
-                fits.append(attempt())
-            except _Misfit as misfit:
-                misfits.append(misfit)
-        if not fits:
-            raise ValueError(
-                f"{misfits[0]} As a panel of {shape[0]} series it does not fit either: {misfits[1]}"
-            )
-        chosen = fits[0]
-        square = len(fits) == 2 and shape[0] == shape[1] > 1
-        tall = (
-            chosen.n_series
-            and not chosen.broadcast
-            and shape[1] < min(shape[0], _FEWEST_STEPS_TAKEN_ON_TRUST)
+        if len(shape) == 1:
+            return self._single(shape)
+        single, panel, other = (
+            partial(self._single, shape),
+            partial(self._panel, shape),
+            (*shape[1::-1], *shape[2:]),
         )
-        if square or (tall and not named_axes):
+        if time_axis == 0:
+            return _fits([single, partial(self._panel, other, turned=True)], most=1)[0]
+        if time_axis == 1:
+            return _fits([panel, partial(self._single, other, turned=True)], most=1)[0]
+        if len(shape) == 3:
+            return _fits([panel, single], most=1)[0]
+        chosen, *others = _fits([single, panel], most=1 + (shape[0] == shape[1] > 1))
+        pooled = chosen.n_series and not chosen.broadcast
+        if others or (pooled and not named_axes and shape[1] < min(shape[0], _FEWEST_STEPS_TAKEN_ON_TRUST)):
             raise ValueError(
-                f"`observed` has shape {shape}, and it is unclear which axis is time. For a panel, give "
-                'dims=("series", "time") or a DataFrame with a column a series; for one series, give one column.'
+                f"`observed` has shape {shape}, and it is unclear which axis is time. Name the axes, as in "
+                'dims=("series", "time") or ("time", "component"), or give a DataFrame with a row for each time.'
             )
         return chosen
 
-    def _time_first(self, shape: tuple[int, ...], may_turn: bool) -> Arrangement:
-        graphs, covariates = self._trace(shape[0], None)
-        row, expected = shape[1:], graphs.observation_shape
-        grown = _grown_shape(graphs)
-        if not grown and (row == expected or {row, expected} == {(), (1,)}):
-            return Arrangement(graphs, covariates, None)
-        if may_turn and row and (grown or expected == row[1:]):
-            return self._panel((shape[1], shape[0], *shape[2:]), turned=True)
-        if grown and not row:
-            return Arrangement(graphs, covariates, None)  # The compiler names the function at fault.
-        raise _Misfit(
-            f"`observed` has shape {shape}, but `observation` gives shape {expected} at each time. "
-            f"Give data of shape {(shape[0], *expected)}."
-        )
-
-    def _panel(self, shape: tuple[int, ...], turned: bool = False) -> Arrangement:
-        n_series, n_rows, *row = shape
-        graphs, covariates = self._trace(n_rows, n_series, turned)
-        shapes = {shape_of(variable) for variable in (*graphs.initial, *graphs.transition)}
-        all_at_once = graphs.observation_shape == (n_series,) or _grown_shape(graphs) == (n_series,)
-        broadcast = not row and all_at_once and shapes <= {(), (n_series,)}
-        if not broadcast and graphs.observation_shape != tuple(row):
+    def _single(self, shape: tuple[int, ...], turned: bool = False) -> Arrangement:
+        covariates = self._place(shape[0])
+        graphs, row = self._trace(covariates), shape[1:]
+        # With flat data a state that grows is a mistake, and the compiler names the function at fault.
+        fits = not row if _grown_shape(graphs) else _same_row(row, graphs.observation_shape)
+        if not fits or (self.scalar and row not in ((), (1,))):
             raise _Misfit(
-                f"`observation` gives shape {graphs.observation_shape} at each time, not {tuple(row)}."
+                f"`observed` has shape {shape}, but `observation` gives shape {graphs.observation_shape} at each "
+                f"time. Give data of shape {(shape[0], *graphs.observation_shape)}."
+            )
+        return Arrangement(graphs, covariates, None, turned=turned)
+
+    def _panel(self, shape: tuple[int, ...], turned: bool = False, any_row: bool = False) -> Arrangement:
+        (n_series, n_rows), row = shape[:2], shape[2:]
+        covariates = self._place(n_rows, n_series, turned)
+        graphs = self._trace(covariates)
+        shapes = {shape_of(variable) for variable in (*graphs.initial, *graphs.transition)}
+        all_at_once = (n_series,) in (graphs.observation_shape, _grown_shape(graphs))
+        one_each = len(graphs.observation) == 1 and graphs.observation_shape in ((), (n_series,))
+        broadcast = not row and all_at_once and one_each and shapes <= {(), (n_series,)}
+        if broadcast:
+            covariates = {name: _by_series(placed, n_series) for name, placed in covariates.items()}
+        elif not (any_row or _same_row(row, graphs.observation_shape)):
+            raise _Misfit(
+                f"For a panel of {n_series} series, `observation` must give shape {row} at each time, "
+                f"not {graphs.observation_shape}."
             )
         return Arrangement(graphs, covariates, n_series, broadcast, turned)
 
-    def _trace(
-        self, n_rows: int, n_series: int | None, turned: bool = False
-    ) -> tuple[Graphs, dict[str, Input]]:
-        inputs: dict[str, Input] = {}
+    def _place(self, n_rows: int, n_series: int | None = None, turned: bool = False) -> dict[str, Placed]:
+        placed = {}
+        for name, covariate in self.covariates.items():
+            value, shape, time_axis = covariate.value, covariate.shape, covariate.time_axis
+            like_the_data = time_axis != 1 and (turned or covariate.names_series)
+            if like_the_data and shape[:2] == (n_rows, n_series):
+                placed[name] = Placed(value.swapaxes(0, 1), shape[2:], True)
+            elif time_axis != 0 and shape[:2] == (n_series, n_rows):
+                placed[name] = Placed(value, shape[2:], True)
+            elif time_axis == 1 and shape[1] == n_rows:
+                placed[name] = Placed(value.swapaxes(0, 1), (shape[0], *shape[2:]), False)
+            elif time_axis != 1 and shape[:1] == (n_rows,):
+                placed[name] = Placed(value, shape[1:], False)
+            else:
+                raise _Misfit(
+                    f"{self.name} has {n_rows} rows but covariate {name!r} has "
+                    f"{shape[time_axis or 0] if shape else 'none'}. Give one row per observation."
+                )
+        return placed
+
+    def _trace(self, covariates: Mapping[str, Placed]) -> Graphs:
         arguments = {
             "t": pt.dscalar() if self.timed else pt.lscalar(),
             "dt": pt.dscalar(),
             "series": pt.lscalar(),
         }
-        for name, covariate in self.covariates.items():
-            shape = covariate.shape
-            by_series = (n_rows, n_series) if turned and covariate.time_axis != 1 else (n_series, n_rows)
-            per_series = shape[:2] == by_series and (turned or covariate.time_axis != 0)
-            if not per_series and shape[:1] != (n_rows,):
-                raise _Misfit(
-                    f"{self.name} has {n_rows} rows but covariate {name!r} has {shape[0] if shape else 'none'}. "
-                    "Give one row per observation."
-                )
-            inputs[name] = Input(
-                shape[1 + per_series :], per_series, sum(known.size for known in inputs.values())
-            )
-            arguments[name] = pt.tensor(
-                dtype="int64" if covariate.is_integer else "float64", shape=inputs[name].shape
-            )
-        return trace(self.functions, arguments), inputs
+        for name, placed in covariates.items():
+            dtype = "int64" if self.covariates[name].is_integer else "float64"
+            arguments[name] = pt.tensor(dtype=dtype, shape=placed.shape)
+        return trace(self.functions, arguments)
+
+
+def _fits(readings: list[Callable[[], Arrangement]], most: int) -> list[Arrangement]:
+    """The first `most` readings that fit. Under a wrong one the user's functions may raise anything."""
+    fits, errors = list[Arrangement](), list[Exception]()
+    for reading in readings:
+        try:
+            fits += [reading()] if len(fits) < most else []
+        except Exception as error:
+            errors.append(error)
+    if fits:
+        return fits
+    raised = [error for error in errors if not isinstance(error, _Misfit)]
+    raise raised[0] if raised else ValueError(" ".join(dict.fromkeys(map(str, errors))))
+
+
+def _same_row(given: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    return given == expected or {given, expected} == {(), (1,)}
+
+
+def _by_series(placed: Placed, n_series: int) -> Placed:
+    """In functions written for all series at once, a covariate that is as wide as the panel is by series."""
+    if placed.per_series or placed.shape[:1] != (n_series,):
+        return placed
+    return Placed(placed.value.swapaxes(0, 1), placed.shape[1:], True)
 
 
 def _grown_shape(graphs: Graphs) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -25,7 +24,7 @@ class _Columns:
         panel = observed if spec.is_panel else observed[None]
         if isinstance(observed, Constant):
             spec.require_valid(spec.as_panel(observed.data))
-        rows = panel if spec.row_shape else panel[..., None]
+        rows = panel.flatten(3) if spec.row_shape else panel[..., None]
         self.observed = self._on_steps(rows, np.nan)
         self.times = times if spec.timed else pt.arange(rows.shape[1] + 1.0)
         count = len(description.parameters)
@@ -77,26 +76,41 @@ class _Columns:
     def array(self, entries: np.ndarray) -> Variable:
         """An array of expressions as (series or 1, step or 1, *shape), with as few Ops as will do."""
         flat = entries.ravel()
-        if flat[0].op == "leaf" and (source := flat[0].value[0]) is not Source.DATA:
-            owner, value = self.owner(source, flat[0].value[1])
-            in_order = [(source, owner.column + i, 0) for i in range(owner.size)]
-            if owner.shape == entries.shape and [entry.value for entry in flat] == in_order:
-                return pt.specify_shape(self.whole(source, owner, value), (None, None, *entries.shape))
         constants = np.array([entry.value if entry.op == "constant" else 0.0 for entry in flat])
-        varying = [i for i, entry in enumerate(flat) if entry.op != "constant"]
-        if not varying:
+        pieces = self._pieces(flat)
+        if not pieces:
             return pt.constant(constants.reshape(1, 1, *entries.shape))
-        values = evaluate(flat[varying], self.read, TO_PYTENSOR)
-        if len(flat) == 1:
-            return pt.atleast_2d(values[0])[(..., *[None] * entries.ndim)]
-        if all(value.ndim == 0 for value in values):
-            stacked: Any = pt.stack(values)[None, None]
-        else:
-            stacked = pt.stack(pt.broadcast_arrays(*map(pt.atleast_2d, values)), axis=-1)
-        leading = (stacked.shape[0], stacked.shape[1])
-        if len(varying) < len(flat):
-            stacked = pt.broadcast_to(constants, (*leading, len(flat)))[:, :, varying].set(stacked)
-        return pt.specify_shape(stacked.reshape((*leading, *entries.shape)), (None, None, *entries.shape))
+        (positions, joined), *others = pieces
+        if others or len(positions) < len(flat):
+            leading = pt.broadcast_arrays(*(values[..., :1] for _, values in pieces))[0]
+            joined = pt.zeros_like(leading) + constants
+            for positions, values in pieces:
+                joined = joined[:, :, positions].set(values)
+        shape = (joined.shape[0], joined.shape[1], *entries.shape)
+        return pt.specify_shape(joined.reshape(shape), (*joined.type.shape[:2], *entries.shape))
+
+    def _pieces(self, flat: np.ndarray) -> list[tuple[list[int], Variable]]:
+        """Positions, and their values as (series or 1, step or 1, position). An input's own entries take one Op."""
+        copied: dict[tuple[Source, Input, Variable], list[int]] = {}
+        computed = []
+        for position, entry in enumerate(flat):
+            if entry.op == "leaf" and (source := entry.value[0]) is not Source.DATA:
+                copied.setdefault((source, *self.owner(source, entry.value[1])), []).append(position)
+            elif entry.op != "constant":
+                computed.append(position)
+        pieces = []
+        for (source, owner, value), positions in copied.items():
+            columns = [entry.value[1] - owner.column for entry in flat[positions]]
+            whole = self.whole(source, owner, value)
+            whole = whole.flatten(3) if owner.shape else whole[..., None]
+            pieces.append((positions, whole if columns == list(range(owner.size)) else whole[:, :, columns]))
+        if computed:
+            values = evaluate(flat[computed], self.read, TO_PYTENSOR)
+            if all(value.ndim == 0 for value in values):
+                pieces.append((computed, pt.stack(values)[None, None]))
+            else:
+                pieces.append((computed, pt.stack(pt.broadcast_arrays(*map(pt.atleast_2d, values)), axis=-1)))
+        return pieces
 
 
 def exact_loglik(spec: Spec, observed: Variable, times: Variable, *values: Variable) -> Variable:

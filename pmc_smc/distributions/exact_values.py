@@ -4,8 +4,8 @@ import numpy as np
 
 from pmc_smc.compiler.structure import FiniteSystem
 from pmc_smc.distributions.spec import Inputs, Spec
-from pmc_smc.kernels.forward import forward_filter
-from pmc_smc.kernels.kalman_states import kalman_filter
+from pmc_smc.kernels.forward import forward_kernel
+from pmc_smc.kernels.kalman import kalman_kernel
 from pmc_smc.kernels.simd.expr import Source, evaluate
 
 
@@ -19,10 +19,9 @@ def exact_arguments(spec: Spec, data: np.ndarray, inputs: Inputs, series: int) -
     }
     arguments = {}
     for name, entries in vars(system).items():
-        values = evaluate(entries.flat, lambda source, column: tables[source][column])
-        over_time = np.stack(np.broadcast_arrays(*values, np.zeros(1))[:-1], axis=-1).reshape(
-            -1, *entries.shape
-        )
+        columns = evaluate(entries.flat, lambda source, column: tables[source][column])
+        over_time = np.stack(np.broadcast_arrays(*columns, np.zeros(1))[:-1], axis=-1)
+        over_time = over_time.reshape(-1, *entries.shape)
         arguments[name] = over_time[0] if name in ("m0", "P0", "p0") else over_time
     if isinstance(system, FiniteSystem):
         return arguments
@@ -32,7 +31,9 @@ def exact_arguments(spec: Spec, data: np.ndarray, inputs: Inputs, series: int) -
 
 def exact_logliks(spec: Spec, data: np.ndarray, inputs: Inputs) -> np.ndarray:
     """The exact log-likelihood of each series."""
-    run = forward_filter if isinstance(spec.derived.exact, FiniteSystem) else kalman_filter
-    return np.array(
-        [run(**exact_arguments(spec, data, inputs, series)).loglik.sum() for series in range(len(data))]
-    )
+    if isinstance(spec.derived.exact, FiniteSystem):
+        kernel = forward_kernel()
+    else:
+        kernel = kalman_kernel(scalar=spec.description.layout.size == spec.description.n_observed == 1)
+    arguments = (exact_arguments(spec, data, inputs, series).values() for series in range(len(data)))
+    return np.array([kernel(*(array[None] for array in arrays), False)[0][0] for arrays in arguments])

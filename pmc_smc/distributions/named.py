@@ -6,30 +6,14 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 
-from pmc_smc.compiler.graphs import Functions, shape_of
+from pmc_smc.compiler.draws import SUM_TOLERANCE
+from pmc_smc.compiler.graphs import Functions, as_tensor, shape_of
+from pmc_smc.distributions.request import Definition
 from pmc_smc.distributions.state_space import StateSpace
 
-type Definition = tuple[Functions, dict[str, Any]]
-
-
-def _argument(name: str, value: Any, low: float = -np.inf, high: float = np.inf, most_axes: int = 1) -> Any:
-    """An argument as a tensor. A constant must be finite and within its bounds."""
-    if not isinstance(value, Variable):
-        try:
-            value = np.asarray(value, dtype=float)
-        except (TypeError, ValueError):
-            value = pt.as_tensor(value) if isinstance(value, list | tuple) else np.array(np.nan)
-    if isinstance(value, np.ndarray):
-        if not np.all(np.isfinite(value) & (low <= value) & (value <= high)):
-            raise ValueError(
-                f"`{name}` is {value}. Give a model variable, or finite numbers in [{low}, {high}]."
-            )
-        value = pt.constant(value)
-    if value.ndim > most_axes:
-        raise ValueError(f"`{name}` has shape {shape_of(value)}. Give it at most {most_axes} axes.")
-    return value
+_ROUNDING = 1e-10
 
 
 class LGSS(StateSpace):
@@ -40,28 +24,24 @@ class LGSS(StateSpace):
 
     default_filter = "adapted"
 
-    @classmethod
-    def _define(cls, phi: Any, sigma_v: Any, sigma_e: Any, x0: Any = 0.0, **guides: Any) -> Definition:  # type: ignore[override]
-        phi, sigma_v, sigma_e = (
-            _argument("phi", phi),
-            _argument("sigma_v", sigma_v, 0),
-            _argument("sigma_e", sigma_e, 0),
-        )
+    @staticmethod
+    def _define(phi: Any, sigma_v: Any, sigma_e: Any, x0: Any = 0.0) -> Definition:
+        phi = _argument("phi", phi)
+        sigma_v, sigma_e = _argument("sigma_v", sigma_v, low=0), _argument("sigma_e", sigma_e, low=0)
         functions = Functions(
-            _argument("x0", x0),
-            lambda x: pm.Normal.dist(phi * x, sigma_v),
-            lambda x: pm.Normal.dist(x, sigma_e),
-            **guides,
+            initial=_argument("x0", x0),
+            transition=lambda x: pm.Normal.dist(phi * x, sigma_v),
+            observation=lambda x: pm.Normal.dist(x, sigma_e),
         )
-        return functions, {"scalars": {"phi": phi, "sigma_v": sigma_v, "sigma_e": sigma_e}}
+        return Definition(functions, {"phi": phi, "sigma_v": sigma_v, "sigma_e": sigma_e}, scalar=True)
 
 
 class LocalLevel(StateSpace):
-    """LocalLevel(name, sigma_v, sigma_e, x0): a random walk observed with noise. `x0` may be a distribution."""
+    """LocalLevel(name, sigma_v, sigma_e, x0): a random walk seen with noise. `x0` may be a distribution."""
 
-    @classmethod
-    def _define(cls, sigma_v: Any, sigma_e: Any, x0: Any, **guides: Any) -> Definition:  # type: ignore[override]
-        return LGSS._define(1.0, sigma_v, sigma_e, x0, **guides)
+    @staticmethod
+    def _define(sigma_v: Any, sigma_e: Any, x0: Any) -> Definition:
+        return LGSS._define(1.0, sigma_v, sigma_e, x0)
 
 
 class StochasticVolatility(StateSpace):
@@ -70,61 +50,59 @@ class StochasticVolatility(StateSpace):
     x_t ~ N(mu + phi (x_{t-1} - mu), sigma), and x_0 follows the stationary distribution.
     """
 
-    @classmethod
-    def _define(cls, mu: Any, phi: Any, sigma: Any, **guides: Any) -> Definition:  # type: ignore[override]
+    @staticmethod
+    def _define(mu: Any, phi: Any, sigma: Any) -> Definition:
         below_one = np.nextafter(1, 0)
-        mu, phi, sigma = (
-            _argument("mu", mu),
-            _argument("phi", phi, -below_one, below_one),
-            _argument("sigma", sigma, 0),
-        )
+        mu, sigma = _argument("mu", mu), _argument("sigma", sigma, low=0)
+        phi = _argument("phi", phi, low=-below_one, high=below_one)
         functions = Functions(
-            pm.Normal.dist(mu, sigma / pt.sqrt(1 - phi**2)),
-            lambda x: pm.Normal.dist(mu + phi * (x - mu), sigma),
-            lambda x: pm.Normal.dist(0, pt.exp(x / 2)),
-            **guides,
+            initial=pm.Normal.dist(mu, sigma / pt.sqrt(1 - phi**2)),
+            transition=lambda x: pm.Normal.dist(mu + phi * (x - mu), sigma),
+            observation=lambda x: pm.Normal.dist(0, pt.exp(x / 2)),
         )
-        return functions, {"scalars": {"mu": mu, "phi": phi, "sigma": sigma}}
+        return Definition(functions, {"mu": mu, "phi": phi, "sigma": sigma}, scalar=True)
 
 
 class LinearGaussian(StateSpace):
     """LinearGaussian(name, A, Q, C, R, m0, P0): x_t ~ N(A x_{t-1}, Q), y_t ~ N(C x_t, R), x_0 ~ N(m0, P0).
 
-    Q, R and P0 are covariances, and Q and P0 may be singular. A, Q, C and R may have time as a first
-    axis. The default filter is "exact".
+    Q, R and P0 are covariances, and may be singular; R only under the default filter, "exact".
+    A, Q, C and R may have time as a first axis.
     """
 
     default_filter = "exact"
 
-    @classmethod
-    def _define(cls, A: Any, Q: Any, C: Any, R: Any, m0: Any, P0: Any, **guides: Any) -> Definition:  # type: ignore[override]
-        given = {"A": A, "Q": Q, "C": C, "R": R, "P0": P0}
-        matrices = {
-            key: pt.atleast_2d(_argument(key, v, most_axes=2 + (key != "P0"))) for key, v in given.items()
+    @staticmethod
+    def _define(A: Any, Q: Any, C: Any, R: Any, m0: Any, P0: Any) -> Definition:
+        given = {
+            "A": _matrix("A", A),
+            "Q": _covariance("Q", Q),
+            "C": _matrix("C", C),
+            "R": _covariance("R", R),
         }
-        n, p = shape_of(matrices["A"])[-1], shape_of(matrices["C"])[-2]
+        n, p = shape_of(given["A"])[-1], shape_of(given["C"])[-2]
         m0 = _argument("m0", m0)
-        m0 = m0 if m0.ndim else pt.full(n, m0)
-        expected = {"A": (n, n), "Q": (n, n), "C": (p, n), "R": (p, p), "P0": (n, n), "m0": (n,)}
-        for key, value in (matrices | {"m0": m0}).items():
-            if shape_of(value)[-2:] != expected[key]:
+        given |= {"m0": m0 if m0.ndim else pt.full(n, m0), "P0": _covariance("P0", P0, most_axes=2)}
+        expected = {"A": (n, n), "Q": (n, n), "C": (p, n), "R": (p, p), "m0": (n,), "P0": (n, n)}
+        for name, value in given.items():
+            if shape_of(value)[-2:] != expected[name]:
                 raise ValueError(
-                    f"`{key}` has shape {shape_of(value)}. With {n} states and {p} observed series, give it "
-                    f"shape {expected[key]}."
+                    f"`{name}` has shape {shape_of(value)}. With {n} states and {p} observed series, give it "
+                    f"shape {expected[name]}."
                 )
-        varying = {key: matrix for key, matrix in matrices.items() if matrix.ndim == 3}
+        varying = {name: value for name, value in given.items() if value.ndim == 3}
 
-        def normal(slope: str, covariance: str) -> Callable[..., Any]:
-            return lambda x, **now: pm.MvNormal.dist(
-                now.get(slope, matrices[slope]) @ x,
-                cov=now.get(covariance, matrices[covariance]),
-                shape=expected[slope][:1],
-            )
+        def normal(slope: str, covariance: str) -> Callable[..., Variable]:
+            def distribution(x: Variable, **offered: Variable) -> Variable:
+                now = given | {name: offered[name] for name in varying}
+                return pm.MvNormal.dist(now[slope] @ x, cov=now[covariance], shape=expected[slope][:1])
+
+            return distribution
 
         functions = Functions(
-            pm.MvNormal.dist(m0, cov=matrices["P0"]), normal("A", "Q"), normal("C", "R"), **guides
+            pm.MvNormal.dist(given["m0"], cov=given["P0"]), normal("A", "Q"), normal("C", "R")
         )
-        return functions, {"held": [m0, *matrices.values()], "covariates": varying}
+        return Definition(functions, given, covariates=varying)
 
 
 class HiddenMarkov(StateSpace):
@@ -136,26 +114,80 @@ class HiddenMarkov(StateSpace):
 
     default_filter = "exact"
 
-    @classmethod
-    def _define(
-        cls, P: Any, observation: Callable[..., Any], initial: Any = None, **guides: Any
-    ) -> Definition:  # type: ignore[override]
-        P = _argument("P", P, 0, 1, most_axes=3)
+    @staticmethod
+    def _define(P: Any, observation: Callable[..., Any], initial: Any = None) -> Definition:
+        P = _argument("P", P, low=0, high=1, most_axes=3)
         shape = shape_of(P)
         if P.ndim < 2 or shape[-1] != shape[-2]:
             raise ValueError(f"`P` has shape {shape}. Give a square matrix with a row for each state.")
-        if initial is None:
-            first = P if P.ndim == 2 else P[0]
-            initial = pt.maximum(pt.linalg.solve(np.eye(shape[-1]) - first.T + 1, np.ones(shape[-1])), 0)
-        initial = _argument("initial", initial, 0, 1)
+        _require_unit_sums("P", P)
+        initial = (
+            _stationary(P, shape[-1]) if initial is None else _argument("initial", initial, low=0, high=1)
+        )
         if shape_of(initial) != shape[-1:]:
             raise ValueError(
                 f"`initial` has shape {shape_of(initial)}. Give one probability for each of {shape[-1]} states."
             )
-        for name, value in (("P", P), ("initial", initial)):
-            if hasattr(value, "data") and not np.allclose(value.data.sum(axis=-1), 1, rtol=0, atol=1e-5):
-                raise ValueError(f"`{name}` has sums {value.data.sum(axis=-1)}. Make each row sum to 1.")
+        _require_unit_sums("initial", initial)
+        varying = {"P": P} if P.ndim == 3 else {}
         functions = Functions(
-            pm.Categorical.dist(initial), lambda k, P=P: pm.Categorical.dist(P[k]), observation, **guides
+            initial=pm.Categorical.dist(initial),
+            transition=lambda k, **offered: pm.Categorical.dist((offered["P"] if varying else P)[k]),
+            observation=observation,
         )
-        return functions, {"held": [P, initial], "covariates": {"P": P} if P.ndim == 3 else {}}
+        return Definition(functions, {"P": P, "initial": initial}, covariates=varying)
+
+
+def _argument(
+    name: str, given: Any, low: float = -np.inf, high: float = np.inf, most_axes: int = 1
+) -> Variable:
+    """An argument as a tensor. A constant must be finite and within its bounds."""
+    bounds = f" from {low} to {high}" * bool(low > -np.inf)
+    problem = ValueError(f"`{name}` is {given!r}. Give a model variable, or finite numbers{bounds}.")
+    try:
+        value = as_tensor(given)
+    except (TypeError, ValueError, NotImplementedError):
+        raise problem from None
+    if isinstance(value, Constant):
+        value = pt.constant(value.data.astype(float))
+        if not np.all(np.isfinite(value.data) & (low <= value.data) & (value.data <= high)):
+            raise problem
+    if value.ndim > most_axes:
+        raise ValueError(f"`{name}` has shape {shape_of(value)}. Give it at most {most_axes} axes.")
+    return value
+
+
+def _matrix(name: str, given: Any, most_axes: int = 3) -> Variable:
+    value = _argument(name, given, most_axes=most_axes)
+    return pt.constant(np.atleast_2d(value.data)) if isinstance(value, Constant) else pt.atleast_2d(value)
+
+
+def _covariance(name: str, given: Any, most_axes: int = 3) -> Variable:
+    value = _matrix(name, given, most_axes)
+    if isinstance(value, Constant) and value.data.shape[-1] == value.data.shape[-2]:
+        slack = _ROUNDING * np.abs(value.data).max()
+        if np.abs(value.data - value.data.mT).max() > slack:
+            raise ValueError(
+                f"`{name}` is not symmetric. Give a covariance: for a factor L, that is L @ L.T."
+            )
+        if (lowest := np.linalg.eigvalsh(value.data).min()) < -slack:
+            raise ValueError(
+                f"`{name}` is not positive semi-definite: it has the eigenvalue {lowest:.3g}. Give a covariance."
+            )
+    return value
+
+
+def _require_unit_sums(name: str, value: Variable) -> None:
+    if isinstance(value, Constant) and np.abs(value.data.sum(axis=-1) - 1).max() > SUM_TOLERANCE:
+        raise ValueError(f"`{name}` has sums {value.data.sum(axis=-1)}. Make each row sum to 1.")
+
+
+def _stationary(P: Variable, n_states: int) -> Variable:
+    """The p with p P = p and sum 1, for the first P if it varies: the solution of p (I - P + 1) = 1."""
+    first = (0,) * (P.ndim - 2)
+    shift = np.eye(n_states) + 1
+    if isinstance(P, Constant) and np.linalg.matrix_rank(shift - P.data[first]) < n_states:
+        raise ValueError(
+            "`P` has more than one stationary distribution. Give `initial`, the probabilities of x_0."
+        )
+    return pt.maximum(pt.linalg.solve(shift - P[first].T, np.ones(n_states)), 0)

@@ -67,8 +67,13 @@ def require_counts(labelled: Labelled, argument: str) -> None:
 
 def read_covariate(data: Any, name: str, observed_index: pd.Index | None, observed: str = "y") -> Labelled:
     """As `read_array`, for values that must be complete and line up with the series named `observed`."""
+    covariate = read_array(data, f"covariate {name!r}")
+    require_aligned(covariate, name, observed_index, observed)
+    return covariate
+
+
+def require_aligned(covariate: Labelled, name: str, observed_index: pd.Index | None, observed: str) -> None:
     argument = f"covariate {name!r}"
-    covariate = read_array(data, argument)
     if _has_labels(covariate.index) and _has_labels(observed_index):
         _require_same_rows(covariate.index, observed_index, argument, observed)
     if (missing := np.isnan(covariate.values)).any():
@@ -76,7 +81,6 @@ def read_covariate(data: Any, name: str, observed_index: pd.Index | None, observ
             f"{argument} is missing at {_locate(covariate, missing)}. "
             "The state moves at every row, so fill it in, for example with .interpolate()."
         )
-    return covariate
 
 
 def _unwrap(data: Any) -> Labelled:

@@ -118,6 +118,10 @@ class StateSpaceRV(SymbolicRandomVariable):
         op.spec, op.name, op._print_name = spec, label, (label, f"\\operatorname{{{label}}}")
         return op(*outer)
 
+    def dist_params(self, node: Apply) -> list[Variable]:
+        """What PyMC prints."""
+        return node.inputs[4:]
+
     def update(self, node: Apply) -> dict[Variable, Variable]:
         return {node.inputs[0]: node.outputs[0]}
 

@@ -9,17 +9,20 @@ import numpy as np
 import pandas as pd
 
 from pmc_smc.compiler import filters
+from pmc_smc.compiler.defensive import defensive
 from pmc_smc.compiler.description import FIRST_OBSERVED_COLUMN, Description
-from pmc_smc.compiler.structure import FiniteSystem, LinearSystem, exact_system
+from pmc_smc.compiler.structure import FiniteSystem, LinearSystem, exact_system, gaussian_form
 from pmc_smc.compiler.twisted import Twist
 from pmc_smc.distributions.choice import Choice, FilterOptions, Method
+from pmc_smc.distributions.observed import Labelled, require_counts
 from pmc_smc.kernels.job import Noise, Scheme, coarsen
 from pmc_smc.kernels.limits import MAX_STEPS, require_memory
 from pmc_smc.kernels.particle_filter import LoopSettings
 from pmc_smc.kernels.program import Program
+from pmc_smc.kernels.simd.expr import ZERO
 
 UNTUNED_PARTICLES = 1_000
-_TWISTED_CHECK_EVERY = 8  # Twisted weights drift slowly, and a check costs as much as a step.
+_TWISTED_CHECK_EVERY = 12  # Twisted weights drift slowly, and a check costs as much as a step.
 
 
 class Derived:
@@ -38,15 +41,22 @@ class Derived:
         return exact_system(self.description)
 
     @cached_property
+    def lacks_observation_noise(self) -> bool:
+        """Whether only the Kalman filter can score the observations."""
+        sensor = gaussian_form(self.description.observation)
+        return bool(
+            sensor and ZERO in list(sensor.covariance.diagonal()) and isinstance(self.exact, LinearSystem)
+        )
+
+    @cached_property
     def twist(self) -> Twist:
         return Twist(self.description)
 
     def program(self, name: str) -> Program:
         """The named filter, or "simulator". Raises `Unsuitable` with what the filter needs."""
         if name not in self._programs:
-            self._programs[name] = (
-                self.twist.program if name == "twisted" else getattr(filters, name)(self.description)
-            )
+            build = {"twisted": lambda _: self.twist.program, "defensive": defensive}.get(name)
+            self._programs[name] = (build or getattr(filters, name))(self.description)
         return self._programs[name]
 
     def objection(self, name: str) -> str | None:
@@ -99,8 +109,12 @@ class Spec:
 
     def require_suitable(self) -> None:
         name = self.options.filter
+        if name != "exact" and self.derived.lacks_observation_noise:
+            raise ValueError('`observation` has no noise, so no particle can match it. Use filter="exact".')
         if reason := self.derived.objection(name):
             raise ValueError(f'filter="{name}" {reason}. Use filter="auto", which suits every model.')
+        if name == "auto" and self.description.proposal and (reason := self.derived.objection("guided")):
+            raise ValueError(f"The guided filter {reason}. Change `proposal`, or leave it out.")
         if self.options.noise == "lattice" and self.description.layout.size > 1:
             raise ValueError(
                 'noise="lattice" sorts the particles, so it needs a scalar state. Use noise="auto".'
@@ -111,18 +125,33 @@ class Spec:
         options = self.options
         if options.filter not in ("auto", "exact"):
             names = [options.filter]
-        elif self.description.proposal or self.description.lookahead:
-            names = ["auxiliary" if self.description.lookahead else "guided"]
+        elif self.description.lookahead is not None:
+            names = ["auxiliary"]
+        elif self.description.proposal:
+            names = ["guided"]
         else:
-            names = ["bootstrap" if self.derived.objection("adapted") else "adapted"]
-            names += ["twisted"] * (not self.derived.objection("twisted"))
+            suitable = (name for name in ("adapted", "defensive") if not self.derived.objection(name))
+            names = [next(suitable, "bootstrap")]
+            names += ["bootstrap"] * (names == ["defensive"]) + ["twisted"] * (
+                not self.derived.objection("twisted")
+            )
+        return [Method(name, noise) for name in names for noise in self._noises(name)]
+
+    def _noises(self, name: str) -> list[Noise]:
+        options = self.options
+        if options.noise != "auto":
+            return [Noise[options.noise.upper()]]
+        if name == "twisted":
+            return [Noise.ANTITHETIC]
         # A filter that the user specified in full is the textbook one.
-        left_open = options.resampling == "systematic" and (
-            options.filter == "auto" or not options.n_particles
+        if options.resampling != "systematic" or (options.filter != "auto" and options.n_particles):
+            return [Noise.INDEPENDENT]
+        sorted_if_scalar = [Noise.LATTICE] * (self.description.layout.size == 1)
+        return (
+            [Noise.ANTITHETIC, *sorted_if_scalar]
+            if name == "adapted"
+            else sorted_if_scalar or [Noise.INDEPENDENT]
         )
-        sortable = self.description.layout.size == 1
-        lattice = options.noise == "lattice" or (options.noise == "auto" and left_open and sortable)
-        return [Method(name, lattice and name != "twisted") for name in names]
 
     def choice(self, seed: float = 0.0) -> Choice:
         """The filter that a seed asks for, within what the user fixed."""
@@ -132,15 +161,13 @@ class Spec:
         return Choice(tuned.method, self.options.n_particles or tuned.n_particles)
 
     def loop_settings(self, method: Method) -> LoopSettings:
-        options, twisted = self.options, method.filter == "twisted"
-        noise = Noise.LATTICE if method.lattice else Noise.INDEPENDENT
-        threshold, check_every = options.ess_threshold, self.substeps
-        if twisted and options.noise != "independent":
-            noise = Noise.ANTITHETIC
+        threshold, check_every = self.options.ess_threshold, self.substeps
         if threshold is None:
-            threshold = 1.0 if method.lattice or method.filter in ("adapted", "auxiliary") else 0.5
-            check_every *= max(1, _TWISTED_CHECK_EVERY // self.substeps) if twisted else 1
-        return LoopSettings(noise, Scheme[options.resampling.upper()], threshold, check_every)
+            # Negatively correlated noise cancels only between particles of equal weight.
+            always = method.noise is not Noise.INDEPENDENT or method.filter in ("adapted", "auxiliary")
+            threshold = 1.0 if always else 0.5
+            check_every *= max(1, _TWISTED_CHECK_EVERY // self.substeps) if method.filter == "twisted" else 1
+        return LoopSettings(method.noise, Scheme[self.options.resampling.upper()], threshold, check_every)
 
     def as_panel(self, observed: np.ndarray) -> np.ndarray:
         """Observations in the distribution's shape, as (series, row, component)."""
@@ -206,8 +233,13 @@ class Spec:
         flags[..., self.substeps :: self.substeps] = seen.transpose(0, 2, 1)
         return table
 
-    def require_valid(self, observed: np.ndarray) -> None:
-        """The checks that data must pass again after `pm.set_data` or `pm.observe`."""
+    def require_valid(self, observed: np.ndarray, columns: pd.Index | None = None) -> None:
+        """The checks on (series, row, component), which run again after `pm.set_data` or `pm.observe`."""
+        if any(self.description.counted):
+            counts = np.where(self.description.counted, observed, 0)
+            index = self.index if self.index is not None and len(self.index) == counts.shape[1] else None
+            counts = counts.reshape(counts.shape[not self.is_panel : 2] + self.row_shape)
+            require_counts(Labelled(counts, index, columns, int(self.is_panel)), "`observed`")
         problems = {"is infinite. Use NaN for a missing value": np.isinf(observed).any(axis=2)}
         for group in self.description.inseparable:
             missing = np.isnan(observed[..., group])

@@ -1,23 +1,37 @@
 """`StateSpace`, the general distribution."""
 
+import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import fields
-from typing import Any
+from dataclasses import fields, replace
+from types import MethodType
+from typing import Any, ClassVar
 
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import convert_dims, convert_shape
+from pymc.printing import str_for_dist
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pmc_smc.compiler.graphs import Functions
-from pmc_smc.distributions.build import Built, Request, build
+from pmc_smc.distributions.build import Built, build
 from pmc_smc.distributions.choice import FilterOptions
 from pmc_smc.distributions.ops import NO_SEED, SeedRV, StateSpaceRV
+from pmc_smc.distributions.request import Definition, Request
+from pmc_smc.kernels.job import Noise
 
 _TIME_NAMES = ("time", "date", "year", "month", "week", "day", "step")
+_GUIDES = ("proposal", "lookahead")
+_OPTIONS = tuple(field.name for field in fields(FilterOptions))
+_REQUESTS = tuple(field.name for field in fields(Request) if field.name not in ("name", "shape"))
 _LONG_SERIES, _SEED_BLOCKS = 2_000, 16
+
+
+def _general_model(
+    *, initial: Any, transition: Callable[..., Any], observation: Callable[..., Any]
+) -> Definition:
+    return Definition(Functions(initial, transition, observation))
 
 
 class StateSpace:
@@ -50,7 +64,7 @@ class StateSpace:
     proposal, lookahead
         Functions of the state and the coming observation `y`, for the guided and auxiliary filters.
     filter
-        "auto", "bootstrap", "adapted", "twisted", "guided", "auxiliary" or "exact".
+        "auto", "bootstrap", "adapted", "twisted", "defensive", "guided", "auxiliary" or "exact".
     n_particles
         None tunes it in warm-up.
     resampling
@@ -58,16 +72,17 @@ class StateSpace:
     ess_threshold
         Resample when the ESS is below this share of the particles: 0 is never, 1 always.
     noise
-        "auto", "independent", or "lattice" for sorted particles.
+        "auto", "independent", "antithetic", or "lattice" for sorted particles.
     dims, shape, steps, size
         Labels and lengths, as for PyMC's own time series.
     """
 
     default_filter = "auto"
+    _define: ClassVar[Callable[..., Definition]] = staticmethod(_general_model)  # Named models replace this.
 
     def __new__(
         cls, name: str, *args: Any, observed: Any = None, dims: Any = None, **kwargs: Any
-    ) -> Variable:  # type: ignore[misc]
+    ) -> Variable:
         model = pm.modelcontext(None)
         if not isinstance(name, str):
             raise TypeError(
@@ -76,46 +91,41 @@ class StateSpace:
         if (dims := convert_dims(dims)) is not None:
             temporal = [axis for axis, dim in enumerate(dims) if _is_time(dim, model)]
             kwargs.setdefault("shape", tuple(model.dim_lengths.get(dim) for dim in dims))
-            kwargs |= {"time_axis": temporal[0] if len(temporal) == 1 else None, "named_axes": True}
+            kwargs["time_axis"] = temporal[0] if len(temporal) == 1 else None
         built = cls._build(name, *args, observed=observed, **kwargs)
         dims = _labelled_dims(model, name, dims, built)
         seed = NO_SEED if built.spec.options.filter == "exact" else _add_seed(model, name, built, dims)
         rv = StateSpaceRV.build(built.spec, cls.__name__, seed, built.lengths, *built.values)
+        rv.str_repr = MethodType(str_for_dist, rv)
         return model.register_rv(rv, name, observed=built.observed, dims=dims)
 
     @classmethod
     def dist(cls, *args: Any, **kwargs: Any) -> Variable:
         """The unnamed distribution, for `pm.draw`. It has a `pm.logp` where an exact filter exists."""
+        if "observed" in kwargs:
+            raise TypeError(
+                f"{cls.__name__}.dist() takes no `observed`. Give a name in a model, or use pm.logp."
+            )
         built = cls._build("The series", *args, **kwargs)
         return StateSpaceRV.build(built.spec, cls.__name__, NO_SEED, built.lengths, *built.values)
 
     @classmethod
-    def _build(cls, name: str, *args: Any, **kwargs: Any) -> Built:
-        kwargs.setdefault("filter", cls.default_filter)
-        if kwargs.get("shape") is not None:
-            shape = kwargs["shape"]
-            kwargs["shape"] = shape if isinstance(shape, tuple) else tuple(convert_shape(shape))
-        options, request = (
-            {field.name: kwargs.pop(field.name) for field in fields(record) if field.name in kwargs}
-            for record in (FilterOptions, Request)
-        )
-        functions, additions = cls._define(*args, **kwargs)
-        if "covariates" in additions:
-            additions["covariates"] |= dict(request.get("covariates", {}).items())
-        return build(functions, FilterOptions(**options), Request(name, **request | additions))
+    def _build(cls, name: str, *args: Any, shape: Any = None, **kwargs: Any) -> Built:
+        def taken(names: Sequence[str]) -> dict[str, Any]:
+            return {name: kwargs.pop(name) for name in names if name in kwargs}
 
-    @classmethod
-    def _define(
-        cls,
-        *,
-        initial: Any,
-        transition: Callable[..., Any],
-        observation: Callable[..., Any],
-        proposal: Callable[..., Any] | None = None,
-        lookahead: Callable[..., Any] | None = None,
-    ) -> tuple[Functions, dict[str, Any]]:
-        """The model's functions, and what it adds to the `Request`. Named models replace this."""
-        return Functions(initial, transition, observation, proposal, lookahead), {}
+        options = FilterOptions(**{"filter": cls.default_filter} | taken(_OPTIONS))
+        shape = shape if shape is None or isinstance(shape, tuple) else tuple(convert_shape(shape))
+        request, guides = Request(name, shape=shape, **taken(_REQUESTS)), taken(_GUIDES)
+        try:
+            (signature := inspect.signature(cls._define)).bind(*args, **kwargs)
+        except TypeError as error:
+            keywords = ", ".join(
+                [*signature.parameters, *_GUIDES, *_OPTIONS, *_REQUESTS[:-1], "shape", "dims"]
+            )
+            raise TypeError(f"{cls.__name__}: {error}. It takes {keywords}.") from None
+        definition = cls._define(*args, **kwargs)
+        return build(replace(definition, functions=replace(definition.functions, **guides)), options, request)
 
 
 def _is_time(dim: str, model: pm.Model) -> bool:
@@ -143,22 +153,31 @@ def _labelled_dims(
             + [f"component{i or ''}" for i in range(len(spec.row_shape))]
         )
         dims = [f"{model.name_for(name)}_{role}" for role in roles]
-    elif built.turned and (
-        _is_time(dims[0], model) or _length(model, dims[0]) == built.n_rows != built.n_series
-    ):
+    elif built.turned and len(dims) > 1 and _names_time(dims[not spec.is_panel], model, built):
         dims = [dims[1], dims[0], *dims[2:]]
     if len(dims) != len(labels):
         raise ValueError(
             f"`dims` has {len(dims)} names, but {name} has {len(labels)} axes. Give one name an axis."
         )
     for dim, index in zip(dims, labels, strict=True):
+        _require_same_order(dim, model.coords.get(dim), index)
+    for dim, index in zip(dims, labels, strict=True):
         if dim not in model.dim_lengths and index is not None:
             model.add_coord(dim, storable(index))
     return tuple(dims)
 
 
-def _length(model: pm.Model, dim: str) -> int:
-    return len(model.coords.get(dim) or ())
+def _names_time(dim: str, model: pm.Model, built: Built) -> bool:
+    return _is_time(dim, model) or len(model.coords.get(dim) or ()) == built.n_rows != built.n_series
+
+
+def _require_same_order(dim: str, coords: Sequence[Any] | None, index: pd.Index | None) -> None:
+    """Parameters along `dim` meet the data by position, so the same labels in another order would cross them."""
+    if coords is not None and index is not None and set(coords) == set(index) and list(coords) != list(index):
+        raise ValueError(
+            f"`observed` has the labels of dim {dim!r} in another order. Put them in the model's order, "
+            f"as observed[list(model.coords[{dim!r}])] does for a DataFrame's columns."
+        )
 
 
 def storable(index: pd.Index) -> pd.Index:
@@ -172,11 +191,12 @@ def storable(index: pd.Index) -> pd.Index:
 
 
 def _add_seed(model: pm.Model, name: str, built: Built, dims: tuple[str, ...] | None) -> Variable:
-    """One seed a series. A long series that cannot be twisted has one for each stretch of time instead."""
-    spec, shape, seed_dims = built.spec, (), None
+    """One seed a series. A long series has one for each stretch of time, for correlated PMH."""
+    spec, seed_dims = built.spec, None
+    shape: tuple[int, ...] = ()
     if spec.is_panel:
         shape, seed_dims = (built.n_series,), dims and dims[:1]
-    elif built.n_rows >= _LONG_SERIES and [method.lattice for method in spec.methods()] == [True]:
+    elif built.n_rows >= _LONG_SERIES and spec.methods()[0].noise is not Noise.INDEPENDENT:
         shape = (_SEED_BLOCKS,)
     for variable in set(ancestors(built.values)).intersection(model.free_RVs):
         variable.tag.feeds_filter = getattr(variable.tag, "feeds_filter", "") or "series"

@@ -2,7 +2,8 @@
 
 Every argument leads with an axis for the series and, except m0 and P0, one for time. Either may
 have length 1. A series whose parameters are not finite, or whose innovation covariance is not
-positive definite, has log-likelihood -inf and gradient zero.
+positive definite, has log-likelihood -inf and gradient zero. So has one whose Q, R or P0 is a matrix
+that is not positive semi-definite.
 
 Both kernels return the log-likelihoods, then the gradients with respect to A, c, Q, C, d, R, m0
 and P0 with one row a series. Without `with_gradient` those have no rows, and memory is O(1) in time.
@@ -17,6 +18,7 @@ from pmc_smc.kernels.jit import helper, kernel
 from pmc_smc.kernels.kalman_backward import add_gradient
 from pmc_smc.kernels.kalman_forward import run_filter
 from pmc_smc.kernels.kalman_scalar import add_scalar_gradient, run_scalar_filter
+from pmc_smc.kernels.semidefinite import are_semidefinite
 from pmc_smc.kernels.strided import Array, all_finite, broadcasts, for_any_layout, row
 
 KALMAN_NDIMS = (3, 4, 3, 4, 4, 3, 4, 2, 3)
@@ -50,6 +52,11 @@ def _check_shapes(
 def _finite(A: Array, c: Array, Q: Array, C: Array, d: Array, R: Array, m0: Array, P0: Array) -> bool:
     matrices = all_finite(A) and all_finite(Q) and all_finite(C) and all_finite(R)
     return matrices and all_finite(c) and all_finite(d) and all_finite(m0) and all_finite(P0)
+
+
+@kernel
+def _are_covariances(Q: Array, R: Array, P0: Array) -> bool:
+    return are_semidefinite(Q) and are_semidefinite(R) and are_semidefinite(P0[None])
 
 
 @helper
@@ -103,7 +110,7 @@ def _general_panel(
     for s in range(len(y)):
         system = _series((A, c, Q, C, d, R, m0, P0), s)
         loglik[s] = -math.inf
-        if _finite(*system):
+        if _finite(*system) and _are_covariances(system[2], system[5], system[7]):
             loglik[s], _, tape = run_filter(y[s, : _length(y[s])], *system, with_gradient)
             if with_gradient and loglik[s] > -math.inf:
                 add_gradient(tape, system[0], system[3], _series(gradients, s))
