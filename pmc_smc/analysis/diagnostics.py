@@ -27,12 +27,12 @@ _NOISY_VARIANCE, _CORRELATED_ALLOWANCE = 2.25, 12.0
 _LONG_RUN, _STUCK_DRAWS, _LOW_ACCEPTANCE, _FEWEST_EFFECTIVE_DRAWS = 60, 50, 0.05, 100
 _MOST_MEASURED, _ROWS_NAMED, _FAILURES_TOLERATED = 10_000, 3, 0.05
 _ROW_ADVICE = {
-    "impossible": "No particle can explain {name} at {rows}, so runs of the filter give -inf. Check those data, "
-    "widen the observation's distribution, or use more particles.",
+    "impossible": "No particle can explain {name} at {rows}, so runs of the filter give -inf. Check those "
+    "data, widen the observation's distribution, or use more particles.",
     "outlier": "{name} is far outside its one-step forecast at {rows}. Check those data, or give the noise "
     "heavier tails.",
-    "collapse": "The weights collapse onto a few particles for {name} at {rows}. Use more particles, or a filter "
-    "that looks at the observation.",
+    "collapse": "The weights collapse onto a few particles for {name} at {rows}. Use more particles, or a "
+    "filter that looks at the observation.",
 }
 
 
@@ -133,9 +133,8 @@ def _is_noisy(term: Term, draws: Draws, noise: Noise, longest_run: int) -> bool:
     allowance = _CORRELATED_ALLOWANCE if seeds is not None and seeds.shape[2] > 1 else 1
     by_series = noise.variance.mean(axis=0)
     stalled = longest_run >= _LONG_RUN and by_series.sum() > _NOISY_VARIANCE
-    return (
-        bool(stalled or by_series.max() > _NOISY_VARIANCE * allowance) and np.isfinite(noise.variance).any()
-    )
+    is_loud = stalled or by_series.max() > _NOISY_VARIANCE * allowance
+    return bool(is_loud and np.isfinite(noise.variance).any())
 
 
 def _noise_advice(term: Term, draws: Draws, noise: Noise, longest_run: int | None, rng: Any) -> str:
@@ -171,11 +170,11 @@ def _row_advice(term: Term, rows: list[HardRow]) -> Iterator[str]:
 def _chain_advice(acceptance: float, longest_run: int, iterations: float) -> Iterator[str]:
     if longest_run >= max(_LONG_RUN, _STUCK_DRAWS * iterations):
         yield (
-            f"A chain was stuck for {longest_run:,} iterations, so its draws may mislead. If the filter is not "
-            "noisy, tune for longer or reparameterise."
+            f"A chain was stuck for {longest_run:,} iterations, so its draws may mislead. If the filter is "
+            "not noisy, tune for longer or reparameterise."
         )
     if acceptance < _LOW_ACCEPTANCE:
         yield (
-            f"Only {acceptance:.1%} of proposals were accepted. If the filter is not noisy, take smaller steps "
-            "or leave `proposal_cov` to tuning."
+            f"Only {acceptance:.1%} of proposals were accepted. If the filter is not noisy, take smaller "
+            "steps or leave `proposal_cov` to tuning."
         )

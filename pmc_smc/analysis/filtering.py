@@ -20,7 +20,7 @@ from pmc_smc.sampling.progress import Advance, progress
 
 
 def filter_states(
-    point_or_idata: Mapping[str, Any] | xr.DataTree,
+    point_or_idata: Mapping[Any, Any] | xr.DataTree,
     *,
     draws: int = 100,
     quantiles: Sequence[float] | None = None,
@@ -37,7 +37,7 @@ def filter_states(
     """The one-step predicted and the filtered states, at a point or mixed over `draws` of a trace's draws.
 
     The filter's options are as in `estimate_loglik`. The twisted filter's particles describe the filtering
-    distribution poorly, so the adapted or bootstrap filter runs in its place. With several state-space
+    distribution poorly, so an untwisted filter runs in its place. With several state-space
     variables, each name below is prefixed with the variable's.
 
     Returns
@@ -57,7 +57,7 @@ def filter_states(
         Over draws, the mean and the share. An exact filter has an `ess` of NaN.
     """
     terms, kept, levels = select_terms(model, var_names), Draws(point_or_idata, draws), _levels(quantiles)
-    options = {"filter": filter, "n_particles": n_particles, "resampling": resampling}
+    options: dict[str, Any] = {"filter": filter, "n_particles": n_particles, "resampling": resampling}
     options |= {"ess_threshold": ess_threshold, "noise": noise}
     rng, results = np.random.default_rng(random_seed), {}
     with progress(
@@ -91,8 +91,8 @@ def _levels(quantiles: Sequence[float] | None) -> np.ndarray:
 def _warn_of_failure(term: Term, increments: np.ndarray) -> None:
     for series, row in np.argwhere(increments.reshape(len(term.observed), -1) == -np.inf)[:1]:
         warnings.warn(
-            f"The filter cannot explain {term.name} at {term.spec.describe_row(series, row)}, so `loglik` is -inf "
-            "from there on. Check that observation and the parameters, or use more particles.",
+            f"The filter cannot explain {term.name} at {term.spec.describe_row(series, row)}, so `loglik` "
+            "is -inf from there on. Check that observation and the parameters, or use more particles.",
             stacklevel=3,
         )
 

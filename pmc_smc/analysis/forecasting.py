@@ -35,7 +35,7 @@ def forecast(
     random_seed: Any = None,
     progressbar: bool = True,
 ) -> xr.DataTree:
-    """A copy of the trace with the group `predictions`: `<name>` and `<name>_state` for the next `steps` rows.
+    """A copy of the trace with the group `predictions`: `<name>` and `<name>_state` for `steps` more rows.
 
     Each draw is one future, from p(x_T+1.., y_T+1.. | y_1..y_T). The labels continue the data's index.
 

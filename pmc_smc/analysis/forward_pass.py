@@ -167,5 +167,4 @@ class ForwardPass:
 def _effective_parents(ancestors: np.ndarray) -> np.ndarray:
     n_steps, n = ancestors.shape
     offspring = np.bincount((ancestors + n * np.arange(n_steps)[:, None]).ravel(), minlength=n_steps * n)
-    offspring = offspring.reshape(n_steps, n)
-    return n * n / np.vecdot(offspring, offspring)
+    return n * n / (offspring * offspring).reshape(n_steps, n).sum(axis=1)

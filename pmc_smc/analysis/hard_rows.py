@@ -12,7 +12,7 @@ from pmc_smc.analysis.noise import Noise
 from pmc_smc.distributions.labels import Labels
 from pmc_smc.distributions.terms import Term
 
-_FEWEST_PARTICLES, _SMALLEST_SHARE = 1.5, 0.02
+_COLLAPSED_SHARE, _COLLAPSED_COUNTS = 0.05, (1.5, 10)  # The share, held within these numbers of particles.
 _SURPRISE_MARGIN = (
     3.0  # Past the log of the number of rows: about one sound Gaussian series in 100 gets there.
 )
@@ -46,7 +46,7 @@ def find_hard_rows(term: Term, source: Any, noise: Noise | None, rng: np.random.
     """For each problem, the worst rows first."""
     labels, seen = Labels.of(term), ~np.isnan(term.observed).all(axis=2)
     surprise = _surprise(term, Draws(source, _DRAWS_FOR_SURPRISE), labels, rng)
-    usual = np.log(max(seen.sum(), 1)) + _SURPRISE_MARGIN + term.observed.shape[2] - 1
+    usual = np.log(seen.sum() or 1) + _SURPRISE_MARGIN + term.observed.shape[2] - 1
     found = {"outlier": (seen & (usual < surprise) & (surprise < np.inf), np.sqrt(2 * np.fmax(surprise, 0)))}
     if noise is None:
         first_failure = np.diff(surprise == np.inf, prepend=False, axis=1)
@@ -54,7 +54,7 @@ def find_hard_rows(term: Term, source: Any, noise: Noise | None, rng: np.random.
     else:
         counts = np.array([[choice.n_particles] for choice in noise.choices])
         found["impossible"] = noise.failures > 0, noise.failures
-        least = np.where(counts > 2, np.maximum(_SMALLEST_SHARE, _FEWEST_PARTICLES / counts), 0)
+        least = np.where(counts > 2, np.clip(_COLLAPSED_SHARE * counts, *_COLLAPSED_COUNTS) / counts, 0)
         found["collapse"] = seen & (noise.support < least), noise.support
     rows = [
         HardRow(term.name, int(series), int(row), labels.index[row], problem, float(sizes[series, row]))

@@ -1,4 +1,4 @@
-"""The distribution of each component at each time, as weighted points or as a Gaussian, and mixtures of them."""
+"""Each component's distribution at each time, as weighted points or a Gaussian, and mixtures of them."""
 
 import math
 from dataclasses import dataclass
@@ -39,8 +39,8 @@ class Cloud:
         """As (component, row, level)."""
         values, weights = self._usable
         order = np.argsort(values, axis=-1)
-        ordered = (np.take_along_axis(array, order, axis=-1) for array in (values, weights[None]))
-        return _at_levels(*ordered, levels)
+        values, weights = (np.take_along_axis(array, order, axis=-1) for array in (values, weights[None]))
+        return _at_levels(values, weights, levels)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """`count` points of equal weight, as (component, row, point)."""

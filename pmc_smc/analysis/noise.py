@@ -12,6 +12,7 @@ from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.forward_pass import Course, each_draw
 from pmc_smc.distributions.choice import Choice, require_count
 from pmc_smc.distributions.estimator import Estimator
+from pmc_smc.distributions.spec import Spec
 from pmc_smc.distributions.terms import Term
 from pmc_smc.sampling.filter_tuning import choose_at_point
 from pmc_smc.sampling.progress import Advance, progress
@@ -49,7 +50,7 @@ def measure_noise(
             choice = Choice(own.method, n_particles or own.n_particles)
             course = forward.run(series, choice)
             alive, estimates[draw, series, replicate] = course.loglik > -np.inf, course.loglik.sum()
-            support[series] += np.where(alive, _support(course, choice), 0)
+            support[series] += np.where(alive, _support(course, choice, term.spec), 0)
             survivors[series] += alive
             failures[series, np.argmin(alive)] += not alive.all()
         advance(1)
@@ -58,10 +59,12 @@ def measure_noise(
     return Noise(smallest, _variance(estimates), support, failures / (draws.count * replicates))
 
 
-def _support(course: Course, choice: Choice) -> np.ndarray:
+def _support(course: Course, choice: Choice, spec: Spec) -> np.ndarray:
     """A filter that looks ahead shows its trouble when it resamples, not in the weights that follow."""
-    by_filter = {"twisted": course.parents, "bootstrap": course.ess, "guided": course.ess}
-    return by_filter.get(choice.method.filter, np.minimum(course.ess, course.parents)) / choice.n_particles
+    if choice.method.filter == "twisted":
+        return course.parents / choice.n_particles
+    looks_ahead = "look" in spec.derived.program(choice.method.filter).routines
+    return (np.minimum(course.ess, course.parents) if looks_ahead else course.ess) / choice.n_particles
 
 
 def _variance(estimates: np.ndarray) -> np.ndarray:
@@ -78,7 +81,7 @@ def noise_and_cost(
     random_seed: Any,
     progressbar: bool,
 ) -> xr.Dataset:
-    """`loglik_sd` and CPU `milliseconds` for a run, by filter and particle count, at the first of the draws."""
+    """`loglik_sd` and CPU `milliseconds` for a run, by filter and particle count, at the first draw."""
     for count in counts:
         require_count(count, "n_particles")
     require_replicates(replicates)

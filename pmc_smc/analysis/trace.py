@@ -26,7 +26,7 @@ def posterior_of(trace: Any) -> xr.Dataset:
         posterior = group_of(trace, "posterior")
     if not all(posterior.sizes.get(dim) for dim in SAMPLE_DIMS):
         raise ValueError(
-            "The posterior needs draws along both `chain` and `draw`. Select with lists, as in .sel(chain=[0])."
+            "The posterior needs both `chain` and `draw`. Select with lists, as in .sel(chain=[0])."
         )
     return posterior
 
@@ -41,7 +41,7 @@ def parameters_of(trace: Any) -> xr.Dataset:
 
 
 def with_groups(trace: Any, groups: Mapping[str, Mapping[str, xr.DataArray]]) -> xr.DataTree:
-    """A new tree that shares the trace's arrays and has these variables too, in place of any of their names."""
+    """A new tree that shares the trace's arrays and has these variables too, in place of any namesakes."""
     is_tree = has_group(trace, "posterior")
     extended = trace.copy() if is_tree else xr.DataTree.from_dict({"posterior": posterior_of(trace)})
     for name, variables in groups.items():

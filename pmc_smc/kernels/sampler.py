@@ -36,7 +36,7 @@ class Sampler:
     def __call__(
         self, read: Callable[[Source, int], Any], shape: tuple[int, ...], rng: np.random.Generator
     ) -> np.ndarray:
-        """Draws as (expression, *shape), where `read` gives a leaf as a number or an array that broadcasts."""
+        """Draws as (expression, *shape). `read` gives a leaf as a number, or an array that broadcasts."""
         count, n_leaves, n_results = math.prod(shape), len(self._leaves), len(self._expressions)
         require_memory(8 * count * (n_leaves + n_results), f"Drawing {count:,} values at once")
         scalars, varies = np.zeros(n_leaves), []

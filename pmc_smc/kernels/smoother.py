@@ -39,7 +39,7 @@ def _pick(job: Any, log_weights: Any, key: int) -> int:
 
 
 def trace_back(address: int, seed: int, chosen: int, first: int, stop: int) -> int:
-    """Fill steps `stop` - 1 down to `first` of the path. `chosen` is the particle that it passes at `stop`."""
+    """Fill steps `stop` - 1 down to `first` of the path. `chosen` is its particle at `stop`."""
     job, frame = job_at(address), integers(address)
     width, path, look = job.width, floats(frame[_PATH]), floats(frame[_LOOK])
     size, key = job.n_states * width, hashed(seed)
@@ -64,7 +64,7 @@ def trace_back(address: int, seed: int, chosen: int, first: int, stop: int) -> i
 
 
 class Smoother:
-    """Paths from runs on the given tables. `program` is the compiler's `backward` for the filter that runs."""
+    """Paths from runs on these tables. `program` is the compiler's `backward` for the filter that runs."""
 
     def __init__(self, program: Program, data: np.ndarray, covariates: np.ndarray) -> None:
         self._tables = tables = ParticleFilter(program, LoopSettings(), data, covariates)

@@ -37,10 +37,9 @@ def plot_forecast(
     summary.draw(panels, "C0")
 
     def recent(group: str) -> xr.Dataset:
-        names = [name for name in future if has_group(dt, group) and name in dt[group]]
-        past = on_plain_axis(
-            xr.Dataset({name: _before(dt[group][name], predictions[name]) for name in names})
-        )
+        known = group_of(dt, group) if has_group(dt, group) else xr.Dataset()
+        names = [name for name in future if name in known]
+        past = on_plain_axis(xr.Dataset({name: _before(known[name], predictions[name]) for name in names}))
         rows = {
             dim: max(50, 4 * future.sizes[dim]) if history is None else history for dim in time_dims(past)
         }
@@ -49,10 +48,12 @@ def plot_forecast(
         }
         return past.tail(rows).sel(others)
 
-    panels.draw("observed", line, recent("observed_data"), color="B1", width=1)
-    if smoothed := recent("states"):
+    observed, smoothed = recent("observed_data"), recent("states")
+    before = dict.fromkeys(observed, "data, then ") | dict.fromkeys(smoothed, "smoothed, then ")
+    panels.draw("observed", line, observed, color="B1", width=1)
+    if smoothed:
         Summary.of_draws(smoothed, ci_prob, ci_kind).draw(panels, "B2", "smoothed_")
-    panels.label("title", lambda _, label: f"{label}: forecast {summary.words}")
+    panels.label("title", lambda name, label: f"{label}: {before.get(name, '')}forecast {summary.words}")
     label_time(panels, future)
     return panels.collection
 

@@ -1,4 +1,4 @@
-"""What the plots share: panels on an ArviZ `PlotCollection`, and lines and bands drawn through its back end."""
+"""What the plots share: panels on an ArviZ `PlotCollection`, and lines and bands for any back end."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import import_module
@@ -27,7 +27,7 @@ def add_legend(collection: PlotCollection, dim: str) -> None:
 
 
 class Panels:
-    """A panel for each variable of `data` and each label of its dimensions, other than those `within` a panel.
+    """A panel for each variable of `data` and each label of its dimensions, except those `within` a panel.
 
     The keywords are those of ArviZ's own plots; any others go to `PlotCollection.wrap`.
     """

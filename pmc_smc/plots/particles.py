@@ -41,7 +41,7 @@ def plot_particles(
     names = [filters] if isinstance(filters, str) else filters
     counts = np.atleast_1d(n_particles).tolist()
     data = noise_and_cost(term, Draws(dt, 1), names, counts, replicates, random_seed, progressbar)
-    options = {"aes": {"color": ["filter"]}, "col_wrap": 2} | kwargs
+    options: dict[str, Any] = {"aes": {"color": ["filter"]}, "col_wrap": 2} | kwargs
     if (options.get("backend") or rcParams["plot.backend"]) == "bokeh":  # It fixes its scales at the start.
         options.setdefault("figure_kwargs", {"subplot_kws": {"x_axis_type": "log", "y_axis_type": "log"}})
     panels = Panels(data, ["n_particles"], **options)
