@@ -5,7 +5,7 @@ bits, so the model's log density stays a pure function of its variables: every o
 and every later replay of a stored draw, runs exactly the filter that PMH ran. Every choice gives an
 unbiased estimate, so the parameters' posterior is the same whatever these bits hold.
 
-Of the 53 bits of seed * 2^53, from the top: 26 random, 9 a fixed tag, 3 the filter, 1 lattice
+Of the 53 bits of seed * 2^53, from the top: 25 random, 9 a fixed tag, 3 the filter, 2 the kind of
 noise, and 14 the particle count as a 10-bit number times a power of two.
 """
 
@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmc_smc.kernels.job import CHOICE_BITS, Scheme
+from pmc_smc.kernels.job import CHOICE_BITS, Noise, Scheme
 from pmc_smc.kernels.limits import MAX_PARTICLES, require_memory
 
-PARTICLE_FILTERS = ("bootstrap", "adapted", "twisted", "guided", "auxiliary")
+PARTICLE_FILTERS = ("bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive")
 FILTERS = ("auto", *PARTICLE_FILTERS, "exact")
-NOISES = ("auto", "independent", "lattice")
+NOISES = ("auto", *(noise.name.lower() for noise in Noise))
 SCHEMES = tuple(scheme.name.lower() for scheme in Scheme)
 MAX_TUNED_PARTICLES = 2**20
 _TAG = 0b101101001
@@ -60,13 +60,13 @@ def require_count(value: object, argument: str) -> None:
 
 @dataclass(frozen=True)
 class Method:
-    """A particle filter, and whether it sorts its particles and drives them with lattice noise."""
+    """A particle filter, and the noise that drives it."""
 
     filter: str
-    lattice: bool = False
+    noise: Noise = Noise.INDEPENDENT
 
     def __str__(self) -> str:
-        return f"{'sorted ' * self.lattice}{self.filter}"
+        return f"{('', 'sorted ', 'antithetic ')[self.noise]}{self.filter}"
 
 
 @dataclass(frozen=True)
@@ -81,17 +81,20 @@ class Choice:
         mantissa = -(-count >> exponent)
         if mantissa == 1024:
             mantissa, exponent = 512, exponent + 1
-        head = (_TAG << 3 | PARTICLE_FILTERS.index(self.method.filter)) << 1 | self.method.lattice
+        head = (_TAG << 3 | PARTICLE_FILTERS.index(self.method.filter)) << 2 | self.method.noise
         return (head << 4 | exponent) << 10 | mantissa
 
     @classmethod
     def in_seed(cls, seed: float) -> "Choice | None":
         """The choice that PMH wrote into a seed, if it did."""
         bits = low_bits(seed)
-        count, index = (bits & 1023) << (bits >> 10 & 15), bits >> 15 & 7
-        if bits >> 18 != _TAG or index >= len(PARTICLE_FILTERS) or not 0 < count <= MAX_TUNED_PARTICLES:
-            return None
-        return cls(Method(PARTICLE_FILTERS[index], bool(bits >> 14 & 1)), count)
+        count, noise, index = (bits & 1023) << (bits >> 10 & 15), bits >> 14 & 3, bits >> 16 & 7
+        known = index < len(PARTICLE_FILTERS) and noise < len(Noise) and 0 < count <= MAX_TUNED_PARTICLES
+        return (
+            cls(Method(PARTICLE_FILTERS[index], Noise(noise)), count)
+            if known and bits >> 19 == _TAG
+            else None
+        )
 
     def fresh_seeds(self, rng: np.random.Generator, size: int | tuple[int, ...]) -> np.ndarray:
         return (rng.integers(2 ** (53 - CHOICE_BITS), size=size) << CHOICE_BITS | self.bits()) / 2.0**53

@@ -212,7 +212,8 @@ class Spec:
         for (name, covariate), value in zip(covariates.items(), values, strict=True):
             if (rows := np.shape(value)[covariate.per_series]) != n_rows:
                 raise ValueError(
-                    f"The series has {n_rows} rows but covariate {name!r} has {rows}. Give one row per observation."
+                    f"The series has {n_rows} rows but covariate {name!r} has {rows}. "
+                    "Give one row per observation."
                 )
             columns = slice(covariate.column, covariate.column + covariate.size)
             table[..., columns] = np.reshape(value, (-1, n_rows, covariate.size))
@@ -243,7 +244,7 @@ class Spec:
         problems = {"is infinite. Use NaN for a missing value": np.isinf(observed).any(axis=2)}
         for group in self.description.inseparable:
             missing = np.isnan(observed[..., group])
-            problem = f"lacks only some of components {list(group)}, which have one joint density. Set them all to NaN"
+            problem = f"lacks some of components {list(group)}, which share one density. Set them all to NaN"
             problems[problem] = missing.any(axis=2) & ~missing.all(axis=2)
         for problem, rows in problems.items():
             if rows.any():

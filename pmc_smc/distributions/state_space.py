@@ -114,7 +114,8 @@ class StateSpace:
         def taken(names: Sequence[str]) -> dict[str, Any]:
             return {name: kwargs.pop(name) for name in names if name in kwargs}
 
-        options = FilterOptions(**{"filter": cls.default_filter} | taken(_OPTIONS))
+        kwargs.setdefault("filter", cls.default_filter)
+        options = FilterOptions(**taken(_OPTIONS))
         shape = shape if shape is None or isinstance(shape, tuple) else tuple(convert_shape(shape))
         request, guides = Request(name, shape=shape, **taken(_REQUESTS)), taken(_GUIDES)
         try:
@@ -172,7 +173,7 @@ def _names_time(dim: str, model: pm.Model, built: Built) -> bool:
 
 
 def _require_same_order(dim: str, coords: Sequence[Any] | None, index: pd.Index | None) -> None:
-    """Parameters along `dim` meet the data by position, so the same labels in another order would cross them."""
+    """Parameters along `dim` meet the data by position, so labels in another order would cross them."""
     if coords is not None and index is not None and set(coords) == set(index) and list(coords) != list(index):
         raise ValueError(
             f"`observed` has the labels of dim {dim!r} in another order. Put them in the model's order, "

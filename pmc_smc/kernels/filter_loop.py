@@ -14,7 +14,7 @@ from typing import Any
 
 from pmc_smc.kernels.jit import helper, inlined
 from pmc_smc.kernels.job import Noise, job_at
-from pmc_smc.kernels.noise import derive, fill_noise, hashed
+from pmc_smc.kernels.noise import NOISE_BATCH, derive, fill_noise, hashed
 from pmc_smc.kernels.resampling import lane_sum, resample, sort_roughly
 from pmc_smc.kernels.simd.emit import WIDTH
 from pmc_smc.kernels.simd.expr import Expr, Source, where
@@ -135,17 +135,26 @@ def _record(job: Any, frame: Any, step: int, resampled: bool) -> None:
             history[size + width + i] = ancestors[i] if resampled else i
 
 
-@inlined
-def _propagate(job: Any, frame: Any, routine: int, step: int, normals: int, uniforms: int, key: int) -> None:
-    frame[_UNIFORM] = frame[_NORMAL] + 8 * normals * job.width
-    fill_noise(job, floats(frame[_NORMAL]), floats(job.scratch), normals, uniforms, key)
-    call(routine, address_of(frame), step, job.width)
+@helper
+def _supply_noise(job: Any, frame: Any, step: int, stop: int) -> tuple[int, int]:
+    """Make noise for the steps from `step` on. Gives the key of their seed, and where the noise runs out."""
+    block = step * job.n_seeds // job.n_steps if job.n_seeds > 1 else 0
+    key = hashed(integers(job.seeds)[block])
+    frame[_NORMAL], frame[_UNIFORM] = job.normal_buffer, job.uniform_buffer
+    if step == 0:
+        fill_noise(job, job.start_normals, job.start_uniforms, 0, 1, derive(key, 1))
+        return key, 1
+    steps = min(stop - step, max(1, NOISE_BATCH // max(1, job.width * (job.normals + job.uniforms))))
+    if job.n_seeds > 1:
+        steps = min(steps, -(-(block + 1) * job.n_steps // job.n_seeds) - step)
+    fill_noise(job, job.normals, job.uniforms, step, steps, derive(key, 2))
+    return key, step + steps
 
 
 def advance(address: int, first: int, stop: int) -> None:
     """Run steps `first` to `stop` - 1 of a job. A run in pieces equals a run in one, bit for bit."""
     job, frame = job_at(address), integers(address)
-    n, home, seeds = job.n_particles, frame[_STATE], integers(job.seeds)
+    n, home = job.n_particles, frame[_STATE]
     log_weights = floats(frame[_WEIGHT])
     if first == 0:
         job.settled_loglik, job.failed_step = 0.0, -1
@@ -155,10 +164,12 @@ def advance(address: int, first: int, stop: int) -> None:
         for i in range(job.width):
             log_weights[i] = 0.0 if i < n else -math.inf
     until_check = (1 - first) % job.check_every if first else 1
+    key, supplied = 0, first
     for step in range(first, stop):
         if job.failed_step >= 0:
             break
-        key = derive(hashed(seeds[step * job.n_seeds // job.n_steps if job.n_seeds > 1 else 0]), step)
+        if step == supplied:
+            key, supplied = _supply_noise(job, frame, step, stop)
         resampled = False
         if until_check == 0:
             until_check = job.check_every
@@ -169,12 +180,11 @@ def advance(address: int, first: int, stop: int) -> None:
             resampled = ess < job.ess_threshold * n or job.ess_threshold >= 1
             if resampled:
                 job.settled_loglik += top + math.log(total / n)
-                _select(job, frame, total, hashed(~key))
+                _select(job, frame, total, derive(key, -step))
         until_check -= 1
-        if step:
-            _propagate(job, frame, job.move, step, job.normals, job.uniforms, key)
-        else:
-            _propagate(job, frame, job.start, 0, job.start_normals, job.start_uniforms, key)
+        call(job.move if step else job.start, address, step, job.width)
+        frame[_NORMAL] += 8 * job.normals * job.width
+        frame[_UNIFORM] += 8 * job.uniforms * job.width
         if job.summary or job.history:
             _record(job, frame, step, resampled)
     if job.failed_step >= 0:

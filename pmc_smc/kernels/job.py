@@ -22,7 +22,7 @@ class Scheme(IntEnum):
     RESIDUAL = 3
 
 
-CHOICE_BITS = 27  # The low bits of a seed, which say what filter it drives.
+CHOICE_BITS = 28  # The low bits of a seed, which say what filter it drives.
 FILTER_ROUTINES = ("setup", "start", "move", "look")
 TWIST_ROUTINES = ("guess", "expand", "backward", "forward", "finish")
 
@@ -34,6 +34,7 @@ JOB = np.dtype(
     + [(name, "i8") for name in ("start_normals", "start_uniforms", "normals", "uniforms")]
     + [(name, "i8") for name in ("noise", "lattice_step", "scheme", "check_every", "seeds", "n_seeds")]
     + [(name, "i8") for name in ("spare_states", "weights", "ancestors", "order", "scratch")]
+    + [(name, "i8") for name in ("normal_buffer", "uniform_buffer")]
     + [(name, "i8") for name in ("summary", "history", "history_origin", "failed_step")]
     + [(name, "f8") for name in ("ess_threshold", "look_range", "settled_loglik", "loglik")]
 )

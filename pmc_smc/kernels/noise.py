@@ -14,9 +14,10 @@ from pmc_smc.kernels.jit import helper, inlined
 from pmc_smc.kernels.job import Noise
 from pmc_smc.kernels.simd.emit import WIDTH
 from pmc_smc.kernels.simd.expr import Expr, log
-from pmc_smc.kernels.simd.intrinsics import blockwise, offset, on_words
-from pmc_smc.kernels.simd.maths import normal_quantile, progression, scramble, unit_interval, word
+from pmc_smc.kernels.simd.intrinsics import blockwise, floats, offset, on_words
+from pmc_smc.kernels.simd.maths import normal_at_depth, progression, scramble, tail_depth, unit_interval, word
 
+NOISE_BATCH = 512  # Values made at once: one step of a few particles is too little to fill the pipeline.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 # Further lattice directions: the fractional parts of sqrt(2), sqrt(3) and sqrt(7).
 _IRRATIONALS = tuple(int((math.sqrt(prime) - round(math.sqrt(prime))) * 2**64) for prime in (2, 3, 7))
@@ -32,7 +33,8 @@ def _independent(counter: Expr) -> Expr:
 _uniform_block = blockwise(lambda counter: (_independent(counter),))
 _exponential_block = blockwise(lambda counter: (-log(_independent(counter)),))
 _lattice_block = blockwise(lambda start, step: (unit_interval(progression(start, step)),))
-_normal_block = blockwise(lambda u: (normal_quantile(u),))
+_depth_block = blockwise(lambda u: (tail_depth(u),))
+_normal_block = blockwise(lambda depth: (normal_at_depth(depth),))
 
 
 @inlined
@@ -55,30 +57,43 @@ def fill_exponential(out: Any, count: int, key: int) -> None:
 
 @helper
 def to_normal(values: Any, count: int) -> None:
+    # In two passes, each short enough for the processor to overlap several blocks of it.
+    for i in range(0, count, WIDTH):
+        _depth_block(offset(values, i), offset(values, i))
     for i in range(0, count, WIDTH):
         _normal_block(offset(values, i), offset(values, i))
 
 
 @helper
-def fill_noise(job: Any, out: Any, scratch: Any, normals: int, uniforms: int, key: int) -> None:
-    """Fill `normals` rows of standard normals, then `uniforms` rows of uniforms, one column a particle."""
+def _fill_rows(job: Any, out: Any, rows: int, first_row: int, first: int, steps: int, key: int) -> None:
+    """Uniforms as (step, row, particle). Rows count from `first_row` towards the lattice's dimensions."""
     width = job.width
-    if job.noise == Noise.ANTITHETIC:
-        pairs = normals * width // 2
-        fill_uniform(scratch, pairs, key)
-        to_normal(scratch, pairs)
-        for i in range(pairs):
-            out[2 * i], out[2 * i + 1] = scratch[i], -scratch[i]
-        fill_uniform(offset(out, normals * width), uniforms * width, key + pairs * GOLDEN)
-        return
-    on_lattice = min(normals + uniforms, 1 + len(_IRRATIONALS)) if job.noise == Noise.LATTICE else 0
+    on_lattice = min(rows, 1 + len(_IRRATIONALS) - first_row) if job.noise == Noise.LATTICE else 0
+    if on_lattice < rows:
+        fill_uniform(out, steps * rows * width, key + first * rows * width * GOLDEN)
     for row in range(on_lattice):
-        step = _IRRATIONALS[row - 1] if row else job.lattice_step
-        shift = derive(key, -1 - row)
-        for i in range(0, width, WIDTH):
-            _lattice_block(offset(out, row * width + i), shift + i * step, step)
-    fill_uniform(offset(out, on_lattice * width), (normals + uniforms - on_lattice) * width, key)
-    to_normal(out, normals * width)
+        spacing = _IRRATIONALS[first_row + row - 1] if first_row + row else job.lattice_step
+        for step in range(steps):
+            shift = hashed(key + ((first + step) * rows + row) * width * GOLDEN)
+            for i in range(0, width, WIDTH):
+                _lattice_block(offset(out, (step * rows + row) * width + i), shift + i * spacing, spacing)
+
+
+@helper
+def fill_noise(job: Any, normals: int, uniforms: int, first: int, steps: int, key: int) -> None:
+    """Fill the job's buffers for `steps` steps from `first`. How steps are grouped changes nothing."""
+    out, count = floats(job.normal_buffer), steps * normals * job.width
+    if job.noise == Noise.ANTITHETIC:
+        halves = floats(job.scratch)
+        fill_uniform(halves, count // 2, key + first * normals * (job.width // 2) * GOLDEN)
+        to_normal(halves, count // 2)
+        for i in range(count // 2):
+            out[2 * i], out[2 * i + 1] = halves[i], -halves[i]
+    else:
+        _fill_rows(job, out, normals, 0, first, steps, key)
+        to_normal(out, count)
+    if uniforms:
+        _fill_rows(job, floats(job.uniform_buffer), uniforms, normals, first, steps, hashed(key))
 
 
 @functools.cache

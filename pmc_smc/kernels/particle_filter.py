@@ -11,7 +11,7 @@ from pmc_smc.kernels.filter_loop import advance
 from pmc_smc.kernels.jit import native
 from pmc_smc.kernels.job import FILTER_ROUTINES, JOB, TWIST_ROUTINES, Noise, Scheme
 from pmc_smc.kernels.limits import MAX_PARTICLES, require_memory
-from pmc_smc.kernels.noise import lattice_step
+from pmc_smc.kernels.noise import NOISE_BATCH, lattice_step
 from pmc_smc.kernels.program import Program
 from pmc_smc.kernels.simd.emit import WIDTH, padded
 from pmc_smc.kernels.simd.expr import Source
@@ -126,9 +126,11 @@ class ParticleFilter:
 
     def _allocate(self, n_particles: int) -> None:
         n_states, noise = self.program.n_states, self._noise_rows
-        rows = {Source.STATE: n_states, Source.NORMAL: noise, Source.WEIGHT: 1, Source.OTHER: 1}
+        rows = {Source.STATE: n_states, Source.WEIGHT: 1, Source.OTHER: 1}
         named = {"spare_states": n_states, "weights": 1, "ancestors": 1, "order": 1, "scratch": max(2, noise)}
-        sizes = [count * padded(n_particles) + 2 * WIDTH for count in (*rows.values(), *named.values())]
+        named |= {"normal_buffer": noise, "uniform_buffer": noise}
+        lengths = [count * padded(n_particles) for count in (*rows.values(), *named.values())]
+        sizes = [max(length, NOISE_BATCH) + 3 * WIDTH for length in lengths]
         require_memory(8 * sum(sizes), f"A filter of {n_particles:,} particles", n_particles, MAX_PARTICLES)
         self._capacity, memory = padded(n_particles), np.zeros(sum(sizes) + WIDTH)
         aligned = memory[-memory.ctypes.data // 8 % WIDTH :]

@@ -1,6 +1,6 @@
 """Choose the filter and the particle count, from measured noise and a model of cost. Never from a clock.
 
-With noise of variance v in the log-likelihood, a good chain needs about exp(1.5 v^0.65) times as many
+With noise of variance v in the log-likelihood, a good chain needs about exp(2 v^0.65) times as many
 iterations as a noiseless one. The count minimises that factor times the cost of an iteration, which puts
 the noise's sd near 1 where particles are the cost, and lower where they come cheap.
 """
@@ -14,15 +14,16 @@ from pmc_smc.distributions.choice import Choice, Method
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.safety import looks_log_concave, needs_comparison
 from pmc_smc.distributions.spec import Inputs
+from pmc_smc.kernels.job import Noise
 from pmc_smc.kernels.simd.emit import WIDTH
 
 _LADDER = np.unique(WIDTH * np.round(2 ** np.arange(0, 17.1, 0.25))).astype(int)
 _ITERATION_OVERHEAD = 4e4  # Nanoseconds: an iteration's share of what PyMC spends on a draw.
 _COSTLIEST_RUN = 2e8  # Nanoseconds. Past this the chain is left noisy, and warns.
-_LARGEST_GAP = 6.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
+_LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
 _MEASURABLE = 3.0
 _FIRST_COUNTS = {"twisted": 16, "adapted": 16}
-_MOST_COMPARED = 8_192
+_COMPARED_COUNTS, _POINTS_COMPARED = (256, 1_024, 4_096), 14
 _CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
 
 
@@ -32,7 +33,7 @@ def first_choice(estimator: Estimator, method: Method) -> Choice:
 
 def _decay(method: Method) -> float:
     """Variance falls as this power of the particle count."""
-    return 1.4 if method.lattice else 1.0
+    return 1.4 if method.noise is Noise.LATTICE else 1.0
 
 
 def particles_for(variance: float, n_particles: int, method: Method, target: float = 1.0) -> int:
@@ -114,7 +115,7 @@ class Pilot:
             counts = np.array([fixed]) if fixed else _LADDER[_LADDER >= choice.n_particles / 3]
             costs = loaded.cost(counts, series) + _ITERATION_OVERHEAD / self.estimator.n_series
             expected = variance * (choice.n_particles / counts) ** _decay(method)
-            expenses = np.log(costs) + 1.5 * (self.load * expected) ** 0.65
+            expenses = np.log(costs) + 2 * (self.load * expected) ** 0.65
             pick = np.argmin(expenses[: max(1, np.searchsorted(costs, _COSTLIEST_RUN))])
             best.append(Choice(method, int(counts[pick])))
             variances.append(expected[pick])
@@ -128,54 +129,52 @@ class Pilot:
         """Whether a robust filter finds no likelihood that the twisted one misses, at any of the points."""
         if not needs_comparison(self.estimator):
             return True
-        method, count = self.estimator.spec.methods()[0], 256
-        twisted = [Choice(choice.method, max(64, choice.n_particles)) for choice in choices]
-        few = Pilot(self.estimator, self.points[:4], self.rng)
-        while (
-            count < _MOST_COMPARED
-            and (noise := few.variances([Choice(method, count)] * len(choices)).mean()) > 1
-        ):
-            count = min(particles_for(min(noise, 6), count, method, 0.6), _MOST_COMPARED)
-        robust, shape = [Choice(method, count)] * len(choices), (1, len(choices), self.estimator.n_blocks)
-        with np.errstate(invalid="ignore"):
-            excess = np.concatenate(
-                [
-                    self._estimates(inputs, robust, self.rng.random(shape))
-                    - self._estimates(inputs, twisted, self.rng.random(shape))
-                    for inputs in self.points
-                ]
-            ).ravel()
-        # Both are unbiased, so the log of their ratio has a mean of at most zero, and is rarely large.
-        excess = np.maximum(np.nan_to_num(excess, nan=0.0, posinf=1e3), -1.0)
-        return excess.max() < 4 and excess.mean() < 0.05 + 2.5 * excess.std() / np.sqrt(len(excess))
+        points, shape = self.points[::-1][:_POINTS_COMPARED], (1, len(choices), self.estimator.n_blocks)
 
-    def choose(self, current: list[Choice], checked: bool = True) -> Trial:
+        def estimates(own: list[Choice]) -> np.ndarray:
+            return np.ravel([self._estimates(inputs, own, self.rng.random(shape)) for inputs in points])
+
+        twisted = estimates([Choice(choice.method, max(64, choice.n_particles)) for choice in choices])
+        for count in _COMPARED_COUNTS:
+            with np.errstate(invalid="ignore"):
+                excess = estimates([Choice(self.estimator.spec.methods()[0], count)] * len(choices)) - twisted
+            # Both are unbiased, so the log of their ratio has a mean of at most zero, and is rarely large.
+            excess = np.clip(np.nan_to_num(excess), -1.5, 1e3)
+            if excess.max() > 4.5 or excess.mean() > 0.05 + 2.5 * excess.std() / np.sqrt(len(excess)):
+                return False
+            if excess.mean() > -0.6 and excess.std() < 0.9:
+                break  # The robust filter was quiet enough to have shown a difference.
+        return True
+
+    def choose(self, current: list[Choice], checked: bool = True, may_twist: bool = True) -> Trial:
         """The cheapest safe filter. Without `checked`, the costly comparison with a robust filter is put off."""
-        robust, *fast = self.estimator.spec.methods()
-
-        def start(method: Method) -> list[Choice]:
-            return (
-                current
-                if current[0].method == method
-                else [first_choice(self.estimator, method)] * len(current)
-            )
-
-        twisted = self.tune(start(fast[0])) if fast and self.twisting_may_be_safe() else None
-        if twisted is None:
-            return self.tune(start(robust))
-        # No filter can do better than its own smallest run.
-        smallest = self.estimator.filter(robust, self.points[0]).cost(4 * WIDTH) * len(current)
-        if twisted.expense > 6 * (smallest + _ITERATION_OVERHEAD):
-            rival = self.tune(start(robust), give_up_above=twisted.expense)
-            if rival.expense < twisted.expense:
-                return rival
-        return (
-            twisted if not checked or self.agrees_with_robust(twisted.choices) else self.tune(start(robust))
+        methods = self.estimator.spec.methods()
+        robust = [method for method in methods if method.filter != "twisted"]
+        if not robust or robust == methods or not (may_twist and self.twisting_may_be_safe()):
+            return self._cheapest(robust or methods, current)
+        best = self._cheapest(methods[-1:] + robust, current)
+        doubtful = (
+            checked and best.choices[0].method not in robust and not self.agrees_with_robust(best.choices)
         )
+        return self._cheapest(robust, current) if doubtful else best
+
+    def _cheapest(self, methods: list[Method], current: list[Choice]) -> Trial:
+        best = Trial([], np.empty(0), np.inf)
+        for method in sorted(
+            methods, key=lambda method: method != current[0].method and method.filter != "twisted"
+        ):
+            # No filter does much better than its own smallest useful run.
+            smallest = self.estimator.filter(method, self.points[0]).cost(3 * WIDTH) * len(current)
+            if best.expense > 1.7 * (smallest + _ITERATION_OVERHEAD):
+                fresh = [first_choice(self.estimator, method)] * len(current)
+                trial = self.tune(current if current[0].method == method else fresh, best.expense)
+                best = trial if trial.expense < best.expense else best
+        return best
 
 
 def _variance(gaps: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
-    return 0.5 * np.mean(np.fmin(np.abs(gaps), _LARGEST_GAP) ** 2, axis=0)
+    """From the fourth moment of gaps between two runs, so that the noisiest points count for most."""
+    return np.sqrt(np.mean(np.fmin(np.abs(gaps), _LARGEST_GAP) ** 4, axis=0) / 12)
 
 
 def choose_at_point(estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> list[Choice]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from pmc_smc.kernels.chain_records import Move
-from pmc_smc.sampling.blocks import Block, Kernel
+from pmc_smc.sampling.blocks import ALL_SEEDS, Block, Kernel
 from pmc_smc.sampling.chain import Chain, Samples
 from pmc_smc.sampling.proposals import (
     Mixture,
@@ -23,7 +23,8 @@ from pmc_smc.sampling.proposals import (
 
 _STEP_IN_SDS = 3.0  # The length of a search step that is accepted a third of the time.
 _MOST_REGRESSED, _MOST_REGRESSIONS = 40, 7
-_GOOD_WEIGHTS = 0.2
+_GOOD_WEIGHTS, _EXPLORING = 0.15, 0.4
+_IN_SAMPLE_OPTIMISM = 1.4
 _LONGEST_ROUND = 40_000
 _TIMES_IN_LAST_ROUND = 25  # Autocorrelation times.
 
@@ -41,6 +42,20 @@ def autocorrelation_time(points: np.ndarray) -> float:
     return float(max(1.0, np.max(2 * pairs.sum(axis=0) / covariances[0] - 1)))
 
 
+def _independent_time(log_ratios: np.ndarray, weights: np.ndarray) -> float:
+    """An independent sampler's autocorrelation time, from the log of target over proposal at weighted points.
+
+    A state with ratio r is left with probability a = E[min(1 / r, 1 / r')] over the target, and so
+    counts (2 - a) / a times.
+    """
+    kept = weights > 1e-6 * weights.max()
+    order = np.argsort(log_ratios[kept])
+    inverses, shares = np.exp(-log_ratios[kept][order]), weights[kept][order]
+    shares = shares / shares.sum()
+    leaving = inverses * np.cumsum(shares) + np.cumsum((shares * inverses)[::-1])[::-1] - shares * inverses
+    return float(shares @ (2 / np.minimum(leaving, 1) - 1))
+
+
 def _nominal_scale(size: int) -> float:
     return 2.38 / np.sqrt(max(size, 1))
 
@@ -56,6 +71,7 @@ class Fitter:
         self.rounds: list[tuple[Samples, Samples, Mixture]] = []
         self.located = self.finished = False
         self.refinements, self.slowest = 0, 1.0
+        self.sticky_points = searched.points[:0]  # Where the fit falls furthest short, worst first.
         proposals = []
         for block in kernel.blocks:
             root, mean = (
@@ -70,7 +86,7 @@ class Fitter:
     def round_length(self) -> int:
         if not self.located:
             return 60 + (3 * n_coefficients(self.size) if self.fixed_target else 40 * self.size)
-        length = (100 + 40 * self.size) * 2**self.refinements
+        length = (150 + 50 * self.size) * 2**self.refinements
         return int(min(max(length, min(_TIMES_IN_LAST_ROUND * self.slowest, 4 * length)), _LONGEST_ROUND))
 
     def recent_points(self) -> np.ndarray:
@@ -94,10 +110,17 @@ class Fitter:
         self.kernel = kernel.with_proposals([self._proposal(*part, noise) for part in parts])
 
     def _from_trials(self, noise: float) -> Mixture | None:
-        current, (points, weights) = self.rounds[-1][2], self._weighted(3 if self.located else 1)
+        current, (points, weights, heights) = self.rounds[-1][2], self._weighted(4 if self.located else 1)
         worth = effective_size(weights) if weights.any() else 0.0
         if self.located and worth > 4 * n_coefficients(self.size):
-            return fit_mixture(points, weights, worth, current)
+            fitted = fit_mixture(points, weights, worth, current, heights)
+            shortfalls = heights - fitted.logpdf(points)
+            self.sticky_points = points[np.argsort(np.where(weights > weights.mean(), -shortfalls, np.inf))]
+            if self.kernel.blocks[0].seeds_refreshed == ALL_SEEDS:
+                # The chain's own figure is noisy, and is for the fit that this one replaces.
+                predicted = _IN_SAMPLE_OPTIMISM * _independent_time(shortfalls, weights)
+                self.slowest = min(predicted, 3 * self.slowest)
+            return fitted
         states = self.recent_points()
         if self.located and len(states) / self.slowest > max(worth, 2 * n_coefficients(self.size)):
             return None
@@ -109,21 +132,23 @@ class Fitter:
         )
         return fitted
 
-    def _weighted(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The last rounds' independent proposals, weighted against the mixture of all that made them."""
+    def _weighted(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The last rounds' independent proposals, their weights against the mixture of all that made them,
+        and the normalised log density of the target there."""
         kept = [
             (trials, trials.kinds == Move.INDEPENDENT, mixture) for _, trials, mixture in self.rounds[-count:]
         ]
         points = np.concatenate([trials.points[chosen] for trials, chosen, _ in kept])
         heights = np.concatenate([trials.log_densities[chosen] for trials, chosen, _ in kept])
+        if not np.isfinite(heights).any():
+            return points, np.zeros(len(points)), heights
         sources = [
             np.log(chosen.sum()) + mixture.logpdf(points) for _, chosen, mixture in kept if chosen.any()
         ]
-        if not np.isfinite(heights).any():
-            return points, np.zeros(len(points))
         log_weights = heights - np.logaddexp.reduce(sources)
         weights = np.exp(log_weights - log_weights.max())
-        return points, np.minimum(weights, weights.mean() * np.sqrt(len(weights)))
+        weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))
+        return points, weights, heights - log_weights.max() - np.log(weights.sum())
 
     def _from_states(self, block: Block, points: np.ndarray) -> Mixture | None:
         if block.proposal.mixture is None:
@@ -160,6 +185,7 @@ class Fitter:
         leapt = counts["independent_jumps"] / (counts["independents"] + 1)
         share = float(np.clip(leapt**2 / (leapt**2 + walked**2), 0.05, 0.92))
         if self.fixed_target and not self.finished:
+            mixture = replace(mixture, guard=_EXPLORING if self.refinements < 1 else 0.2)
             share = max(
                 share, 0.5 if self.refinements < 2 else 0.2
             )  # They are what the next fit learns from.

@@ -1,24 +1,31 @@
 """A block's proposals, and how they are fitted to what warm-up has seen."""
 
-import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from scipy.special import gammaln
 
 from pmc_smc.kernels.chain_records import MOST_DEGREES
 
-_DEFENCE_WEIGHT, _DEFENCE_STRETCH, _DEFENCE_DEGREES = 0.06, 1.8, 3
-_MOST_COMPONENTS, _EM_PASSES = 5, 12
+_GUARD_DEGREES, _WIDE_STRETCH, _AXIS_STRETCH, _MOST_GUARDED_AXES = 3, 1.6, 3.0, 30
+_MOST_COMPONENTS, _EM_PASSES = 5, 10
+_LEAN = 0.6  # 1 would minimise the variance of the importance weights, but noisily.
 _LARGEST_CHANGE = 3.0  # Of a standard deviation, in one regression.
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """Gaussian components, proposed from as Student t's with one wide, heavy-tailed component added."""
+    """Gaussian components, proposed from as Student t's, with heavy-tailed guards of total weight `guard`.
+
+    One guard is wide in every direction. Each of the others is long in one coordinate only: a scale that
+    may be near zero has a long, thin tail on the log scale, which a wide guard would almost never hit.
+    """
 
     weights: np.ndarray
     means: np.ndarray
     roots: np.ndarray
+    guard: float = 0.1
 
     @classmethod
     def single(cls, mean: np.ndarray, root: np.ndarray) -> "Mixture":
@@ -31,28 +38,32 @@ class Mixture:
         stacked = (np.sqrt(self.weights)[:, None, None] * pieces).transpose(0, 2, 1).reshape(-1, len(mean))
         return mean, np.linalg.qr(stacked, mode="r").T
 
+    @cached_property
     def students(self) -> tuple[np.ndarray, ...]:
-        """Weights, log normalisers, degrees of freedom, means, roots and inverse roots. The wide one is last."""
+        """Weights, log normalisers, degrees of freedom, means, roots and inverse roots; the wide guard last."""
         (mean, root), size = self.overall(), self.means.shape[1]
+        sds = np.linalg.norm(root, axis=1)
+        correlation, axes = (
+            (root / sds[:, None]) @ (root / sds[:, None]).T,
+            np.eye(size)[: size * (size <= _MOST_GUARDED_AXES)],
+        )
+        stretched = correlation + _AXIS_STRETCH**2 * axes[:, None] * axes[..., None] + 1e-12 * np.eye(size)
+        guards = np.concatenate([sds[:, None] * np.linalg.cholesky(stretched), [_WIDE_STRETCH * root]])
+        weights = np.append(self.weights * (1 - self.guard), np.full(len(guards), self.guard / len(guards)))
         # A fixed, small number of degrees of freedom would miss a Gaussian's shell in many dimensions.
-        own = min(4 + 2 * size, MOST_DEGREES)
-        weights = np.append(self.weights * (1 - _DEFENCE_WEIGHT), _DEFENCE_WEIGHT)
-        degrees = np.array([own] * len(self.weights) + [_DEFENCE_DEGREES])
-        roots = np.concatenate([self.roots, [_DEFENCE_STRETCH * root]])
-        constants = [
-            math.lgamma((v + size) / 2) - math.lgamma(v / 2) - size / 2 * math.log(v * math.pi)
-            for v in degrees
-        ]
+        degrees = np.repeat([min(3 + size, MOST_DEGREES), _GUARD_DEGREES], [len(self.weights), len(guards)])
+        means, roots = np.vstack([self.means, *[mean] * len(guards)]), np.concatenate([self.roots, guards])
+        constants = gammaln((degrees + size) / 2) - gammaln(degrees / 2) - size / 2 * np.log(degrees * np.pi)
         normalisers = np.log(weights) + constants - np.linalg.slogdet(roots)[1]
-        return weights, normalisers, degrees, np.vstack([self.means, mean]), roots, np.linalg.inv(roots)
+        return weights, normalisers, degrees, means, roots, np.linalg.inv(roots)
 
     def table(self) -> np.ndarray:
         """The components as the compiled loop reads them."""
-        weights, *others = self.students()
+        weights, *others = self.students
         return np.hstack([part.reshape(len(weights), -1) for part in (np.cumsum(weights), *others)])
 
     def logpdf(self, points: np.ndarray) -> np.ndarray:
-        _, normalisers, degrees, means, _, inverses = self.students()
+        _, normalisers, degrees, means, _, inverses = self.students
         distances = _distances(points, means, inverses)
         terms = normalisers[:, None] - (degrees[:, None] + points.shape[1]) / 2 * np.log1p(
             distances / degrees[:, None]
@@ -114,11 +125,17 @@ def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixtur
     return Mixture.single(mean + root @ axes @ step, root @ axes * np.sqrt(variances))
 
 
-def fit_mixture(points: np.ndarray, weights: np.ndarray, worth: float, current: Mixture) -> Mixture:
-    """Weighted EM, with as many components as `worth` independent draws can support."""
+def fit_mixture(
+    points: np.ndarray, weights: np.ndarray, worth: float, current: Mixture, heights: np.ndarray | None = None
+) -> Mixture:
+    """Weighted EM, with as many components as `worth` independent draws can support.
+
+    Given the target's log density at the points, `heights`, later passes lean towards where the fit falls
+    short of it, because an independent sampler sticks there.
+    """
     (mean, root), size = current.overall(), points.shape[1]
     white, weights = np.linalg.solve(root, (points - mean).T).T, weights / weights.sum()
-    count = int(np.clip(worth / (6 * n_coefficients(size)), 1, _MOST_COMPONENTS))
+    count = int(np.clip(worth / (4 * n_coefficients(size)), 1, _MOST_COMPONENTS))
 
     def fit(shares: np.ndarray, prior: np.ndarray) -> Mixture:
         """The M step. Each covariance is shrunk towards `prior` by the worth of a few draws."""
@@ -139,9 +156,17 @@ def fit_mixture(points: np.ndarray, weights: np.ndarray, worth: float, current: 
         slices = np.empty(len(order), int)
         slices[order] = np.minimum(count * (np.cumsum(weights[order]) - weights[order] / 2) ** 1.5, count - 1)
         membership = (slices == np.arange(count)[:, None]) + 1e-3
-        for _ in range(_EM_PASSES):
-            fitted = fit(weights * membership / membership.sum(axis=0), 0.5 * spread @ spread.T)
-            heights = np.log(fitted.weights) - np.linalg.slogdet(fitted.roots)[1]
-            terms = heights[:, None] - 0.5 * _distances(white, fitted.means, np.linalg.inv(fitted.roots))
+        leaning = weights
+        for done in range(_EM_PASSES):
+            fitted = fit(leaning * membership / membership.sum(axis=0), 0.1 * spread @ spread.T)
+            peaks = np.log(fitted.weights) - np.linalg.slogdet(fitted.roots)[1]
+            distances = _distances(white, fitted.means, np.linalg.inv(fitted.roots))
+            terms = peaks[:, None] - 0.5 * distances
             membership = np.exp(terms - terms.max(axis=0)) + 1e-9
+            if heights is not None and done >= 3:
+                students = peaks[:, None] - (1.5 + size) * np.log1p(distances / (3 + size))
+                shortfall = heights - np.logaddexp.reduce(students)
+                shortfall -= weights[weights > 0] @ shortfall[weights > 0]
+                leaning = weights * np.exp(_LEAN * np.clip(shortfall, -2, 2))
+                leaning /= leaning.sum()
     return Mixture(fitted.weights, mean + fitted.means @ root.T, root @ fitted.roots)

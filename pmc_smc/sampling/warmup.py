@@ -26,6 +26,7 @@ type Stage[Result] = Generator[int, int, Result]
 _VISITS_PER_AXIS, _MOST_WINDOWS = 10, 80
 _DRAW_OVERHEAD = 2.5e5  # Nanoseconds that PyMC spends on a draw, its set-up included.
 _LEAST_THINNING, _MOST_SWEEPS = 0.7, 2_000
+_STICKY_POINTS = 8
 _CORRELATION_MUST_SAVE = 0.7
 
 
@@ -34,10 +35,10 @@ def first_choices(chain: Chain, rng: np.random.Generator) -> list[Choice]:
     choices = []
     for likelihood in chain.likelihoods:
         estimator = likelihood.estimator
-        method, *fast = estimator.spec.methods()
+        method, fastest = estimator.spec.methods()[0], estimator.spec.methods()[-1]
         pilot = Pilot(estimator, [likelihood.inputs(chain.output)], rng)
-        if fast and not needs_comparison(estimator) and pilot.twisting_may_be_safe():
-            method = fast[0]
+        if fastest.filter == "twisted" and not needs_comparison(estimator) and pilot.twisting_may_be_safe():
+            method = fastest
         choices += [first_choice(estimator, method)] * estimator.n_series
     return choices
 
@@ -49,6 +50,7 @@ class Warmup:
     fits_proposals: bool
     noise: float = 0.0  # The variance that the chosen filters should have in an acceptance ratio.
     sweeps_done: int = 0
+    may_twist: bool = True
 
     def expected_sweeps(self, kernel: Kernel) -> int:
         return 400 * (1 + max(len(block.coordinates) for block in kernel.blocks))
@@ -59,24 +61,33 @@ class Warmup:
             return (yield from self._with_fixed_proposals(kernel))
         for _ in range(4):
             kernel, states = yield from self._search(kernel)
-            before, hidden = chain.choices[0].method, chain.blocks["noise"].max()
-            kernel = self._choose_filters(kernel, states.points[len(states.points) // 2 :], 6, checked=False)
-            if hidden < 2 and chain.choices[0].method == before:
+            before, hidden = self._twisted(), chain.blocks["noise"].max()
+            kernel = self._choose_filters(kernel, _spread(states.points[len(states.points) // 2 :], 6), False)
+            # Search on only if the noise was hiding a slope, and something quieter has been found.
+            if hidden < 2 or (self._twisted() == before and self.noise > 0.5 * hidden**2):
                 break
-            if self.noise > 0.5 * hidden**2 and chain.choices[0].method == before:
-                break  # Nothing quieter is to be had.
         fitter = Fitter(chain, kernel, states)
-        while not fitter.located:
+        while not fitter.refinements:
             fitter.learn(*(yield from self._run(fitter.kernel, fitter.round_length())), self.noise)
-        fitter.kernel = self._choose_filters(fitter.kernel, fitter.recent_points(), 16)
+        before, sticky = self._twisted(), fitter.sticky_points[:_STICKY_POINTS]
+        points = np.concatenate([_spread(fitter.recent_points(), 16), sticky])
+        fitter.kernel = self._choose_filters(fitter.kernel, points, checked=True)
+        if self._twisted() < before:  # What was learnt may be of a posterior with a mode missing.
+            self.may_twist = False
+            return (yield from self.plan(fitter.kernel))
         while not fitter.finished:
             fitter.learn(*(yield from self._run(fitter.kernel, fitter.round_length())), self.noise)
         return self._thinned(fitter.kernel, fitter.slowest)
 
+    def _twisted(self) -> int:
+        return sum(choice.method.filter == "twisted" for choice in self.chain.choices)
+
     def _with_fixed_proposals(self, kernel: Kernel) -> Stage[Kernel]:
         for checked in (False, False, True):
             states, _ = yield from self._run(kernel, self.expected_sweeps(kernel) // 3)
-            kernel = self._choose_filters(kernel, states.points[len(states.points) // 2 :], 12, checked)
+            kernel = self._choose_filters(
+                kernel, _spread(states.points[len(states.points) // 2 :], 12), checked
+            )
         return self._thinned(kernel, autocorrelation_time(states.points))
 
     def _run(self, kernel: Kernel, sweeps: int, searching: bool = False) -> Stage[tuple[Samples, Samples]]:
@@ -112,11 +123,10 @@ class Warmup:
                 break
         return kernel, Samples.join(windows[-2:])
 
-    def _choose_filters(self, kernel: Kernel, points: np.ndarray, count: int, checked: bool = True) -> Kernel:
+    def _choose_filters(self, kernel: Kernel, points: np.ndarray, checked: bool) -> Kernel:
         chain, joint = self.chain, len(kernel.blocks) == 1
         context = chain.position[chain.target.size :]
-        spread = points[np.linspace(0, len(points) - 1, count).astype(int)]
-        outputs = [chain.target.function(np.append(point, context)).copy() for point in spread]
+        outputs = [chain.target.function(np.append(point, context)).copy() for point in points]
         outputs = [output for output in outputs if np.isfinite(output[0])] or [chain.output]
         load = len(chain.units) if joint or len(kernel.shared) else 1
         refreshed = None if joint or not len(kernel.shared) else 0
@@ -128,7 +138,9 @@ class Warmup:
         # With several seeds to a series, a move can keep most of them: correlated PMH.
         if correlated := joint and len(pilots) == 1 and pilots[0].estimator.n_blocks > 1:
             pilots[0] = replace(pilots[0], seeds_refreshed=1)
-        trials: list[Trial] = [pilot.choose(own, checked) for pilot, own in zip(pilots, current, strict=True)]
+        trials: list[Trial] = [
+            pilot.choose(own, checked, self.may_twist) for pilot, own in zip(pilots, current, strict=True)
+        ]
         if correlated:
             limit = trials[0].expense / _CORRELATION_MUST_SAVE
             plain = replace(pilots[0], seeds_refreshed=None).tune(trials[0].choices, give_up_above=limit)
@@ -155,3 +167,10 @@ def _turned(root: np.ndarray, points: np.ndarray) -> Proposal:
         return Proposal(root)
     spreads, directions = np.linalg.eigh(np.cov(np.linalg.solve(root, points.T)))
     return Proposal(root @ directions * np.clip(2 * np.sqrt(np.abs(spreads)), 0.7, 10))
+
+
+def _spread(points: np.ndarray, count: int) -> np.ndarray:
+    """Some typical points, and some from the tails: a chain sticks where the noise is largest."""
+    columns = np.unique(np.linspace(0, points.shape[1] - 1, min(count // 5, points.shape[1])).astype(int))
+    tails = np.argsort(points[:, columns], axis=0)[[len(points) // 50, -1 - len(points) // 50]].ravel()
+    return points[np.append(np.linspace(0, len(points) - 1, count - len(tails)).astype(int), tails)]

@@ -2,7 +2,7 @@
 
 Each reduces its argument to a short interval and evaluates a polynomial there. exp, log, log1p and
 expm1 are good to a few units in the last place over the whole float range, infinities and NaN
-included. The normal quantile is good to 1e-12 for probabilities in [2^-53, 1 - 2^-53].
+included. The normal quantile is good to 1e-9 for probabilities in [2^-53, 1 - 2^-53].
 """
 
 import functools
@@ -90,13 +90,13 @@ def expm1(x: Expr) -> Expr:
     return rarely(abs(x) > 708, exp(x) - 1, scale * excess + (scale - 1))
 
 
-def _log_of_normal(x: Expr) -> Expr:
+def _log_of_normal(x: Expr, terms: int = 10) -> Expr:
     """log(x) = k log 2 + 2 atanh((m - 1) / (m + 1)), for x = 2^k m with m near 1."""
     shifted = _on_words("word_add", _bits(x), _bits_of(1) - _bits_of(math.sqrt(0.5)))
     k = _from_bits(_on_words("word_or", _on_words("lshr", shifted, 52), _bits_of(2.0**52))) - (2.0**52 + 1023)
     m = _from_bits(_on_words("word_add", _on_words("word_and", shifted, 2**52 - 1), _bits_of(math.sqrt(0.5))))
     s = (m - 1) / (m + 1)
-    return k * _LN2_HIGH + (s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(10)]) + k * _LN2_LOW)
+    return k * _LN2_HIGH + (s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(terms)]) + k * _LN2_LOW)
 
 
 def log(x: Expr) -> Expr:
@@ -145,25 +145,32 @@ def power(base: Expr, exponent: Expr) -> Expr:
 
 @functools.cache
 def _quantile_fit(low: float, high: float, degree: int, root: bool) -> list[float]:
-    """Coefficients of quantile(u) / (2u - 1) in w = -log(4u(1 - u)) or its root, mapped to [-1, 1]."""
+    """Coefficients of quantile / sqrt(w) in w = -log(4u(1 - u)) or its root, mapped to [-1, 1]."""
 
     def ratio(v: np.ndarray) -> np.ndarray:
         w = v * v if root else v
-        centred = np.sqrt(-np.expm1(-w))
-        return -scipy.special.ndtri(np.exp(-w) / (2 * (1 + centred))) / centred
+        return -scipy.special.ndtri(np.exp(-w) / (2 * (1 + np.sqrt(-np.expm1(-w))))) / np.sqrt(w)
 
     fit = Chebyshev.interpolate(ratio, degree, domain=(low, high))
     return np.polynomial.chebyshev.cheb2poly(fit.coef).tolist()
 
 
-def normal_quantile(u: Expr) -> Expr:
+def tail_depth(u: Expr) -> Expr:
+    """-log(4u(1 - u)), with the sign of u - 1/2: the first half of the normal quantile."""
+    depth = _log_of_normal(4 * u * (1 - u), terms=6)
+    return where(u < 0.5, depth, -depth)
+
+
+def normal_at_depth(depth: Expr) -> Expr:
+    """The normal quantile, given `tail_depth`."""
+
     def piece(v: Expr, low: float, high: float, degree: int, root: bool) -> Expr:
         mapped = v * (2 / (high - low)) - (high + low) / (high - low)
         return _polynomial(mapped, _quantile_fit(low, high, degree, root))
 
-    w = -_log_of_normal(4 * u * (1 - u))
-    tail = where(w > 16, piece(sqrt(w), 4, 6.1, 14, True), piece(sqrt(w), 2.5, 4, 15, True))
-    return (2 * u - 1) * rarely(w > 6.25, tail, piece(w, 0, 6.25, 17, False))
+    root = sqrt(abs(depth))
+    size = rarely(abs(depth) > 7, piece(root, 2.6, 6.1, 15, True), piece(abs(depth), 0, 7, 11, False))
+    return where(depth < 0, -root, root) * size
 
 
 def scramble(bits: Expr) -> Expr:
