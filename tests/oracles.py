@@ -29,7 +29,7 @@ def _collect(rows):
 
 
 def kalman(y, A, Q, C, R, m0, P0, c=0.0, d=0.0):
-    """x_t = A x + c + N(0, Q) and y_t = C x_t + d + N(0, R). All but m0 and P0 may have time as a first axis."""
+    """x_t = A x + c + N(0, Q) and y_t = C x_t + d + N(0, R). All but m0 and P0 may vary over time."""
     y = np.asarray(y, dtype=float).reshape(len(y), -1)
     mean, variance = np.atleast_1d(m0).astype(float), np.atleast_2d(P0)
     (steps, p), n = y.shape, len(mean)
@@ -78,7 +78,7 @@ def quadrature(y, grid, initial, transition, observation):
 
 
 def assert_unbiased(estimates, exact, most_error=0.1):
-    """The mean of exp(estimate - exact) is 1 within four standard errors, which must be small enough to tell."""
+    """The mean of exp(estimate - exact) is 1 within four standard errors, which must be small."""
     ratios = np.exp(estimates - exact)
     error = ratios.std(ddof=1) / np.sqrt(len(ratios))
     assert error < most_error, f"a standard error of {error:.3f} could hide a bias"

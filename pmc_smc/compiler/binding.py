@@ -40,8 +40,9 @@ class Binding:
             results = [_with_own_checks(result) for result in results]
             if _foreign(entry for result in results for entry in result.flat):
                 raise ValueError(
-                    "it mixes the series of a panel, which must be independent. Make them one vector state, with "
-                    "data as (time, component), or write it for one series and index parameters by `series`"
+                    "it mixes the series of a panel, which must be independent. Make them one vector state, "
+                    "with data as (time, component), or write it for one series and index parameters by "
+                    "`series`"
                 )
         return results
 
@@ -52,8 +53,8 @@ class Binding:
         for result, shape in zip(results, shapes, strict=False):
             if result.shape != shape:
                 raise ValueError(
-                    f"it turns a state of shape {shape} into one of shape {result.shape}. Give `initial` that "
-                    "shape or, if the extra entries are values over time, pass them in `covariates`"
+                    f"it turns a state of shape {shape} into one of shape {result.shape}. Give `initial` "
+                    "that shape or, if the extra entries are values over time, pass them in `covariates`"
                 )
         return RandomMap.of(np.concatenate([result.ravel() for result in results]), noise)
 

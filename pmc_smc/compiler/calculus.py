@@ -59,16 +59,22 @@ def _difference_quotient(node: Expr, position: int) -> Expr:
     return (above - below) / (2 * step)
 
 
+def _reaching(sources: Collection[Source]) -> Callable[[Expr], tuple[Expr, ...]]:
+    """For `walk`: leave out what lies under a node that is free of `sources`."""
+    return lambda node: () if node.sources.isdisjoint(sources) else node.args
+
+
 def jacobian(outputs: Iterable[Expr], variables: Sequence[Expr] | np.ndarray) -> np.ndarray:
     outputs = list(outputs)
-    nodes = list(walk(outputs))
+    wanted = {variable.value[0] for variable in variables}
+    nodes = [node for node in walk(outputs, _reaching(wanted)) if node.sources & wanted]
     result = as_array(np.zeros((len(outputs), len(variables))))
     for column, variable in enumerate(variables):
         slopes = {variable: ONE}
         for node in nodes:
-            inner = [slopes.get(arg, ZERO) for arg in node.args]
-            if node.op in _FLAT or all(slope is ZERO for slope in inner):
+            if node.op in _FLAT or slopes.keys().isdisjoint(node.args):
                 continue
+            inner = [slopes.get(arg, ZERO) for arg in node.args]
             if node.op == "where":
                 slopes[node] = where(node.args[0], *inner[1:])
                 continue
@@ -85,8 +91,8 @@ def jacobian(outputs: Iterable[Expr], variables: Sequence[Expr] | np.ndarray) ->
 def is_affine(outputs: Iterable[Expr], sources: Collection[Source]) -> bool:
     """Whether every output is, by its form, a constant plus a linear function of the leaves of `sources`."""
     outputs, degree = list(outputs), dict[Expr, float]()
-    for node in walk(outputs):
-        inner = [degree[arg] for arg in node.args]
+    for node in walk(outputs, _reaching(sources)):
+        inner = [degree.get(arg, 0) for arg in node.args]
         if node.sources.isdisjoint(sources):
             degree[node] = 0
         elif node.op == "leaf":

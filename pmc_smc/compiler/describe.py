@@ -53,6 +53,11 @@ class Setting:
 
 def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variable]]:
     """The description, and the expressions of model variables that are its parameters."""
+    if setting.broadcast and setting.n_series > MAX_ENTRIES:
+        raise ValueError(
+            f"Parameters broadcast over {setting.n_series:,} series, past the limit of {MAX_ENTRIES:,}. "
+            "Index them in the functions instead, as in lambda x, series: phi[series] * x."
+        )
     graphs, cuts = _without_model_variables(graphs, setting)
     parameters = _number_parameters(cuts)
     shapes = tuple(() if setting.broadcast else state.type.shape for state in graphs.states)
@@ -118,8 +123,9 @@ def _blaming(argument: str) -> Iterator[None]:
         ) from None
     except Unsupported as error:
         raise NotImplementedError(
-            f"`{argument}` uses {error}, which cannot be compiled for each particle. Write it with elementwise "
-            "functions, indexing, sums and small matrix products; pass values over time in `covariates`."
+            f"`{argument}` uses {error}, which cannot be compiled for each particle. Write it with "
+            "elementwise functions, indexing, sums and small matrix products; pass values over time in "
+            "`covariates`."
         ) from None
     except (ValueError, IndexError) as error:
         raise ValueError(f"`{argument}` cannot be used: {error}.") from error
@@ -146,8 +152,8 @@ def _number_parameters(cuts: list[Cut]) -> tuple[Input, ...]:
     for cut in cuts:
         if (size := math.prod(cut.shape)) > MAX_ENTRIES:
             raise ValueError(
-                f"The functions use a variable of shape {cut.shape}, past the limit of {MAX_ENTRIES:,} entries. "
-                "Pass values over time in `covariates`."
+                f"The functions use a variable of shape {cut.shape}, past the limit of {MAX_ENTRIES:,} "
+                "entries. Pass values over time in `covariates`."
             )
         parameters.append(Input(cut.shape, cut.per_series, column))
         column += size

@@ -31,7 +31,7 @@ from pmc_smc.kernels.simd.expr import (
 from pmc_smc.kernels.simd.maths import rarely
 
 SUM_TOLERANCE = 1e-5  # As in PyMC's own check of probabilities.
-_MOST_CORRELATIONS_CHECKED = 12
+_LARGEST_CHECKED_APART = 4
 
 
 def checked(condition: Expr, value: Value) -> Expr:
@@ -59,7 +59,8 @@ class NoiseSupply:
 
 def noise_of(values: np.ndarray, source: Source) -> list[Expr]:
     """The noise that `values` use, in the order that it was handed out."""
-    leaves = (node for node in walk(values.flat) if node.op == "leaf" and node.value[0] == source)
+    nodes = walk(values.flat, lambda node: node.args if source in node.sources else ())
+    leaves = (node for node in nodes if node.op == "leaf" and node.value[0] == source)
     return sorted(leaves, key=lambda node: node.value[1])
 
 
@@ -155,11 +156,8 @@ def _multivariate_normal(noise: NoiseSupply, mean: np.ndarray, covariance: np.nd
     deviations[moving] = [Expr("correlated", (deviations[i], z[i])) for i in moving]
     block = covariance[np.ix_(moving, moving)]
     if moving:
-        # Past a few correlations the check is left to the Kalman kernel, which sees only their sum.
-        if (
-            sum(entry is not ZERO for entry in block[np.tril_indices(len(moving), -1)])
-            <= _MOST_CORRELATIONS_CHECKED
-        ):
+        # The Kalman kernel checks the total noise. Checking each large part too would swell its graph.
+        if len(moving) <= _LARGEST_CHECKED_APART:
             block[0, 0] = checked(sound, block[0, 0])
         noise.correlated.append((deviations[moving], block))
     return mean + deviations

@@ -121,9 +121,9 @@ def _call(argument: str, function: Any, positional: list[Any], offered: Mapping[
         return function(*positional, **named)
     except Exception as error:
         error.add_note(
-            f"Raised by `{argument}`, which is called on a symbolic state. Write it with PyTensor operations and "
-            "`.dist()` distributions: pt.switch in place of `if`, pt.exp in place of math.exp, and "
-            "pt.as_tensor(table)[k] to index a list or a NumPy array."
+            f"Raised by `{argument}`, which is called on a symbolic state. Write it with PyTensor "
+            "operations and `.dist()` distributions: pt.switch in place of `if`, pt.exp in place of "
+            "math.exp, and pt.as_tensor(table)[k] to index a list or a NumPy array."
         )
         raise
 

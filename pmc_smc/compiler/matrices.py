@@ -1,5 +1,6 @@
 """Small matrices of expressions, as NumPy object arrays. Zeros fold away, so sparsity costs nothing."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -43,12 +44,19 @@ def identity(n: int) -> np.ndarray:
 
 
 def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """`left @ right`, also where the inner length is zero."""
-    return as_array(left @ right)
+    """`left @ right` for vectors and matrices, in time proportional to the products that are not zero."""
+    rows, columns = np.atleast_2d(as_array(left)), np.atleast_2d(as_array(right).T)
+    result = as_array(np.zeros((len(rows), len(columns))))
+    row_terms, column_terms = (
+        [{k: x for k, x in enumerate(line) if x is not ZERO} for line in m] for m in (rows, columns)
+    )
+    for (i, row), (j, column) in itertools.product(enumerate(row_terms), enumerate(column_terms)):
+        result[i, j] = total(row[k] * column[k] for k in sorted(row.keys() & column.keys()))
+    return result.reshape(left.shape[:-1] + right.shape[1:])
 
 
 def dot(left: Iterable[Expr], right: Iterable[Expr]) -> Expr:
-    return total(a * b for a, b in zip(left, right, strict=True))
+    return total(a * b for a, b in zip(left, right, strict=True) if a is not ZERO and b is not ZERO)
 
 
 def symmetric(matrix: np.ndarray) -> np.ndarray:
@@ -65,7 +73,8 @@ def factorise(matrix: np.ndarray, semidefinite: bool = False) -> tuple[np.ndarra
     n = len(matrix)
     lower, pivots, checks = identity(n), as_array(np.zeros(n)), []
     for j in range(n):
-        column = [matrix[i, j] - dot(lower[i, :j] * pivots[:j], lower[j, :j]) for i in range(j, n)]
+        scaled = lower[j, :j] * pivots[:j]
+        column = [matrix[i, j] - dot(lower[i, :j], scaled) for i in range(j, n)]
         pivots[j], alive = column[0], ONE
         if semidefinite:
             slack = _ROUNDING * matrix[j, j]

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import TensorType
 
@@ -78,6 +79,8 @@ def cut_parameters(
             kinds[variable] = _Kind.LOCAL
         elif is_model_variable(variable) or (node is None and not isinstance(variable, Constant)):
             kinds[variable] = _Kind.PARAMETER
+        elif node and isinstance(node.op, RNGConsumerOp):
+            kinds[variable] = _Kind.LOCAL  # Even a point mass, which pm.logp must still recognise.
         else:
             highest = max((kinds[source] for source in sources(variable)), default=_Kind.CONSTANT)
             is_shape = highest is _Kind.PARAMETER and type(node.op).__name__ in ("Shape", "Shape_i")

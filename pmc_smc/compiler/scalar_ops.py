@@ -45,6 +45,10 @@ def _tanh(x: Expr) -> Expr:
     return grown / (grown + 2)
 
 
+def _variadic(op: str, empty: float) -> Callable[..., Expr]:
+    return lambda *operands: fold(op, operands, empty)
+
+
 def _floor_divide(a: Expr, b: Expr) -> Expr:
     return apply("floor", a / b)
 
@@ -54,8 +58,8 @@ _BY_NAME: dict[str, Callable[..., Expr]] = {
     **{type(op.scalar_op).__name__: partial(apply, name) for name, op in _DIRECT.items()},
     "I0e": partial(apply, "i0e"),
     "I1e": partial(apply, "i1e"),
-    "Add": lambda *terms: fold("add", terms, 0),
-    "Mul": lambda *factors: fold("multiply", factors, 1),
+    "Add": _variadic("add", 0),
+    "Mul": _variadic("multiply", 1),
     "GT": lambda a, b: a > b,
     "GE": lambda a, b: a >= b,
     "NEQ": lambda a, b: ~equal(a, b),
@@ -80,8 +84,8 @@ _BY_NAME: dict[str, Callable[..., Expr]] = {
     "Log1mexp": lambda x: where(x < -0.7, apply("log1p", -exp(x)), log(-apply("expm1", at_least(x, -1)))),
 }
 _LOGICAL: dict[str, Callable[..., Expr]] = {
-    "AND": lambda *conditions: fold("logical_and", conditions, 1),
-    "OR": lambda *conditions: fold("logical_or", conditions, 0),
+    "AND": _variadic("logical_and", 1),
+    "OR": _variadic("logical_or", 0),
     "XOR": lambda a, b: ~equal(a, b),
     "Invert": lambda a: ~a,
 }

@@ -1,6 +1,7 @@
 """Read structure off a description: Gaussian moves, linear means, finite states."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -18,8 +19,12 @@ class Gaussian:
     """mean + loading @ z, for standard normal z."""
 
     mean: np.ndarray
-    loading: np.ndarray
     covariance: np.ndarray
+    values: np.ndarray
+
+    @cached_property
+    def loading(self) -> np.ndarray:
+        return jacobian(self.values, noise_of(self.values, Source.NORMAL))
 
 
 @dataclass(frozen=True)
@@ -59,15 +64,13 @@ def gaussian_form(random: RandomMap | None) -> Gaussian | None:
         inner[np.ix_(rows, rows)] = covariance
     mixing = jacobian(unmarked, noise)
     covariance = symmetric(product(product(mixing, inner), mixing.T))
-    return Gaussian(
-        substituted(unmarked, dict.fromkeys(noise, 0)), jacobian(random.values, noise), covariance
-    )
+    return Gaussian(substituted(unmarked, dict.fromkeys(noise, 0)), covariance, random.values)
 
 
 def linear_form(
     model: Description, random: RandomMap | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-    """`(slope, intercept, covariance)` if the map is linear in the state with Gaussian noise of fixed size."""
+    """`(slope, intercept, covariance)` if the map is linear in the state, with steady Gaussian noise."""
     gaussian = gaussian_form(random)
     if gaussian is None or not is_affine(gaussian.mean, STATE) or depends_on(gaussian.covariance.flat, STATE):
         return None

@@ -90,7 +90,7 @@ class Arranger:
         if others or (pooled and not named_axes and shape[1] < min(shape[0], _FEWEST_STEPS_TAKEN_ON_TRUST)):
             raise ValueError(
                 f"`observed` has shape {shape}, and it is unclear which axis is time. Name the axes, as in "
-                'dims=("series", "time") or ("time", "component"), or give a DataFrame with a row for each time.'
+                'dims=("series", "time") or ("time", "component"), or give a DataFrame with a row a time.'
             )
         return chosen
 
@@ -101,8 +101,8 @@ class Arranger:
         fits = not row if _grown_shape(graphs) else _same_row(row, graphs.observation_shape)
         if not fits or (self.scalar and row not in ((), (1,))):
             raise _Misfit(
-                f"`observed` has shape {shape}, but `observation` gives shape {graphs.observation_shape} at each "
-                f"time. Give data of shape {(shape[0], *graphs.observation_shape)}."
+                f"`observed` has shape {shape}, but `observation` gives shape {graphs.observation_shape} "
+                f"at each time. Give data of shape {(shape[0], *graphs.observation_shape)}."
             )
         return Arrangement(graphs, covariates, None, turned=turned)
 

@@ -189,7 +189,7 @@ def _require_lengths(request: Request, timeline: Timeline, n_series: int, n_rows
 def _row_shape(
     description: Description, request: Request, data: Labelled | None, is_panel: bool
 ) -> tuple[int, ...]:
-    """The shape of one observation. A single component has an axis only if the user's arguments give it one."""
+    """The shape of one observation. A lone component has an axis only if the arguments give it one."""
     if description.observation_shape not in ((), (1,)):
         return description.observation_shape
     if data and (
@@ -202,7 +202,7 @@ def _row_shape(
 
 
 def _warn_of_ignored_times(description: Description, timeline: Timeline) -> None:
-    gaps = () if timeline.times is None else np.diff(timeline.times)
+    gaps = np.diff([] if timeline.times is None else timeline.times)
     if len(gaps) and not np.allclose(gaps, gaps[0], atol=0) and not description.uses_time:
         warnings.warn(
             "`times` are uneven, but the functions use neither `dt` nor `t`, so each row is one step. "
@@ -230,7 +230,8 @@ def _observed(
     if names and data.columns is not None and not spec.is_panel:
         if absent := [name for name in names if name not in data.columns]:
             raise ValueError(
-                f"`observation` gives {absent}, but `observed` has the columns {list(data.columns)}. Use the same names."
+                f"`observation` gives {absent}, but `observed` has the columns {list(data.columns)}. "
+                "Use the same names."
             )
         data = replace(data, values=data.values[:, data.columns.get_indexer(names)], columns=pd.Index(names))
     values = np.ascontiguousarray(data.values).reshape(

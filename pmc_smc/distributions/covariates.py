@@ -43,7 +43,7 @@ def _read(name: str, value: Any, data: Labelled | None, series_name: str) -> Cov
             read_covariate(evaluate_once(value), name, None)
         return Covariate(value, shape_of(value), "int" in value.dtype)
     labelled = read_array(value, f"covariate {name!r}")
-    order = data and _order_of_series(labelled, data, name)
+    order = _order_of_series(labelled, data, name) if data else None
     if order is not None:
         values = labelled.values.take(order, axis=int(labelled.time_axis == 0))
         labelled = replace(labelled, values=values, columns=pd.Index(labelled.columns)[order])

@@ -90,7 +90,7 @@ class _Columns:
         return pt.specify_shape(joined.reshape(shape), (*joined.type.shape[:2], *entries.shape))
 
     def _pieces(self, flat: np.ndarray) -> list[tuple[list[int], Variable]]:
-        """Positions, and their values as (series or 1, step or 1, position). An input's own entries take one Op."""
+        """Positions, and their values as (series or 1, step or 1, position): one piece an input."""
         copied: dict[tuple[Source, Input, Variable], list[int]] = {}
         computed = []
         for position, entry in enumerate(flat):

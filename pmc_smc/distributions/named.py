@@ -126,7 +126,7 @@ class HiddenMarkov(StateSpace):
         )
         if shape_of(initial) != shape[-1:]:
             raise ValueError(
-                f"`initial` has shape {shape_of(initial)}. Give one probability for each of {shape[-1]} states."
+                f"`initial` has shape {shape_of(initial)}. Give {shape[-1]} probabilities, one a state."
             )
         _require_unit_sums("initial", initial)
         varying = {"P": P} if P.ndim == 3 else {}
@@ -142,7 +142,7 @@ def _argument(
     name: str, given: Any, low: float = -np.inf, high: float = np.inf, most_axes: int = 1
 ) -> Variable:
     """An argument as a tensor. A constant must be finite and within its bounds."""
-    bounds = f" from {low} to {high}" * bool(low > -np.inf)
+    bounds = f" from {low} to {high}" if low > -np.inf else ""
     problem = ValueError(f"`{name}` is {given!r}. Give a model variable, or finite numbers{bounds}.")
     try:
         value = as_tensor(given)
@@ -172,7 +172,7 @@ def _covariance(name: str, given: Any, most_axes: int = 3) -> Variable:
             )
         if (lowest := np.linalg.eigvalsh(value.data).min()) < -slack:
             raise ValueError(
-                f"`{name}` is not positive semi-definite: it has the eigenvalue {lowest:.3g}. Give a covariance."
+                f"`{name}` is not positive semi-definite: an eigenvalue is {lowest:.3g}. Give a covariance."
             )
     return value
 

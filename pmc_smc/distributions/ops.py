@@ -134,8 +134,8 @@ def _resize(op: StateSpaceRV, rv: Variable, new_size: Any, expand: bool = False)
 @_support_point.register(StateSpaceRV)
 def _refuse_unobserved(op: StateSpaceRV, rv: Variable, *inputs: Variable) -> Variable:
     raise ValueError(
-        f"The state-space series {rv.name!r} is not observed, so neither PMH nor another sampler can fit it. Give it "
-        "`observed` (NaN where missing), or draw it with pm.sample_prior_predictive."
+        f"The state-space series {rv.name!r} is not observed, so neither PMH nor another sampler "
+        "can fit it. Give it `observed` (NaN where missing), or draw it with pm.sample_prior_predictive."
     )
 
 
@@ -149,7 +149,7 @@ def _log_likelihood(op: StateSpaceRV, values: list[Variable], *inputs: Variable,
         by_series = exact_loglik(spec, observed, *arguments)
     else:
         raise NotImplementedError(
-            f"{op.name}.dist() has no exact log density. Name it in a model, for PMH or estimate_loglik to use."
+            f"{op.name}.dist() has no exact log density. Name it in a model, for PMH to use."
         )
     return by_series if spec.is_panel else by_series[0]
 

@@ -83,7 +83,7 @@ class Term:
                 value = point[parent.name]
             else:
                 raise KeyError(
-                    f"`point` lacks {parent.name!r}. Give a value for each of {[p.name for p in self.parents]}."
+                    f"`point` lacks {parent.name!r}. Give values for {[p.name for p in self.parents]}."
                 )
             value = np.asarray(value, dtype=parent.dtype)
             if value.ndim != parent.ndim:

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy import stats
@@ -12,15 +11,11 @@ import pmc_smc as smc
 from tests import oracles
 from tests.building import INTERPRETED, data_logp, draw, estimates, exact, model_of
 
+pytestmark = pytest.mark.usefixtures("interpreted")
+
 NAN, STATE = np.nan, 0.7
 REALS, POSITIVES, COUNTS, SHARES = [-1.5, 0.0, 2.0], [0.2, 1.0, 6.0], [0, 1, 7], [0.1, 0.5, 0.95]
 PAIRS, COVARIANCE = [[0.1, 1.0], [-1.0, 2.0], [0.0, 0.0]], np.array([[2.0, 0.6], [0.6, 0.5]])
-
-
-@pytest.fixture(autouse=True)
-def interpreted():
-    with pytensor.config.change_flags(mode=INTERPRETED):
-        yield
 
 
 def laplace_logp(value, centre):

@@ -12,6 +12,8 @@ from pmc_smc.kernels.simd import routine
 from tests import oracles
 from tests.building import INTERPRETED, data_logp, draw, estimates, exact, model_of, random_walk
 
+pytestmark = pytest.mark.usefixtures("interpreted")
+
 NAN = np.nan
 RAGGED = [[0.3, -0.8, 1.1, 0.4, -0.2, 0.9, 0.1], [1.0, NAN, 0.5], [-0.4, 0.2, 0.6, 1.5, 0.0]]
 PADDED = np.array([series + [NAN] * (7 - len(series)) for series in RAGGED])

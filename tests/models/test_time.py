@@ -77,7 +77,7 @@ def test_a_covariate_pulse_moves_the_state_at_its_own_row():
 
 
 def test_a_covariate_one_row_short_is_refused():
-    with pytest.raises(ValueError, match="y has 8 rows but covariate 'rain' has 7. Give one row per"):
+    with pytest.raises(ValueError, match=r"y has 8 rows but covariate 'rain' has 7\. Give one row per"):
         model_of(**random_walk(), covariates={"rain": np.ones(7)}, observed=np.ones(8))
 
 

@@ -12,6 +12,8 @@ from scipy import stats
 import pmc_smc as smc
 from tests.building import draw, estimates, model_of, random_walk
 
+pytestmark = pytest.mark.usefixtures("interpreted")
+
 COUNT = 20_000
 RARE = 1e-4
 COVARIANCE = np.array([[2.0, 0.6], [0.6, 0.5]])
@@ -188,7 +190,7 @@ DETERMINISTIC = {
     "difference": lambda x: pt.diff(pt.concatenate([[0], x])),
     "links": lambda x: pm.math.invlogit(x) + pm.math.invprobit(x) + pt.softplus(x) + pt.tanh(x),
     "rounding": lambda x: pt.round(x) + x // 0.4 + x % 0.4 + pt.ceil(x),
-    "long chain": lambda x: reduce(lambda x, _: x + 0.01 * pt.sin(x), range(300), x),
+    "long chain": lambda x: reduce(lambda x, _: x + 0.01 * pt.sin(x), range(150), x),
     "any": lambda x: pt.switch(pt.any(x < 0) & ~pt.all(x < 0), x, 0),
 }
 

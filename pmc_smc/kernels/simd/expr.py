@@ -151,8 +151,12 @@ def _numpy_function(op: str) -> Any:
 
 def apply(op: str, *values: Value) -> Expr:
     """The operation `op` on `values`, simplified."""
-    args = tuple(as_expr(value) for value in values)
-    if all(arg.op == "constant" for arg in args) and (function := _numpy_function(op)):
+    args = tuple(map(as_expr, values))
+    if (
+        args[0].op == "constant"
+        and all(arg.op == "constant" for arg in args)
+        and (function := _numpy_function(op))
+    ):
         with np.errstate(all="ignore"):
             return as_expr(function(*(arg.value for arg in args)))
     simpler = _IDENTITIES[op](*args) if op in _IDENTITIES else None
@@ -314,11 +318,15 @@ _IDENTITIES: dict[str, Callable[..., Expr | None]] = {
 }
 
 
-def walk(
-    roots: Iterable[Expr], children: Callable[[Expr], Iterable[Expr]] = lambda node: node.args
-) -> Iterator[Expr]:
+def _arguments(node: Any) -> Any:
+    return node.args
+
+
+def walk[Node](
+    roots: Iterable[Node], children: Callable[[Node], Iterable[Node]] = _arguments
+) -> Iterator[Node]:
     """Every node under `roots` once, each after its children."""
-    seen: set[Expr] = set()
+    seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, expanded = stack.pop()
@@ -327,18 +335,23 @@ def walk(
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((child, False) for child in reversed(list(children(node))))
+            stack += [(child, False) for child in children(node) if child not in seen][::-1]
 
 
 def substitute(roots: Iterable[Expr], replacements: Mapping[Expr, Value]) -> list[Expr]:
     """`roots` with each key of `replacements` swapped for its value, simplified again."""
     roots = list(roots)
     new = {old: as_expr(value) for old, value in replacements.items()}
-    for node in walk(roots, lambda node: () if node in new else node.args):
-        if node not in new:
-            args = tuple(new[arg] for arg in node.args)
+
+    def is_final(node: Expr) -> bool:
+        return node in new or not any(sources <= node.sources for sources in replaced)
+
+    replaced = {old.sources for old in new}
+    for node in walk(roots, lambda node: () if is_final(node) else node.args):
+        if not is_final(node):
+            args = tuple(new.get(arg, arg) for arg in node.args)
             new[node] = node if args == node.args else apply(node.op, *args)
-    return [new[root] for root in roots]
+    return [new.get(root, root) for root in roots]
 
 
 def evaluate(

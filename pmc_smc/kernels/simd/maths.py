@@ -140,7 +140,8 @@ def minimum(a: Expr, b: Expr) -> Expr:
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
-    return rarely(~((base > 0) & (base < np.inf)), Expr("pow", (base, exponent)), exp(exponent * log(base)))
+    logarithm = exponent * log(base)
+    return rarely(~(abs(logarithm) < np.inf), Expr("pow", (base, exponent)), exp(logarithm))
 
 
 @functools.cache
