@@ -142,15 +142,16 @@ class ParticleFilter:
 
     def _cost_model(self) -> tuple[float, float]:
         program, settings = self.program, self.settings
-        check = (2.5 + program.cost("look")) / settings.check_every
+        check = (1.5 + program.cost("look")) / settings.check_every
         selection = (
             1.5 + 0.7 * program.n_states + 4.5 * (settings.noise is Noise.LATTICE)
         ) / settings.check_every
         noise = 3.2 * program.columns(Source.NORMAL, "move") + 1.0 * program.columns(Source.UNIFORM, "move")
-        noise *= 0.6 if settings.noise is Noise.ANTITHETIC else 1
+        noise *= 0.5 if settings.noise is Noise.ANTITHETIC else 1
         twist = 3 * (program.cost("expand") + 5 * (program.cost("backward") + program.cost("forward")))
         per_particle = program.cost("move") + noise + check + selection * settings.ess_threshold**2
-        return 15 + 60 / settings.check_every + twist, per_particle
+        per_check = 150 if settings.noise is Noise.LATTICE else 55
+        return 15 + per_check / settings.check_every + twist, per_particle
 
     def cost(self, n_particles: Any, series: int = 0) -> Any:
         """Rough nanoseconds for a run of a series, from operation counts."""

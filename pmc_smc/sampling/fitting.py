@@ -24,7 +24,8 @@ from pmc_smc.sampling.proposals import (
 _STEP_IN_SDS = 3.0  # The length of a search step that is accepted a third of the time.
 _MOST_REGRESSED, _MOST_REGRESSIONS = 40, 7
 _GOOD_WEIGHTS, _EXPLORING = 0.15, 0.4
-_IN_SAMPLE_OPTIMISM = 1.4
+_SURPRISING = 0.012
+_IN_SAMPLE_OPTIMISM = 1.9
 _LONGEST_ROUND = 40_000
 _TIMES_IN_LAST_ROUND = 25  # Autocorrelation times.
 
@@ -71,6 +72,8 @@ class Fitter:
         self.rounds: list[tuple[Samples, Samples, Mixture]] = []
         self.located = self.finished = False
         self.refinements, self.slowest = 0, 1.0
+        self._searched = searched.points
+        self._surprise = 0.0  # The largest share of the importance weight that one point has, noise aside.
         self.sticky_points = searched.points[:0]  # Where the fit falls furthest short, worst first.
         proposals = []
         for block in kernel.blocks:
@@ -86,7 +89,7 @@ class Fitter:
     def round_length(self) -> int:
         if not self.located:
             return 60 + (3 * n_coefficients(self.size) if self.fixed_target else 40 * self.size)
-        length = (150 + 50 * self.size) * 2**self.refinements
+        length = (150 + 50 * self.size) * (1.4 if self.fixed_target else 2) ** self.refinements
         return int(min(max(length, min(_TIMES_IN_LAST_ROUND * self.slowest, 4 * length)), _LONGEST_ROUND))
 
     def recent_points(self) -> np.ndarray:
@@ -105,13 +108,15 @@ class Fitter:
             self.located = self.located or len(self.rounds) >= 3
         self.refinements += was_located
         long_enough = len(states.points) >= min(_TIMES_IN_LAST_ROUND * self.slowest, _LONGEST_ROUND)
-        self.finished = self.refinements >= 2 and (long_enough or self.refinements >= (3 if noise > 4 else 6))
+        settled = long_enough and self._surprise < _SURPRISING
+        self.finished = self.refinements >= 2 and (settled or self.refinements >= (3 if noise > 4 else 5))
         parts = zip(kernel.blocks, self.chain.blocks, mixtures, strict=True)
         self.kernel = kernel.with_proposals([self._proposal(*part, noise) for part in parts])
 
     def _from_trials(self, noise: float) -> Mixture | None:
-        current, (points, weights, heights) = self.rounds[-1][2], self._weighted(4 if self.located else 1)
+        current, (points, weights, heights) = self.rounds[-1][2], self._weighted(2 + self.refinements if self.located else 1)
         worth = effective_size(weights) if weights.any() else 0.0
+        self._surprise = weights.max() / weights.sum() / np.exp(np.sqrt(noise)) if worth else 1.0
         if self.located and worth > 4 * n_coefficients(self.size):
             fitted = fit_mixture(points, weights, worth, current, heights)
             shortfalls = heights - fitted.logpdf(points)
@@ -130,7 +135,14 @@ class Fitter:
         self.located = (
             self.located or (good and len(self.rounds) > 1) or len(self.rounds) >= _MOST_REGRESSIONS
         )
-        return fitted
+        if not self.located or self.refinements:
+            return fitted
+        # A quadratic follows the peak. Where the chain has been tells of the rest.
+        visited = np.concatenate([self._searched, *(states.points for states, _, _ in self.rounds)])
+        spread = fit_mixture(visited, np.ones(len(visited)), 3 * n_coefficients(self.size), fitted)
+        means, roots = np.vstack([fitted.means, spread.means]), np.concatenate([fitted.roots, 1.3 * spread.roots])
+        share = 1.5 / (1 + self.size)
+        return Mixture(np.array([1 - share, share]), means, roots)
 
     def _weighted(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The last rounds' independent proposals, their weights against the mixture of all that made them,
@@ -185,7 +197,7 @@ class Fitter:
         leapt = counts["independent_jumps"] / (counts["independents"] + 1)
         share = float(np.clip(leapt**2 / (leapt**2 + walked**2), 0.05, 0.92))
         if self.fixed_target and not self.finished:
-            mixture = replace(mixture, guard=_EXPLORING if self.refinements < 1 else 0.2)
+            mixture = replace(mixture, guard=_EXPLORING if self.refinements < 1 else 0.25)
             share = max(
                 share, 0.5 if self.refinements < 2 else 0.2
             )  # They are what the next fit learns from.

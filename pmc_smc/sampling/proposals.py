@@ -8,7 +8,7 @@ from scipy.special import gammaln
 
 from pmc_smc.kernels.chain_records import MOST_DEGREES
 
-_GUARD_DEGREES, _WIDE_STRETCH, _AXIS_STRETCH, _MOST_GUARDED_AXES = 3, 1.6, 3.0, 30
+_GUARD_DEGREES, _WIDE_STRETCH, _AXIS_STRETCH, _MOST_GUARDED_AXES = 2, 1.5, 3.0, 30
 _MOST_COMPONENTS, _EM_PASSES = 5, 10
 _LEAN = 0.6  # 1 would minimise the variance of the importance weights, but noisily.
 _LARGEST_CHANGE = 3.0  # Of a standard deviation, in one regression.
@@ -134,6 +134,8 @@ def fit_mixture(
     short of it, because an independent sampler sticks there.
     """
     (mean, root), size = current.overall(), points.shape[1]
+    kept = weights > 1e-3 * weights.mean()
+    points, weights, heights = points[kept], weights[kept], heights if heights is None else heights[kept]
     white, weights = np.linalg.solve(root, (points - mean).T).T, weights / weights.sum()
     count = int(np.clip(worth / (4 * n_coefficients(size)), 1, _MOST_COMPONENTS))
 
@@ -150,12 +152,12 @@ def fit_mixture(
     if count > 1:
         centre, spread = fitted.means[0], fitted.roots[0]
         standard = np.linalg.solve(spread, (white - centre).T).T
-        # Start from slices along the most skewed direction, which is where one Gaussian fits worst.
-        skew = (weights * (standard**2).sum(axis=1)) @ standard
-        order = np.argsort(standard @ skew)
-        slices = np.empty(len(order), int)
-        slices[order] = np.minimum(count * (np.cumsum(weights[order]) - weights[order] / 2) ** 1.5, count - 1)
-        membership = (slices == np.arange(count)[:, None]) + 1e-3
+        # Start with a component at the centre, and each next one where most weight lies far from the others.
+        gaps = [(standard**2).sum(axis=1)]
+        for _ in range(count - 1):
+            seed = standard[np.argmax(weights * np.minimum(np.min(gaps, axis=0), 4 * size))]
+            gaps.append(((standard - seed) ** 2).sum(axis=1))
+        membership = (np.argmin(gaps, axis=0) == np.arange(count)[:, None]) + 1e-3
         leaning = weights
         for done in range(_EM_PASSES):
             fitted = fit(leaning * membership / membership.sum(axis=0), 0.1 * spread @ spread.T)
@@ -166,7 +168,7 @@ def fit_mixture(
             if heights is not None and done >= 3:
                 students = peaks[:, None] - (1.5 + size) * np.log1p(distances / (3 + size))
                 shortfall = heights - np.logaddexp.reduce(students)
-                shortfall -= weights[weights > 0] @ shortfall[weights > 0]
+                shortfall -= weights @ shortfall
                 leaning = weights * np.exp(_LEAN * np.clip(shortfall, -2, 2))
                 leaning /= leaning.sum()
     return Mixture(fitted.weights, mean + fitted.means @ root.T, root @ fitted.roots)
