@@ -30,7 +30,9 @@ def plot_history(
     """
     history: Any = dt.history if isinstance(dt, SMC2) else dt["history"] if has_group(dt, "history") else dt
     if not has_group(history, "quantiles"):
-        raise ValueError("There is no history to plot. Give an SMC2 that has taken in some rows, or its idata.")
+        raise ValueError(
+            "There is no history to plot. Give an SMC2 that has taken in some rows, or its idata."
+        )
     if not history["mean"].data_vars:
         raise ValueError("The model has no free variables, so their history is empty. Use plot_filter.")
     mean, quantiles = (

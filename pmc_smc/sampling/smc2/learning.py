@@ -22,8 +22,8 @@ from pmc_smc.sampling.smc2.table import Table
 from pmc_smc.sampling.smc2.workers import Workers
 
 _LOW_ESS = 0.5
-_LOW_ACCEPTANCE, _STUCK_ACCEPTANCE = 0.3, 0.05
-_HIGH_NOISE, _AIMED_NOISE = 0.8, 0.5  # Variances of the log-likelihood estimate.
+_FAIR_ACCEPTANCE, _LOW_ACCEPTANCE, _STUCK_ACCEPTANCE = 0.45, 0.25, 0.05
+_HIGH_NOISE, _AIMED_NOISE = 1.0, 0.5  # Variances of the log-likelihood estimate.
 _RESCUE_FACTOR = 8  # More particles, tried once when no filter explains a row.
 _MOST_ROWS_AT_ONCE = 256
 EXACT_ROWS = 32  # Liu and West's kernel cannot spread a cloud that a vague prior has let collapse.
@@ -136,13 +136,15 @@ class Learning:
         renewed = mover.bridge(replace(after, log_weights=before.log_weights), earlier_posterior)
         if renewed is None and count < most:
             renewed = mover.restart(before, count := min(_RESCUE_FACTOR * count, most))
-        while renewed and count < most and renewed[1].acceptance_rate < _LOW_ACCEPTANCE:
+        enough = _FAIR_ACCEPTANCE
+        while renewed and count < most and renewed[1].acceptance_rate < enough:
             if (noise := mover.noise(renewed[0])) < _HIGH_NOISE:
                 break
             wanted = particles_for(noise, count, self.problem.method, _AIMED_NOISE)
             # A cloud that could not move may have collapsed, so the one before it is the safer guide.
             guide = before if renewed[1].acceptance_rate < 2 * _STUCK_ACCEPTANCE else renewed[0]
             renewed = mover.restart(guide, count := min(max(wanted, 2 * count), 4 * count, most))
+            enough = _LOW_ACCEPTANCE  # Noise that one outlying row makes falls too slowly to chase.
         if renewed and renewed[1].acceptance_rate < _STUCK_ACCEPTANCE:
             cure = "Raise `max_particles`" if count >= most > 0 else "Raise `draws`"
             warnings.warn(

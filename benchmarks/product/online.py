@@ -1,0 +1,78 @@
+"""`SMC2` on W2."""
+
+import pickle
+import time
+
+import numpy as np
+
+import pmc_smc as smc
+from benchmarks.harness.clock import seconds_per_call, timed
+from benchmarks.product.models import build
+from benchmarks.workloads import WORKLOADS
+from pmc_smc.distributions.estimator import Estimator
+from pmc_smc.distributions.terms import find_terms
+from pmc_smc.sampling.smc2.workers import Workers
+
+
+def _started(y: np.ndarray, **options) -> smc.SMC2:
+    """A learner that has taken in one row, and so has compiled."""
+    return smc.SMC2(build("volatility", y[:1]), progressbar=False, **{"random_seed": 0} | options)
+
+
+def evidence(length: int, draws: int, runs: int) -> dict:
+    y = WORKLOADS["w2"].load()[:length]
+    model = build("volatility", y)
+
+    def run(seed: int) -> smc.SMC2:
+        return smc.SMC2(model, draws=draws, random_seed=seed, cores=1, progressbar=False)
+
+    run(runs)
+    learners, seconds = timed(lambda: [run(seed) for seed in range(runs)])
+    return {
+        "estimates": [learner.log_evidence for learner in learners],
+        "claimed": np.sqrt(np.mean([learner.log_evidence_error**2 for learner in learners])),
+        "seconds": seconds / runs,
+        "draws": draws,
+    }
+
+
+def update(length: int, draws: int) -> dict:
+    """One row at a time, against the same particles run by the bare filter loop, and what a cluster would carry."""
+    y, batches, run = WORKLOADS["w2"].load()[:length], {}, Workers.run
+    learner = _started(y, draws=draws, cores=1)
+
+    def keep_last_batch(workers, batch):
+        batches["sweep" if batch.filters is None else "row"] = batch
+        return run(workers, batch)
+
+    Workers.run = keep_last_batch
+    seconds = np.array([timed(lambda value=value: learner.update(value))[1] for value in y[1:]])
+    history, (term,) = learner.history, find_terms(build("volatility", y))
+    calm = (history["sweeps"] == 0) & (history["n_particles"] == learner.n_particles)
+    inputs = term.inputs_at({name: mean.values[-1] for name, mean in history["mean"].items()})
+    bare = Estimator(term.spec, term.observed, inputs.times).filter(term.spec.methods()[0], inputs)
+    bare.set_particles(learner.n_particles)
+    return {
+        "seconds": np.median(seconds[calm.values[1:]]),
+        "bare_seconds": seconds_per_call(lambda: bare.run(0), 0.3) * draws / length,
+        "draws": draws,
+        "n_particles": learner.n_particles,
+        "traffic": {
+            name: {
+                "rows": int(batch.steps[-1] - max(batch.steps[0], 1)),
+                "bytes": len(pickle.dumps((batch, batch.run()))),
+                "seconds": timed(batch.run)[1],
+            }
+            for name, batch in batches.items()
+        },
+    }
+
+
+def threads(length: int, draws: int) -> dict:
+    y = WORKLOADS["w2"].load()[:length]
+
+    def wall_seconds(cores: int) -> float:
+        learner = _started(y, draws=draws, cores=cores)
+        return timed(lambda: learner.update(y[1:]), time.perf_counter)[1]
+
+    return {"one": wall_seconds(1), "two": wall_seconds(2)}

@@ -1,0 +1,83 @@
+"""Online learning: the cost of an accurate evidence, of one update, and of sharing the work."""
+
+import statistics
+
+from benchmarks.harness.markdown import paragraphs, speedup, table
+from benchmarks.harness.measurement import PRODUCT, Measurement, Results
+from benchmarks.harness.process import PARTICLES_PYTHON
+
+TITLE = "Online learning"
+
+_OWN, _PEER = "benchmarks.product.online", "benchmarks.peers.particles_smc2:evidence"
+_COMPARED_ROWS = 100
+
+
+def measurements(quick: bool) -> list[Measurement]:
+    whole = {"length": 60, "draws": 128} if quick else {"length": 750, "draws": 2000}
+    own, peer = (
+        ({"draws": 64, "runs": 2},) * 2 if quick else ({"draws": 512, "runs": 16}, {"draws": 50, "runs": 6})
+    )
+    compared = {"length": 10 if quick else _COMPARED_ROWS}
+    return [
+        Measurement(PRODUCT, f"{_OWN}:evidence", compared | own),
+        Measurement("particles", _PEER, compared | peer, python=PARTICLES_PYTHON, expected_seconds=30),
+        Measurement("update", f"{_OWN}:update", whole | {"length": min(whole["length"], 300)}),
+        Measurement("threads", f"{_OWN}:threads", whole, cores=2),
+    ]
+
+
+_EVIDENCE = f"""
+The log evidence of the first {_COMPARED_ROWS} rows of W2, over repeated runs on one core. Variance falls as
+1 / time, so the time to an error of 0.05 is the time of a run, scaled by its measured variance. pmc_smc's time
+includes building the learner. With so few runs a variance is known only to a factor of about three.
+"""
+_UPDATE = """
+One `update` that needs no move, on one core, against the bare filter loop on as many particles; and all of
+W2 on two threads against one, by the wall clock.
+"""
+_TRAFFIC = "What a cluster would carry, out and back, for the work that it would take over."
+
+
+def _evidence_table(runs: dict[str, dict]) -> str:
+    compared = {name: runs[name] for name in (PRODUCT, "particles") if name in runs}
+    costs = {
+        name: run["seconds"] * statistics.variance(run["estimates"]) / 0.05**2
+        for name, run in compared.items()
+    }
+    rows = [
+        [
+            name,
+            f"{len(run['estimates'])} of {run['draws']} draws",
+            run["seconds"],
+            f"{statistics.mean(run['estimates']):.2f}",
+            statistics.stdev(run["estimates"]),
+            run.get("claimed"),
+            costs[name],
+            speedup(costs[name] / costs[PRODUCT] if name != PRODUCT and PRODUCT in costs else None),
+        ]
+        for name, run in compared.items()
+    ]
+    header = ["Library", "Runs", "Seconds", "Mean", "sd", "Claimed sd", "Seconds to 0.05", "Speed-up"]
+    return table(header, rows)
+
+
+def render(results: Results) -> str:
+    runs, rows, traffic = results["online"], [], []
+    if update := runs.get("update"):
+        own, bare = 1e3 * update["seconds"], 1e3 * update["bare_seconds"]
+        rows.append(
+            [f"Update of {update['draws']:,} x {update['n_particles']} / bare, ms", own, bare, own / bare]
+        )
+        for name, batch in update["traffic"].items():
+            size, work = batch["bytes"], batch["seconds"]
+            traffic.append([f"A {name}", batch["rows"], size / 1e6, 1e3 * work, 1e9 * work / size])
+    if threads := runs.get("threads"):
+        rows.append(["One thread / two, s", threads["one"], threads["two"], threads["one"] / threads["two"]])
+    return paragraphs(
+        _EVIDENCE,
+        _evidence_table(runs),
+        _UPDATE,
+        table(["Measure", "First", "Second", "Ratio"], rows),
+        _TRAFFIC,
+        table(["Job", "Rows", "MB", "Work, ms", "Work a byte, ns"], traffic),
+    )

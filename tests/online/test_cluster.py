@@ -1,0 +1,71 @@
+import os
+
+import arviz as az
+import pytest
+import xarray as xr
+
+import pmc_smc as smc
+from tests.online.grids import PHI, ar1_model, ar1_series, exact_ar1, learner
+
+distributed = pytest.importorskip("distributed")
+
+Y = ar1_series(150)
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client
+
+
+class EndOnce(distributed.WorkerPlugin):
+    """Ends the first worker that starts its third task, and leaves `marker` to say so."""
+
+    def __init__(self, marker):
+        self.marker, self.started = marker, 0
+
+    def transition(self, key, start, finish, **_):
+        self.started += finish == "executing"
+        if self.started == 3:
+            try:
+                self.marker.touch(exist_ok=False)
+            except FileExistsError:
+                return
+            os._exit(1)
+
+
+def test_smc2_gives_the_serial_result_though_a_worker_ends(client, tmp_path):
+    model = ar1_model(Y, filter="bootstrap")
+    serial = learner(model).idata
+    with distributed.get_task_stream(client) as stream:
+        xr.testing.assert_identical(learner(model, client=client).idata, serial)
+    assert len({task["worker"] for task in stream.data}) == 2
+
+    client.register_plugin(EndOnce(tmp_path / "ended"), name="end-once")
+    xr.testing.assert_identical(learner(model, client=client).idata, serial)
+    assert (tmp_path / "ended").exists()
+
+
+def test_chains_and_states_do_not_depend_on_the_workers(client):
+    model = ar1_model(Y[:40])
+
+    def fit():
+        trace = smc.sample_on_cluster(client, 200, chains=3, model=model, random_seed=1, progressbar=False)
+        return smc.sample_states(trace, model=model, client=client, random_seed=2, progressbar=False)
+
+    client.wait_for_workers(2)
+    on_two = fit()
+    client.retire_workers(list(client.nthreads())[:1], close_workers=True)
+    assert len(client.nthreads()) == 1
+    on_one, serial = fit(), smc.sample_states(on_two, model=model, random_seed=2, progressbar=False)
+    for group in ("posterior", "states", "observed_data"):
+        xr.testing.assert_equal(on_one[group], on_two[group])
+    xr.testing.assert_equal(serial["states"], on_two["states"])
+
+    phi = on_two.posterior["phi"]
+    assert len(set(phi.isel(draw=-1).values)) == 3
+    assert abs(phi.mean() - exact_ar1(Y).moments(PHI, 40)[0]) < 4 * az.mcse(on_two, var_names="phi")["phi"]
