@@ -100,7 +100,9 @@ def assert_gradient(system, names=None):
     assert value == evaluate(system)
     for name in names or gradients:
         direction = rng.normal(size=system[name].shape)
-        up, down = (evaluate(system | {name: system[name] + h * direction}) for h in (1e-6, -1e-6))
+        # A step from a singular covariance may be indefinite, which only `kalman_filter` lets pass.
+        stepped = (system | {name: system[name] + h * direction} for h in (1e-6, -1e-6))
+        up, down = (kalman_filter(**nearby).loglik.sum() for nearby in stepped)
         slope = np.sum(gradients[name] * direction)
         assert_allclose(slope, (up - down) / 2e-6, rtol=1e-5, atol=1e-5, err_msg=name)
 
