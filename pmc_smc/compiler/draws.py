@@ -17,7 +17,6 @@ from pmc_smc.kernels.simd.expr import (
     Source,
     Value,
     apply,
-    at_most,
     equal,
     every,
     exp,
@@ -103,15 +102,11 @@ def _exponential(noise: NoiseSupply) -> Expr:
 
 
 def _poisson(noise: NoiseSupply, rate: Expr) -> Expr:
-    return apply("draw_poisson", noise.uniform(), rate, exp(-at_most(rate, 700)))
+    return apply("draw_poisson", noise.uniform(), rate)
 
 
 def _binomial(noise: NoiseSupply, n: Expr, p: Expr) -> Expr:
-    flipped = p > 0.5
-    rarer = where(flipped, 1 - p, p)
-    zero_mass = exp(-at_most(-n * apply("log1p", -rarer), 700))
-    count = apply("draw_binomial", noise.uniform(), n, rarer, zero_mass)
-    return where(flipped, n - count, count)
+    return apply("draw_binomial", noise.uniform(), n, p)
 
 
 def normalised(probabilities: np.ndarray) -> np.ndarray:

@@ -1,12 +1,7 @@
-"""Exact Poisson, Binomial and Gamma variates, each a function of one uniform `u` in (0, 1).
+"""Exact variates by rejection, each a function of one uniform `u` in (0, 1).
 
-A count with a small mean inverts its distribution function, so it rises with `u` and evenly spread
-noise gives evenly spread counts. The other draws use rejection, on a private stream of uniforms
-keyed by the bits of `u`. Poisson is treated as the Binomial with p = 0 and infinitely many trials:
-
-    P(k) / P(k - 1) = (mean - (k - 1) p) / (k (1 - p))
-
-Invalid parameters give NaN. The public functions are plain Python, to be compiled with `native`.
+They draw on a private stream of uniforms, keyed by the bits of `u`. Invalid parameters give NaN. The
+public functions are plain Python, to be compiled with `native`.
 """
 
 import math
@@ -15,36 +10,12 @@ import numpy as np
 
 from pmc_smc.kernels.jit import helper, inlined
 
-# The mean from which rejection replaces inversion, whose cost grows with the mean.
-INVERSION_LIMIT = 64.0
-# Long enough that the mass beyond its end is below 1e-50 at every mean that is inverted.
-_RECIPROCALS = 1.0 / np.arange(1, 257)
 _STREAM_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
-def poisson(u: float, rate: float, zero_mass: float) -> float:
-    """A Poisson(rate) count, given zero_mass = exp(-rate)."""
-    if not 0.0 <= rate < math.inf:
-        return math.nan
-    if rate >= INVERSION_LIMIT:
-        return _count_by_rejection(u, math.inf, 0.0, rate)
-    if u <= zero_mass or rate == 0.0:
-        return 0.0
-    return _count_by_inversion(u, rate, 0.0, zero_mass)
-
-
-def binomial(u: float, n: float, p: float, zero_mass: float) -> float:
-    """A Binomial(n, p) count for p <= 0.5, given zero_mass = (1 - p)**n."""
-    if not (0.0 <= n < math.inf and n == np.floor(n) and 0.0 <= p <= 0.5):
-        return math.nan
-    mean = n * p
-    if mean >= INVERSION_LIMIT:
-        return _count_by_rejection(u, n, p, mean)
-    if u <= zero_mass or mean == 0.0:
-        return 0.0
-    odds = p / (1.0 - p)
-    count = _count_by_inversion(u, (n + 1.0) * odds, odds, zero_mass)
-    return n if count > n else count
+def large_count(u: float, n: float, p: float, mean: float) -> float:
+    """A Binomial(n, p) count for p <= 0.5 and a mean of at least 10, or a Poisson one for n = inf and p = 0."""
+    return _count_by_rejection(u, n, p, mean) if 10.0 <= mean < math.inf else math.nan
 
 
 def gamma(u: float, shape: float) -> float:
@@ -68,32 +39,6 @@ def log_gamma(u: float, shape: float) -> float:
     if shape == 1.0:
         return math.log(-math.log1p(-u))
     return math.log(_gamma_by_rejection(u, shape + 1.0)) + math.log(u) / abs(shape)
-
-
-@inlined
-def _count_by_inversion(u: float, scale: float, odds: float, zero_mass: float) -> float:
-    """The least k with P(0) + ... + P(k) >= u, where P(k) / P(k - 1) = scale / k - odds.
-
-    Four masses are added at a time, so that only one product and one sum wait on the last round.
-    """
-    if not zero_mass > 0.0:
-        return math.nan
-    mass = total = zero_mass
-    for count in range(0, _RECIPROCALS.size, 4):
-        k = np.uint64(count)  # Unsigned, so that indexing needs no test for negatives.
-        first = scale * _RECIPROCALS[k] - odds
-        second = first * (scale * _RECIPROCALS[k + np.uint64(1)] - odds)
-        third = second * (scale * _RECIPROCALS[k + np.uint64(2)] - odds)
-        fourth = third * (scale * _RECIPROCALS[k + np.uint64(3)] - odds)
-        two, three = first + second, first + second + third
-        reached = total + mass * (three + fourth)
-        if u <= reached:
-            passed = (u > total + mass * first) + (u > total + mass * two) + (u > total + mass * three)
-            return float(count + 1 + passed)
-        if reached <= total:  # Rounding has left the sum short of a u next to 1.
-            return float(count)
-        mass, total = mass * fourth, reached
-    return math.nan
 
 
 @helper

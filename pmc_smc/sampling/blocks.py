@@ -14,6 +14,7 @@ from pmc_smc.sampling.target import Target
 
 ALL_SEEDS = 2**30
 _FEWEST_SERIES_APART = 3
+_MOST_SHARED_REPEATS = 4  # Shared parameters mix slowest.
 _FREE_REPEATS = 6  # Moves that run no filter cost next to nothing.
 _UNTUNED_STEP = 0.1
 
@@ -81,6 +82,8 @@ def find_kernel(target: Target, position: np.ndarray, n_units: int) -> Kernel:
         for u in range(n_units)
     ]
     shared, free = np.flatnonzero(counts > 1), np.flatnonzero(counts == 0)
-    blocks += [_block(shared, range(n_units), 0, shears=True)] * bool(len(shared))
+    blocks += [
+        _block(shared, range(n_units), 0, repeats=min(len(shared) + 1, _MOST_SHARED_REPEATS), shears=True)
+    ] * bool(len(shared))
     blocks += [_block(free, range(0), 0, repeats=_FREE_REPEATS * len(free))] * bool(len(free))
     return Kernel(tuple(blocks), shared, np.zeros((target.size, len(shared))))

@@ -5,6 +5,7 @@ iterations as a noiseless one. The count minimises that factor times the cost of
 the noise's sd near 1 where particles are the cost, and lower where they come cheap.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,9 +20,10 @@ from pmc_smc.kernels.simd.emit import WIDTH
 
 _LADDER = np.unique(WIDTH * np.round(2 ** np.arange(0, 17.1, 0.25))).astype(int)
 _ITERATION_OVERHEAD = 4e4  # Nanoseconds: an iteration's share of what PyMC spends on a draw.
+_CHEAP_RUN = 1e6
 _COSTLIEST_RUN = 2e8  # Nanoseconds. Past this the chain is left noisy, and warns.
 _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
-_MEASURABLE = 3.0
+_MEASURABLE, _LARGEST_GROWTH = 3.0, 4
 _FIRST_COUNTS = {"twisted": 16, "adapted": 16}
 _COMPARED_COUNTS, _POINTS_COMPARED = (256, 1_024, 4_096), 14
 _CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
@@ -64,6 +66,7 @@ class Pilot:
     rng: np.random.Generator
     load: float = 1.0
     seeds_refreshed: int | None = None
+    final: bool = True  # If not, the points may still be poor ones, and the count grows only by steps.
 
     def _estimates(self, inputs: Inputs, choices: list[Choice], seeds: np.ndarray) -> np.ndarray:
         """For each table of seeds, each series' estimate."""
@@ -86,15 +89,18 @@ class Pilot:
                     seeds[..., renewed] = self.rng.random((*shape[:2], len(renewed)))
                     change = self._estimates(other, choices, seeds) - here
                     changes.append((change[0] - change[1]) / np.sqrt(2))
+        # Where particles come cheap, insure against the worst corner of the posterior.
+        cost = self.estimator.filter(choices[0].method, self.points[0]).cost(choices[0].n_particles)
+        power = 1 + 3 / (1 + cost / _CHEAP_RUN)
         if self.seeds_refreshed is None:
-            return _variance(gaps)
-        if self.seeds_refreshed == 0:  # Each series also moves alone, and must bear its whole noise then.
-            return np.maximum(_variance(changes), _variance(gaps) / self.load)
-        return np.maximum(_variance(changes), _variance(np.divide(gaps, np.sqrt(_CORRELATED_ALLOWANCE))))
+            return _variance(gaps, power)
+        # In a panel each series also moves alone, and must bear its whole noise then.
+        allowance = _CORRELATED_ALLOWANCE if self.seeds_refreshed else self.load
+        return np.maximum(_variance(changes, power), _variance(np.divide(gaps, np.sqrt(allowance)), power))
 
     def tune(self, choices: list[Choice], give_up_above: float = np.inf) -> Trial:
         """The best counts for the method of `choices`, measured again while the answer lies far off."""
-        for _ in range(8):
+        for _ in range(8 if self.final else 1):
             measured = self.variances(choices)
             trial = self._best(choices, measured)
             growth = np.array(
@@ -113,6 +119,7 @@ class Pilot:
         best, variances, expense = [], [], 0.0
         for series, (choice, variance) in enumerate(zip(choices, measured, strict=True)):
             counts = np.array([fixed]) if fixed else _LADDER[_LADDER >= choice.n_particles / 3]
+            counts = counts if self.final else counts[counts <= _LARGEST_GROWTH * choice.n_particles]
             costs = loaded.cost(counts, series) + _ITERATION_OVERHEAD / self.estimator.n_series
             expected = variance * (choice.n_particles / counts) ** _decay(method)
             expenses = np.log(costs) + 2 * (self.load * expected) ** 0.65
@@ -146,15 +153,15 @@ class Pilot:
                 break  # The robust filter was quiet enough to have shown a difference.
         return True
 
-    def choose(self, current: list[Choice], checked: bool = True, may_twist: bool = True) -> Trial:
-        """The cheapest safe filter. Without `checked`, the costly comparison with a robust filter is put off."""
+    def choose(self, current: list[Choice], may_twist: bool = True) -> Trial:
+        """The cheapest safe filter. The costly comparison with a robust filter waits for a `final` pilot."""
         methods = self.estimator.spec.methods()
         robust = [method for method in methods if method.filter != "twisted"]
         if not robust or robust == methods or not (may_twist and self.twisting_may_be_safe()):
             return self._cheapest(robust or methods, current)
         best = self._cheapest(methods[-1:] + robust, current)
         doubtful = (
-            checked and best.choices[0].method not in robust and not self.agrees_with_robust(best.choices)
+            self.final and best.choices[0].method not in robust and not self.agrees_with_robust(best.choices)
         )
         return self._cheapest(robust, current) if doubtful else best
 
@@ -172,9 +179,10 @@ class Pilot:
         return best
 
 
-def _variance(gaps: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
-    """From the fourth moment of gaps between two runs, so that the noisiest points count for most."""
-    return np.sqrt(np.mean(np.fmin(np.abs(gaps), _LARGEST_GAP) ** 4, axis=0) / 12)
+def _variance(gaps: Sequence[np.ndarray] | np.ndarray, power: float) -> np.ndarray:
+    """From a moment of the gaps between two runs. The higher it is, the more the noisiest points count."""
+    if_standard = 2**power * math.gamma((power + 1) / 2) / math.sqrt(math.pi)
+    return (np.mean(np.fmin(np.abs(gaps), _LARGEST_GAP) ** power, axis=0) / if_standard) ** (2 / power)
 
 
 def choose_at_point(estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> list[Choice]:

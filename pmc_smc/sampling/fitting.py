@@ -109,12 +109,15 @@ class Fitter:
         self.refinements += was_located
         long_enough = len(states.points) >= min(_TIMES_IN_LAST_ROUND * self.slowest, _LONGEST_ROUND)
         settled = long_enough and self._surprise < _SURPRISING
-        self.finished = self.refinements >= 2 and (settled or self.refinements >= (3 if noise > 4 else 5))
+        self.finished = self.refinements >= 2 and (settled or self.refinements >= (3 if noise > 0.5 else 5))
         parts = zip(kernel.blocks, self.chain.blocks, mixtures, strict=True)
         self.kernel = kernel.with_proposals([self._proposal(*part, noise) for part in parts])
 
     def _from_trials(self, noise: float) -> Mixture | None:
-        current, (points, weights, heights) = self.rounds[-1][2], self._weighted(2 + self.refinements if self.located else 1)
+        current, (points, weights, heights) = (
+            self.rounds[-1][2],
+            self._weighted(2 + self.refinements if self.located else 1),
+        )
         worth = effective_size(weights) if weights.any() else 0.0
         self._surprise = weights.max() / weights.sum() / np.exp(np.sqrt(noise)) if worth else 1.0
         if self.located and worth > 4 * n_coefficients(self.size):
@@ -140,7 +143,10 @@ class Fitter:
         # A quadratic follows the peak. Where the chain has been tells of the rest.
         visited = np.concatenate([self._searched, *(states.points for states, _, _ in self.rounds)])
         spread = fit_mixture(visited, np.ones(len(visited)), 3 * n_coefficients(self.size), fitted)
-        means, roots = np.vstack([fitted.means, spread.means]), np.concatenate([fitted.roots, 1.3 * spread.roots])
+        means, roots = (
+            np.vstack([fitted.means, spread.means]),
+            np.concatenate([fitted.roots, 1.3 * spread.roots]),
+        )
         share = 1.5 / (1 + self.size)
         return Mixture(np.array([1 - share, share]), means, roots)
 

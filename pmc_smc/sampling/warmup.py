@@ -26,6 +26,7 @@ type Stage[Result] = Generator[int, int, Result]
 _VISITS_PER_AXIS, _MOST_WINDOWS = 10, 80
 _DRAW_OVERHEAD = 2.5e5  # Nanoseconds that PyMC spends on a draw, its set-up included.
 _LEAST_THINNING, _MOST_SWEEPS = 0.7, 2_000
+_MOST_SEARCHES, _HIDES_A_SLOPE = 6, 2.5
 _STICKY_POINTS = 8
 _CORRELATION_MUST_SAVE = 0.7
 
@@ -59,19 +60,18 @@ class Warmup:
         chain = self.chain
         if not self.fits_proposals or not chain.target.size:
             return (yield from self._with_fixed_proposals(kernel))
-        for _ in range(4):
+        for _ in range(_MOST_SEARCHES):
             kernel, states = yield from self._search(kernel)
-            before, hidden = self._twisted(), chain.blocks["noise"].max()
+            before, hidden = chain.choices, chain.blocks["noise"].max()
             kernel = self._choose_filters(kernel, _spread(states.points[len(states.points) // 2 :], 6), False)
-            # Search on only if the noise was hiding a slope, and something quieter has been found.
-            if hidden < 2 or (self._twisted() == before and self.noise > 0.5 * hidden**2):
+            if hidden < _HIDES_A_SLOPE or chain.choices == before:
                 break
         fitter = Fitter(chain, kernel, states)
         while not fitter.refinements:
             fitter.learn(*(yield from self._run(fitter.kernel, fitter.round_length())), self.noise)
         before, sticky = self._twisted(), fitter.sticky_points[:_STICKY_POINTS]
         points = np.concatenate([_spread(fitter.recent_points(), 16), sticky])
-        fitter.kernel = self._choose_filters(fitter.kernel, points, checked=True)
+        fitter.kernel = self._choose_filters(fitter.kernel, points, final=True)
         if self._twisted() < before:  # What was learnt may be of a posterior with a mode missing.
             self.may_twist = False
             return (yield from self.plan(fitter.kernel))
@@ -83,10 +83,10 @@ class Warmup:
         return sum(choice.method.filter == "twisted" for choice in self.chain.choices)
 
     def _with_fixed_proposals(self, kernel: Kernel) -> Stage[Kernel]:
-        for checked in (False, False, True):
+        for final in (False, False, True):
             states, _ = yield from self._run(kernel, self.expected_sweeps(kernel) // 3)
             kernel = self._choose_filters(
-                kernel, _spread(states.points[len(states.points) // 2 :], 12), checked
+                kernel, _spread(states.points[len(states.points) // 2 :], 12), final
             )
         return self._thinned(kernel, autocorrelation_time(states.points))
 
@@ -123,7 +123,7 @@ class Warmup:
                 break
         return kernel, Samples.join(windows[-2:])
 
-    def _choose_filters(self, kernel: Kernel, points: np.ndarray, checked: bool) -> Kernel:
+    def _choose_filters(self, kernel: Kernel, points: np.ndarray, final: bool) -> Kernel:
         chain, joint = self.chain, len(kernel.blocks) == 1
         context = chain.position[chain.target.size :]
         outputs = [chain.target.function(np.append(point, context)).copy() for point in points]
@@ -131,7 +131,9 @@ class Warmup:
         load = len(chain.units) if joint or len(kernel.shared) else 1
         refreshed = None if joint or not len(kernel.shared) else 0
         pilots = [
-            Pilot(likelihood.estimator, list(map(likelihood.inputs, outputs)), self.rng, load, refreshed)
+            Pilot(
+                likelihood.estimator, list(map(likelihood.inputs, outputs)), self.rng, load, refreshed, final
+            )
             for likelihood in chain.likelihoods
         ]
         current = chain.by_term(chain.choices)
@@ -139,7 +141,7 @@ class Warmup:
         if correlated := joint and len(pilots) == 1 and pilots[0].estimator.n_blocks > 1:
             pilots[0] = replace(pilots[0], seeds_refreshed=1)
         trials: list[Trial] = [
-            pilot.choose(own, checked, self.may_twist) for pilot, own in zip(pilots, current, strict=True)
+            pilot.choose(own, self.may_twist) for pilot, own in zip(pilots, current, strict=True)
         ]
         if correlated:
             limit = trials[0].expense / _CORRELATION_MUST_SAVE

@@ -6,12 +6,16 @@ import pytest
 from scipy import stats
 
 from pmc_smc.kernels.jit import native
-from pmc_smc.kernels.variates import INVERSION_LIMIT, _mass_over_mode, binomial, gamma, log_gamma, poisson
+from pmc_smc.kernels.simd.counts import INVERSION_LIMIT
+from pmc_smc.kernels.simd.expr import Expr, Source, leaf
+from pmc_smc.kernels.simd.routine import FRAME_LENGTH, Loop, Routine, compile_routines, run_routine
+from pmc_smc.kernels.variates import _mass_over_mode, gamma, log_gamma
 
 UNIFORMS = (np.random.default_rng(1).integers(2**52, size=400_000) + 0.5) / 2**52
 EXTREMES = np.array([2.0**-53, 0.5, 1 - 2.0**-53])
 BELOW_LIMIT = INVERSION_LIMIT - 0.01
 FALSE_ALARM = 1e-4
+poisson, binomial = "draw_poisson", "draw_binomial"
 
 
 @numba.njit
@@ -23,16 +27,28 @@ def apply(sampler, uniforms, parameters):
 
 
 def draw(sampler, *parameters, uniforms=UNIFORMS):
+    if sampler in (poisson, binomial):
+        return draw_in_lanes(sampler, parameters, uniforms)
     compiled = native(sampler, f"f8(f8{',f8' * len(parameters)})")
     return apply(compiled.ctypes, uniforms, tuple(map(float, parameters)))
 
 
+def draw_in_lanes(op, parameters, uniforms):
+    values, parameters = np.append(uniforms, np.full(8, 0.5)), np.array(parameters, dtype=float)
+    u, arguments = leaf(Source.UNIFORM, 0), (leaf(Source.PARAMETER, i) for i in range(len(parameters)))
+    address = compile_routines({"draw": Routine(Loop.PARTICLES, {u: Expr(op, (u, *arguments))})})["draw"]
+    frame = np.ones(FRAME_LENGTH, np.int64)
+    frame[2 * Source.PARAMETER], frame[2 * Source.UNIFORM] = parameters.ctypes.data, values.ctypes.data
+    run_routine(address, frame.ctypes.data, 0, len(uniforms))
+    return values[:-8]
+
+
 def draw_poisson(rate, uniforms=UNIFORMS):
-    return draw(poisson, rate, math.exp(-rate), uniforms=uniforms)
+    return draw(poisson, rate, uniforms=uniforms)
 
 
 def draw_binomial(n, p, uniforms=UNIFORMS):
-    return draw(binomial, n, p, math.exp(n * math.log1p(-p)), uniforms=uniforms)
+    return draw(binomial, n, p, uniforms=uniforms)
 
 
 def assert_fits(draws, edges, cdf):
@@ -70,7 +86,18 @@ def test_large_poisson(rate):
 
 
 @pytest.mark.parametrize(
-    "n, p", [(128, 0.5), (763, 0.085), (763, 0.13), (763, 0.5), (1e6, 0.3), (1e15, 1e-13), (1e15, 0.4)]
+    "n, p",
+    [
+        (200, 0.5),
+        (763, 0.085),
+        (763, 0.135),
+        (763, 0.5),
+        (763, 0.8),
+        (300, 0.9),
+        (1e6, 0.3),
+        (1e15, 1e-13),
+        (1e15, 0.4),
+    ],
 )
 def test_large_binomial(n, p):
     assert_counts_fit(draw_binomial(n, p), stats.binom(n, p))
@@ -104,15 +131,14 @@ def test_neighbouring_uniforms_key_unrelated_streams():
 
 @pytest.mark.parametrize("rate", [1e-9, 0.3, 7, BELOW_LIMIT])
 def test_extreme_uniforms_stay_in_the_tails(rate):
-    # The caller's exponential may be slightly low, so that the masses never sum to u.
-    draws = draw(poisson, rate, math.exp(-rate) * (1 - 1e-13), uniforms=EXTREMES)
+    draws = draw(poisson, rate, uniforms=EXTREMES)
     assert draws[0] == stats.poisson.ppf(EXTREMES[0], rate)
-    assert stats.poisson.isf(1e-12, rate) <= draws[2] <= stats.poisson.isf(1e-15, rate) + 12
+    assert stats.poisson.isf(2e-12, rate) <= draws[2] <= stats.poisson.isf(5e-13, rate)
 
 
 @pytest.mark.parametrize("n", range(1, 10))
 def test_binomial_never_exceeds_its_trials(n):
-    assert draw(binomial, n, 0.3, 0.7**n * (1 - 1e-13), uniforms=EXTREMES)[2] == n
+    assert draw(binomial, n, 0.3, uniforms=EXTREMES)[2] == n
 
 
 @pytest.mark.parametrize("shape", [0.05, 0.5, 0.999, 1, 1.001, 2.5, 40, 1e6, 1e15])
@@ -132,9 +158,10 @@ def test_log_gamma_survives_tiny_shapes(shape):
 @pytest.mark.parametrize(
     "sampler, parameters, expected",
     [
-        (poisson, (0, 1), 0),
-        (binomial, (0, 0.3, 1), 0),
-        (binomial, (1e15, 0, 1), 0),
+        (poisson, (0,), 0),
+        (binomial, (0, 0.3), 0),
+        (binomial, (1e15, 0), 0),
+        (binomial, (7, 1), 7),
         (gamma, (0,), 0),
         (gamma, (-0.0,), 0),
         (log_gamma, (0,), -math.inf),
@@ -146,13 +173,13 @@ def test_degenerate_parameters(sampler, parameters, expected):
 
 @pytest.mark.parametrize("bad", [math.nan, -1, math.inf, -math.inf])
 def test_invalid_parameters_give_nan(bad):
-    calls = [(poisson, bad, 1), (binomial, bad, 0.1, 1), (binomial, 0, bad, 1), (binomial, 2.5, 0.1, 1)]
-    for call in [*calls, (gamma, bad), (log_gamma, bad), (poisson, 3, math.nan), (binomial, 9, 0.1, 0)]:
+    calls = [(poisson, bad), (binomial, bad, 0.1), (binomial, 0, bad), (binomial, 2.5, 0.1)]
+    for call in [*calls, (gamma, bad), (log_gamma, bad), (binomial, 9, 1.1)]:
         assert np.isnan(draw(*call, uniforms=EXTREMES)).all()
 
 
 def test_the_largest_floats_end():
     huge = np.finfo(float).max / 2
-    for call in [(poisson, huge, 0), (binomial, huge, 0.5, 0), (gamma, huge)]:
+    for call in [(poisson, huge), (binomial, huge, 0.5), (gamma, huge)]:
         expected = huge / 2 if call[0] is binomial else huge
         np.testing.assert_allclose(draw(*call, uniforms=UNIFORMS[:1000]), expected)

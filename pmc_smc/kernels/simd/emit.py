@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 from llvmlite import binding, ir
-from numba.core.cgutils import get_or_insert_function
+from numba.core.cgutils import get_or_insert_function, global_constant
 
 from pmc_smc.kernels.jit import native
+from pmc_smc.kernels.simd.counts import LARGEST_INVERTED, draw_binomial, draw_poisson
 from pmc_smc.kernels.simd.expr import Expr, walk
 from pmc_smc.kernels.simd.maths import EXPANSIONS
-from pmc_smc.kernels.variates import binomial, gamma, log_gamma, poisson
+from pmc_smc.kernels.variates import gamma, large_count, log_gamma
 
 WIDTH = 8  # Two AVX2 registers: the second hides the latency of the first.
 DOUBLE, WORD, INT, BIT = ir.DoubleType(), ir.IntType(64), ir.IntType(32), ir.IntType(1)
@@ -27,7 +28,9 @@ _BITWISE = {
 _LIBM = {name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "pow", "lgamma")} | {
     f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 }
-_VARIATES = {f"draw_{sampler.__name__}": sampler for sampler in (binomial, gamma, log_gamma, poisson)}
+_VARIATES = {f"draw_{sampler.__name__}": sampler for sampler in (gamma, large_count, log_gamma)}
+_EXPANSIONS = EXPANSIONS | {sampler.__name__: sampler for sampler in (draw_binomial, draw_poisson)}
+_FUSED, _UNROLLED = ("contract",), 4
 
 
 def padded(count: int) -> int:
@@ -95,7 +98,9 @@ class Emitter:
         return [self.values[root] for root in roots]
 
     def number(self, value: Any) -> Any:
-        return self.builder.uitofp(value, _like(value, DOUBLE)) if _element(value) == BIT else value
+        if _element(value) != BIT:
+            return value
+        return self.builder.select(*self._aligned([value, DOUBLE(1), DOUBLE(0)]))
 
     def spread(self, value: Any) -> Any:
         if _is_vector(value):
@@ -119,8 +124,8 @@ class Emitter:
             return self.load(node)
         if op == "rarely":
             return self._rarely(*node.args)
-        if op in EXPANSIONS:
-            return self.emit([EXPANSIONS[op](*node.args)])[0]
+        if op in _EXPANSIONS:
+            return self.emit([_EXPANSIONS[op](*node.args)])[0]
         args = [self.values[arg] for arg in node.args]
         if op == "correlated":
             return args[0]
@@ -133,13 +138,15 @@ class Emitter:
             return builder.select(args[0], *map(self.number, args[1:]))
         args = [self.number(arg) for arg in args]
         if op in _ARITHMETIC:
-            return getattr(builder, _ARITHMETIC[op])(*args, flags=("contract",))
+            return getattr(builder, _ARITHMETIC[op])(*args, flags=_FUSED)
         if op in _COMPARISONS:
             return builder.fcmp_ordered(_COMPARISONS[op], *args)
         if op == "true":
             return builder.fcmp_unordered("!=", args[0], args[0].type(None))
         if op in ("to_bits", "from_bits"):
             return builder.bitcast(args[0], _like(args[0], WORD if op == "to_bits" else DOUBLE))
+        if op == "invert":
+            return self._invert(*args)
         if op in _INTRINSICS:
             suffix = f"v{WIDTH}f64" if _is_vector(args[0]) else "f64"
             return self._call(f"llvm.{_INTRINSICS[op]}.{suffix}", args)
@@ -161,12 +168,41 @@ class Emitter:
             result = self.builder.insert_element(result, self._call(symbol, scalars + cython_flag), lane)
         return result
 
+    def _any(self, flags: Any) -> Any:
+        packed = self.builder.bitcast(flags, ir.IntType(WIDTH)) if _is_vector(flags) else flags
+        return self.builder.icmp_unsigned("!=", packed, packed.type(0))
+
+    def _invert(self, u: Any, zero_mass: Any, scale: Any, odds: Any) -> Any:
+        """How many masses can be taken from `u` before it runs out, where P(k) / P(k - 1) = scale / k - odds."""
+        builder, zero = self.builder, u.type(None)
+        reciprocals = ir.ArrayType(DOUBLE, LARGEST_INVERTED)([1 / (k + 1) for k in range(LARGEST_INVERTED)])
+        table = global_constant(builder.module, builder.module.get_unique_name("reciprocals"), reciprocals)
+        starts, before = (WORD(0), zero, zero_mass, builder.fsub(u, zero_mass)), builder.block
+        loop, after = builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(loop)
+        builder.position_at_end(loop)
+        k, count, mass, left = carried = [builder.phi(start.type) for start in starts]
+        for _ in range(_UNROLLED):
+            count = builder.fadd(count, self.number(builder.fcmp_ordered(">", left, zero)))
+            _, reciprocal = self._aligned([u, builder.load(builder.gep(table, [WORD(0), k]))])
+            ratio = builder.fsub(builder.fmul(scale, reciprocal, flags=_FUSED), odds, flags=_FUSED)
+            mass = builder.fmul(mass, ratio)
+            k, left = builder.add(k, WORD(1)), builder.fsub(left, mass)
+        for phi, start, end in zip(carried, starts, (k, count, mass, left), strict=True):
+            phi.add_incoming(start, before)
+            phi.add_incoming(end, loop)
+        unfinished = self._any(builder.fcmp_ordered(">", left, zero))
+        builder.cbranch(
+            builder.and_(unfinished, builder.icmp_signed("<", k, WORD(LARGEST_INVERTED))), loop, after
+        )
+        builder.position_at_end(after)
+        return count
+
     def _rarely(self, condition: Expr, usual: Expr, rare: Expr) -> Any:
         builder = self.builder
         flags, common = self._aligned([self.values[condition], self.values[usual]])
-        packed = builder.bitcast(flags, ir.IntType(WIDTH)) if _is_vector(flags) else flags
         before, outside = builder.block, self.values
-        with builder.if_then(builder.icmp_unsigned("!=", packed, packed.type(0)), likely=False):
+        with builder.if_then(self._any(flags), likely=False):
             self.values = ChainMap({}, outside)
             mixed = builder.select(*self._aligned([flags, *self.emit([rare]), common]))
             self.values, inside = outside, builder.block
