@@ -123,7 +123,8 @@ def _autocorrelation_times(idata: Any) -> pd.Series:
     parameters = parameters_of(idata)
     if not parameters or parameters.sizes["draw"] < 4:
         return pd.Series(dtype=float)
-    effective = summary(parameters, kind="diagnostics", round_to="none")["ess_bulk"]
+    with np.errstate(invalid="ignore"):  # A Deterministic may be constant.
+        effective = summary(parameters, kind="diagnostics", round_to="none")["ess_bulk"]
     return (Draws(idata).count / effective).rename("autocorrelation_time")
 
 
