@@ -37,7 +37,7 @@ def evidence(length: int, draws: int, runs: int) -> dict:
 
 
 def update(length: int, draws: int) -> dict:
-    """One row at a time, against the same particles run by the bare filter loop, and what a cluster would carry."""
+    """One row against the bare filter loop on as many particles, and what a cluster would carry."""
     y, batches, run = WORKLOADS["w2"].load()[:length], {}, Workers.run
     learner = _started(y, draws=draws, cores=1)
 

@@ -28,8 +28,8 @@ def measurements(quick: bool) -> list[Measurement]:
 
 _EVIDENCE = f"""
 The log evidence of the first {_COMPARED_ROWS} rows of W2, over repeated runs on one core. Variance falls as
-1 / time, so the time to an error of 0.05 is the time of a run, scaled by its measured variance. pmc_smc's time
-includes building the learner. With so few runs a variance is known only to a factor of about three.
+1 / time, so the time to an error of 0.05 is the time of a run, scaled by its measured variance. pmc_smc's
+time includes building the learner. So few runs give a variance only to a factor of about three.
 """
 _UPDATE = """
 One `update` that needs no move, on one core, against the bare filter loop on as many particles; and all of

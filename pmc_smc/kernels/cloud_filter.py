@@ -48,6 +48,7 @@ class CloudFilter:
 
     def __init__(self, program: Program, settings: LoopSettings) -> None:
         self.program, self.settings, self._local = program, settings, threading.local()
+        self.step_cost = functools.cache(lambda n_particles: float(self.workspace().cost(n_particles)))
         self._n_columns = max(program.n_data, program.columns(Source.DATA))
 
     def __reduce__(self) -> tuple:
@@ -93,7 +94,7 @@ def _revive(pickled: bytes) -> CloudFilter:
 
 @dataclass(frozen=True)
 class Batch:
-    """Filters to run from `steps[0]`, pausing at each later entry. `filters` is None for a run from step 0."""
+    """Filters to run from `steps[0]`, pausing at each later entry. From step 0, `filters` is None."""
 
     engine: CloudFilter
     window: Window
@@ -111,7 +112,7 @@ class Batch:
     def cost(self) -> float:
         """Rough nanoseconds."""
         n_members, n_series, _ = self.parameters.shape
-        per_step = self.engine.workspace().cost(self.n_particles)
+        per_step = self.engine.step_cost(self.n_particles)
         return float(n_members * n_series * (self.steps[-1] - self.steps[0] + 1) * per_step)
 
     def empty_results(self) -> tuple[np.ndarray, np.ndarray]:

@@ -5,18 +5,56 @@ and the whole of it. One job is loaded with each row in turn and advanced by the
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
-from pmc_smc.kernels.jit import kernel
+from pmc_smc.kernels.jit import inlined, kernel
 from pmc_smc.kernels.job import job_at
 from pmc_smc.kernels.noise import derive
 from pmc_smc.kernels.simd.expr import Source
-from pmc_smc.kernels.simd.intrinsics import call, floats, integers
+from pmc_smc.kernels.simd.intrinsics import call, floats, integers, offset
 
 _PARAMETER, _DATA, _COVARIATE, _STATE, _WEIGHT, _OTHER = (
     2 * Source[name] for name in ("PARAMETER", "DATA", "COVARIATE", "STATE", "WEIGHT", "OTHER")
 )
+
+
+@inlined
+def _row(filters: np.ndarray, member: int, series: int) -> Any:
+    return floats(filters.ctypes.data + member * filters.strides[0] + series * filters.strides[1])
+
+
+@inlined
+def _copy(target: Any, source: Any, count: int) -> None:
+    for i in range(count):
+        target[i] = source[i]
+
+
+@inlined
+def _wake(job: Any, frame: Any, saved: Any) -> None:
+    """Spare lanes get a valid state and no weight."""
+    n, width, log_weights = job.n_particles, job.width, floats(frame[_WEIGHT])
+    for row in range(job.n_states):
+        states = offset(floats(frame[_STATE]), row * width)
+        _copy(states, offset(saved, row * n), n)
+        for i in range(n, width):
+            states[i] = states[0]
+    tail = offset(saved, job.n_states * n)
+    _copy(log_weights, tail, n)
+    for i in range(n, width):
+        log_weights[i] = -math.inf
+    job.settled_loglik, job.failed_step = tail[n], -1 if tail[n + 1] > -math.inf else 0
+
+
+@inlined
+def _rest(job: Any, frame: Any, saved: Any) -> None:
+    n = job.n_particles
+    for row in range(job.n_states):
+        _copy(offset(saved, row * n), offset(floats(frame[_STATE]), row * job.width), n)
+    tail = offset(saved, job.n_states * n)
+    _copy(tail, floats(frame[_WEIGHT]), n)
+    tail[n], tail[n + 1] = job.settled_loglik, job.loglik
 
 
 @kernel
@@ -38,32 +76,19 @@ def advance_filters(
     and `after` are (member, series, column). A run from step 0 does not read `before`.
     """
     job, frame = job_at(address), integers(address)
-    n, width, n_states = job.n_particles, job.width, job.n_states
-    constants, states, log_weights = floats(frame[_PARAMETER]), floats(frame[_STATE]), floats(frame[_WEIGHT])
     for member in range(len(parameters)):
         for series in range(len(tables)):
             frame[_DATA], frame[_COVARIATE] = tables[series, 0], tables[series, 1]
             integers(job.seeds)[0] = derive(derive(key, first_member + member), series)
             for i in range(parameters.shape[2]):
-                constants[i] = parameters[member, series, i]
+                floats(frame[_PARAMETER])[i] = parameters[member, series, i]
             if steps[0]:
                 call(job.setup, address, 0, 1)
-                for row in range(n_states):
-                    for i in range(width):
-                        states[row * width + i] = before[member, series, row * n + min(i, n - 1)]
-                for i in range(width):
-                    log_weights[i] = before[member, series, n_states * n + i] if i < n else -math.inf
-                job.settled_loglik = before[member, series, -2]
-                job.failed_step = -1 if before[member, series, -1] > -math.inf else 0
+                _wake(job, frame, _row(before, member, series))
             for stop in range(1, len(steps)):
                 call(advance, address, steps[stop - 1], steps[stop])
                 logliks[member, stop - 1] += job.loglik
-            for row in range(n_states):
-                for i in range(n):
-                    after[member, series, row * n + i] = states[row * width + i]
-            for i in range(n):
-                after[member, series, n_states * n + i] = log_weights[i]
-            after[member, series, -2], after[member, series, -1] = job.settled_loglik, job.loglik
+            _rest(job, frame, _row(after, member, series))
 
 
 @kernel

@@ -23,7 +23,7 @@ def plot_history(
     ci_prob: float | None = None,
     **kwargs: Any,
 ) -> PlotCollection:
-    """Each parameter's mean and equal-tailed interval through time, from an `SMC2`, its `idata` or its `history`.
+    """Each parameter's mean and equal-tailed interval through time, from an `SMC2` or its `idata`.
 
     Other keywords, such as `backend`, `plot_collection` and `labeller`, are as in ArviZ. The `visuals` are
     "mean", "credible_interval", "title" and "xlabel".

@@ -58,7 +58,7 @@ class Exact:
         return mean, np.sqrt(np.sum(weights * (values - mean) ** 2))
 
     def check(self, fitted, times):
-        """The evidence within four of its own errors, and moments within four of a cloud of a quarter the ESS."""
+        """Within four standard errors. For moments, copies are taken to cut the ESS to a quarter."""
         for n_rows in times:
             history = fitted.history.isel({fitted.history["ess"].dims[0]: n_rows - 1})
             error, worth = float(history["log_evidence_error"]), float(history["ess"]) / 4

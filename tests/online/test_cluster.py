@@ -1,15 +1,13 @@
-import os
-
 import arviz as az
+import distributed
 import pytest
 import xarray as xr
 
 import pmc_smc as smc
 from tests.online.grids import PHI, ar1_model, ar1_series, exact_ar1, learner
+from tests.online.worker_faults import EndOnce
 
-distributed = pytest.importorskip("distributed")
-
-Y = ar1_series(150)
+Y = ar1_series(100)
 
 
 @pytest.fixture(scope="module")
@@ -20,22 +18,6 @@ def client():
         distributed.Client(cluster) as client,
     ):
         yield client
-
-
-class EndOnce(distributed.WorkerPlugin):
-    """Ends the first worker that starts its third task, and leaves `marker` to say so."""
-
-    def __init__(self, marker):
-        self.marker, self.started = marker, 0
-
-    def transition(self, key, start, finish, **_):
-        self.started += finish == "executing"
-        if self.started == 3:
-            try:
-                self.marker.touch(exist_ok=False)
-            except FileExistsError:
-                return
-            os._exit(1)
 
 
 def test_smc2_gives_the_serial_result_though_a_worker_ends(client, tmp_path):

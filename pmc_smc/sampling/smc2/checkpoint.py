@@ -8,6 +8,7 @@ import json
 import os
 import uuid
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -17,6 +18,7 @@ from pmc_smc.sampling.smc2.cloud import Cloud, Members
 from pmc_smc.sampling.smc2.history import QUANTILES, STATISTICS, SUMMARIES
 from pmc_smc.sampling.smc2.identity import find_difference, outline, take_probes
 from pmc_smc.sampling.smc2.learning import Settings, State
+from pmc_smc.sampling.smc2.parameters import Columns
 from pmc_smc.sampling.smc2.problem import Problem
 from pmc_smc.sampling.smc2.table import Table
 
@@ -95,7 +97,7 @@ def load(path: Path, problem: Problem) -> tuple[Settings, State]:
     return Settings(tree.attrs["method"], int(tree.attrs["max_particles"]), int(tree.attrs["seed"])), state
 
 
-def _read(path: Path) -> xr.DataTree:
+def _read(path: Path) -> Any:
     damaged = ValueError(f"{path} is cut short, damaged or not a netCDF file. Load an earlier checkpoint.")
     content = path.read_bytes()
     try:
@@ -114,7 +116,7 @@ def _read(path: Path) -> xr.DataTree:
     return tree
 
 
-def _checksum(tree: xr.DataTree) -> str:
+def _checksum(tree: Any) -> str:
     """Of the floating-point arrays, in the order of their paths."""
     arrays = {
         f"{group}/{name}": v.values for group, node in tree.children.items() for name, v in node.items()
@@ -148,7 +150,7 @@ def _history(tree: xr.DataTree, problem: Problem) -> Table:
     if not len(history):
         return history
     columns = problem.parameters.tracked.columns
-    stored = type(columns)({name: tuple(shape) for name, shape in json.loads(tree.attrs["tracked"]).items()})
+    stored = Columns({name: tuple(shape) for name, shape in json.loads(tree.attrs["tracked"]).items()})
     arrays = {name: history[name] for name in STATISTICS}
     for name in SUMMARIES:
         parts, leading = stored.split(history[name]), history[name].shape[:-1]

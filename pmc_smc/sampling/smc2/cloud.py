@@ -7,6 +7,7 @@ they had shown is banked.
 """
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -62,7 +63,7 @@ class Weights:
         with np.errstate(divide="ignore"):
             return cls(weights / np.maximum(total, 1), (top + np.log(total / weights.shape[-1]))[..., 0])
 
-    @property
+    @cached_property
     def ess_share(self) -> np.ndarray:
         """The effective sample size as a share of the members; zero if none has weight."""
         squares = np.square(self.shares).sum(axis=-1) * self.shares.shape[-1]

@@ -88,7 +88,7 @@ class Covariates:
         return leaves(Source.COVARIATE, shape, self.inputs[name].column)
 
     def _take_apart(self, name: str, covariate: Input, n_rows: int) -> np.ndarray:
-        expression, sources = self._given[name], {}
+        expression, sources = self._given[name], dict[int, str]()
         used = set(ancestors([expression], blockers=self.model.basic_RVs))
         for variable in (rv for rv in self.model.free_RVs if rv in used and rv not in self._bound):
             parameter = Input(shape_of(variable), False, sum(known.size for known in self._parameters))
@@ -123,7 +123,7 @@ class Covariates:
     def resolve(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The user's new rows, under the names of `inputs`."""
         aliases = {v.name: name for name, v in self._given.items() if name not in self._formulas}
-        resolved = {}
+        resolved: dict[str, Any] = {}
         for name, value in given.items():
             if name in self._formulas and (name not in self.inputs or isinstance(value, Variable)):
                 resolved |= self._data_in(name, value)
@@ -135,7 +135,8 @@ class Covariates:
             needed = self._formulas[name].sources.values() if name in self._formulas else [name]
             if not resolved.keys() >= set(needed):
                 raise ValueError(
-                    f"The new rows of covariate {name!r} are missing. Give them in covariates={{{name!r}: ...}}."
+                    f"The new rows of covariate {name!r} are missing. "
+                    f"Give them in covariates={{{name!r}: ...}}."
                 )
         return resolved
 

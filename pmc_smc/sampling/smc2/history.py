@@ -30,18 +30,13 @@ class Tracker:
             order = np.argsort(values, axis=1)
             self._held = cloud.members.position, order, np.take_along_axis(values, order, axis=1)
         _, orders, columns = self._held
-        count, size = len(weights.shares), len(columns)
-        mean, sd, quantiles = (
-            np.empty((count, size)),
-            np.empty((count, size)),
-            np.empty((count, len(QUANTILES), size)),
-        )
-        for column, (order, values) in enumerate(zip(orders, columns, strict=True)):
-            shares = weights.shares.take(order, axis=1)
-            mean[:, column] = (shares * values).sum(axis=1)
-            sd[:, column] = np.sqrt((shares * np.square(values - mean[:, column, None])).sum(axis=1))
-            for row, cumulative in enumerate(np.cumsum(shares, axis=1)):
-                quantiles[row, :, column] = values[cumulative.searchsorted(QUANTILES)]
+        shares = weights.shares.take(orders, axis=1)  # (row, column, member)
+        mean = (shares * columns).sum(axis=2)
+        sd = np.sqrt((shares * np.square(columns - mean[..., None])).sum(axis=2))
+        count, cumulative = len(shares), shares.cumsum(axis=2)
+        quantiles = np.empty((count, len(QUANTILES), len(columns)))
+        for row, column in np.ndindex(mean.shape):
+            quantiles[row, :, column] = columns[column, cumulative[row, column].searchsorted(QUANTILES)]
         ess = weights.ess_share * len(cloud.log_weights)
         constants = (
             np.full(count, value) for value in (cloud.n_particles, effort.sweeps, effort.acceptance_rate)

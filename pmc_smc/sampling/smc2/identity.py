@@ -74,14 +74,13 @@ def _rounded(values: np.ndarray) -> np.ndarray:
 
 
 def _tables(problem: Problem, state: State, members: np.ndarray) -> Tables:
-    """For the first series, at a row of ones with the last row's covariates."""
+    """For the last row of the first series, with ones for whatever is missing."""
     description, rows = problem.spec.description, state.rows
-    data = problem.spec.data_table(np.ones((1, 1, description.n_observed)), np.array([0.0, 1.0]))[0]
-    covariates = (
-        rows["covariates"][-1, 0]
-        if len(rows)
-        else np.ones(sum(c.size for c in description.covariates.values()))
-    )
+    observed = np.ones(description.n_observed)
+    covariates = np.ones(sum(known.size for known in description.covariates.values()))
+    if len(rows):
+        observed, covariates = np.nan_to_num(rows["observed"][-1, 0], nan=1.0), rows["covariates"][-1, 0]
+    data = problem.spec.data_table(observed[None, None], np.array([0.0, 1.0]))[0]
     return Tables(state.cloud.members.parameters[members, 0].T, data, covariates[:, None])
 
 

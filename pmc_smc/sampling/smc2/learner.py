@@ -127,7 +127,7 @@ class SMC2:
 
     @property
     def idata(self) -> xr.DataTree:
-        """Equally weighted draws in `posterior` and of the current state in `states`; the data and `history`."""
+        """Equally weighted draws in `posterior` and `states`, with `observed_data` and `history`."""
         return self._report.tree()
 
     @property
@@ -175,8 +175,8 @@ class SMC2:
 
     def __repr__(self) -> str:
         remark = ", approximate" * (self._report.learning.settings.method != "smc2")
-        evidence = f"{self.log_evidence:.2f} +- {self.log_evidence_error:.2f}"
-        return f"<SMC2 of {self._problem.term.name!r}: {self.n_observations} rows, log evidence {evidence}{remark}>"
+        evidence = f"log evidence {self.log_evidence:.2f} +- {self.log_evidence_error:.2f}"
+        return f"<SMC2 of {self._problem.term.name!r}: {self.n_observations} rows, {evidence}{remark}>"
 
 
 def _workers(cores: int | None, client: Any) -> Workers:

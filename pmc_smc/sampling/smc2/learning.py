@@ -7,6 +7,7 @@ rows were batched, and whether the run was saved between two of them, cannot cha
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -25,7 +26,7 @@ _LOW_ESS = 0.5
 _FAIR_ACCEPTANCE, _LOW_ACCEPTANCE, _STUCK_ACCEPTANCE = 0.45, 0.25, 0.05
 _HIGH_NOISE, _AIMED_NOISE = 1.0, 0.5  # Variances of the log-likelihood estimate.
 _RESCUE_FACTOR = 8  # More particles, tried once when no filter explains a row.
-_MOST_ROWS_AT_ONCE = 256
+_MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE = 256, 2**20
 EXACT_ROWS = 32  # Liu and West's kernel cannot spread a cloud that a vague prior has let collapse.
 
 
@@ -73,9 +74,10 @@ class Learning:
     def extend(self, state: State, rows: Table, advance: Callable[[int], None]) -> State:
         """The state after `rows`, which begin with those that it has seen."""
         cloud, history, calm = state.cloud, state.history, 0
+        most = min(_MOST_ROWS_AT_ONCE, 1 + _MOST_VALUES_AT_ONCE // max(1, cloud.members.position.size))
         while (first := cloud.n_rows) < len(rows):
             # Several rows at once save calls, but those past a fall in the ESS are wasted.
-            count = min(len(rows) - first, 1 + calm // 4, _MOST_ROWS_AT_ONCE)
+            count = min(len(rows) - first, 1 + calm // 4, most)
             ahead, log_weights = self._advanced(cloud, rows, count)
             weights = Weights.of(log_weights)
             low = np.flatnonzero(weights.ess_share < _LOW_ESS)
@@ -107,8 +109,8 @@ class Learning:
                 members.filters,
             )
         )
-        logliks, log_weights = [members.loglik, *logliks.T], [cloud.log_weights]
-        for old, new in zip(logliks, logliks[1:], strict=False):
+        logliks, log_weights = np.vstack([members.loglik, logliks.T]), [cloud.log_weights]
+        for old, new in pairwise(logliks):
             log_weights.append(log_weights[-1] + gain(new, old))
         members = replace(members, filters=filters, loglik=logliks[-1], loglik_before=logliks[-2])
         return replace(cloud, members=members, log_weights=log_weights[-1], n_rows=stop), np.array(
@@ -148,7 +150,7 @@ class Learning:
         if renewed and renewed[1].acceptance_rate < _STUCK_ACCEPTANCE:
             cure = "Raise `max_particles`" if count >= most > 0 else "Raise `draws`"
             warnings.warn(
-                f"SMC2 accepted under {_STUCK_ACCEPTANCE:.0%} of its moves, so the posterior may be too narrow. "
+                f"SMC2 accepted under {_STUCK_ACCEPTANCE:.0%} of its moves, so its posterior may be wrong. "
                 f"{cure}, or check the data for values that the model cannot explain.",
                 RuntimeWarning,
                 stacklevel=6,

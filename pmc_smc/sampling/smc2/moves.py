@@ -114,7 +114,8 @@ class Mover:
 
         proposer, rng, count = Proposer.of(cloud), self.rng, len(cloud.log_weights)
         cloud = resampled(cloud, rng)
-        members, walk_share, jumps, rates, importance = cloud.members, 0.1, 0.0, [], []
+        members, walk_share, jumps = cloud.members, 0.1, 0.0
+        rates, importance = list[float](), list[np.ndarray]()
         while jumps < _ENOUGH_JUMPS and len(rates) < 6 + 3 * self.problem.size:
             walks = rng.random(count) < walk_share
             positions = np.where(

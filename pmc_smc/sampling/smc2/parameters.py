@@ -56,7 +56,8 @@ class Parameters:
                 )
             if getattr(rv.owner.op, "name", None) in ("flat", "half_flat"):
                 raise ValueError(
-                    f"SMC2 starts from draws of the prior, and {rv.name!r} has an improper one. Give it a proper prior."
+                    f"SMC2 starts from draws of the prior, and {rv.name!r} has an improper one. "
+                    "Give it a proper prior."
                 )
         self._values = [self.model.rvs_to_values[rv] for rv in self.free]
         shapes = [draws.shape[1:] for draws in self._unconstrained_draws(2, np.random.default_rng(0))]

@@ -39,7 +39,7 @@ class Report:
 
     @cached_property
     def _draws(self) -> tuple[np.ndarray, np.ndarray]:
-        """The members that are drawn, and a state of each. Copies stay side by side, where an ESS sees them."""
+        """Members, and a state of each. Copies stay side by side, where an ESS sees them."""
         problem, cloud = self.learning.problem, self.state.cloud
         rng = self.learning.generator(cloud.n_rows, _DRAWING)
         chosen = systematic(
@@ -89,10 +89,10 @@ class Report:
             "log_evidence": float(self.weights.log_mean),
             "log_evidence_error": self.log_evidence_error,
         }
-        states = self._over(
+        current = self._over(
             self._now, states, labels.state, self._samples, problem.spec.description.layout.integer
         )
-        groups = {"posterior": posterior, "states": xr.Dataset({f"{name}_state": states})}
+        groups = {"posterior": posterior, "states": xr.Dataset({f"{name}_state": current})}
         if len(rows):
             observed = self._over(index_of(rows), rows["observed"].swapaxes(0, 1), labels.observation, {})
             groups["observed_data"] = xr.Dataset({name: observed})

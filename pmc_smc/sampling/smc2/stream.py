@@ -4,6 +4,7 @@ Rows are kept with time first: `observed` as (row, series, component), `covariat
 column), `times` as numbers, and `labels` if the first rows had them.
 """
 
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -51,6 +52,12 @@ def index_of(rows: Table, first: int = 0) -> pd.Index:
 def new_rows(problem: Problem, past: Table, y_new: Any, covariates: Any, times: Any) -> Rows:
     spec, labels = problem.spec, problem.labels
     cell = (problem.n_series,) * spec.is_panel + spec.row_shape
+    is_number = isinstance(y_new, float | int | np.integer) and not cell and math.isfinite(y_new)
+    if is_number and (not any(spec.description.counted) or (y_new >= 0 and y_new % 1 == 0)):
+        # A stream's usual case, where the checks would cost a good share of the filters' time.
+        return unobserved_rows(problem, past, 1, covariates, times) | {
+            "observed": np.full((1, 1, 1), float(y_new))
+        }
     data = read_array(_as_batch(y_new, cell), "`y_new`")
     columns = next(iter((labels.series | labels.observation).values()), None)
     observed = _time_first(data, cell, spec.is_panel, columns, "`y_new`")
@@ -80,7 +87,7 @@ def unobserved_rows(
         )
         if len(values[name]) != count:
             raise ValueError(
-                f"There are {count} new rows but {argument} has {len(values[name])}. Give one for each new row."
+                f"There are {count} new rows but {argument} has {len(values[name])}. Give one for each."
             )
     observed = np.full((count, problem.n_series, problem.spec.description.n_observed), np.nan)
     rows = {"observed": observed, "covariates": _side_by_side(problem, values, count)}
@@ -149,16 +156,12 @@ def _timing(problem: Problem, past: Table, count: int, times: Any, index: pd.Ind
         )
     if times is not None and not problem.spec.timed:
         raise ValueError("The model takes each row as one step. Leave out `times`, or build it with times=.")
-    rows, recent = {}, index_of(past, max(0, len(past) - _LABELS_CONSULTED))
+    rows = {}
     if "labels" in past:
-        labels = (
-            index
-            if index is not None or times is None
-            else given
-            if given.dtype.kind == recent.dtype.kind
-            else None
-        )  # type: ignore[union-attr]
-        rows["labels"] = _following(recent, labels, count, problem.spec.timed)
+        recent = index_of(past, max(0, len(past) - _LABELS_CONSULTED))
+        if index is None and given is not None and (as_dates(given) is None) == (as_dates(recent) is None):
+            index = given
+        rows["labels"] = _following(recent, index, count, problem.spec.timed)
     elif index is not None and not len(past):
         rows["labels"] = _plain(index)
     last = past["times"][-1] if len(past) else problem.times[0]
@@ -169,7 +172,7 @@ def _timing(problem: Problem, past: Table, count: int, times: Any, index: pd.Ind
             "The model has irregular times. Give those of the new rows in `times`, or as their index."
         )
     clock = _plain(given)
-    if clock.dtype.kind == "M" == recent.dtype.kind:
+    if clock.dtype.kind == "M" and "labels" in past and past["labels"].dtype.kind == "M":
         # From the first label, so that a time does not depend on the batch that brought it.
         clock = past["times"][0] + (clock - past["labels"][0]) / DAY.to_timedelta64()
     elif clock.dtype.kind == "m":

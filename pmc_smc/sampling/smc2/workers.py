@@ -52,7 +52,7 @@ class Workers:
             batch.piece(members).run_into(filters[members], logliks[members])
 
         cores = self.cores or config.NUMBA_DEFAULT_NUM_THREADS
-        threads = int(np.clip(cost // _WORTH_A_THREAD, 1, cores))
+        threads = max(1, min(int(cost / _WORTH_A_THREAD), cores))
         pieces = _split(len(filters), threads * math.ceil(4 * cost / threads / NANOSECONDS_PER_CALL))
         list((map if threads == 1 else _pool(cores, os.getpid()).map)(run, pieces))
 
