@@ -13,7 +13,7 @@ _COMPARED_ROWS = 100
 
 
 def measurements(quick: bool) -> list[Measurement]:
-    whole = {"length": 60, "draws": 128} if quick else {"length": 750, "draws": 2000}
+    stream = {"length": 60, "draws": 128} if quick else {"length": 500, "draws": 2000}
     own, peer = (
         ({"draws": 64, "runs": 2},) * 2 if quick else ({"draws": 512, "runs": 16}, {"draws": 50, "runs": 6})
     )
@@ -21,8 +21,8 @@ def measurements(quick: bool) -> list[Measurement]:
     return [
         Measurement(PRODUCT, f"{_OWN}:evidence", compared | own),
         Measurement("particles", _PEER, compared | peer, python=PARTICLES_PYTHON, expected_seconds=30),
-        Measurement("update", f"{_OWN}:update", whole | {"length": min(whole["length"], 300)}),
-        Measurement("threads", f"{_OWN}:threads", whole, cores=2),
+        Measurement("update", f"{_OWN}:update", stream | {"length": min(stream["length"], 300)}),
+        Measurement("threads", f"{_OWN}:threads", stream, cores=2),
     ]
 
 
@@ -32,8 +32,8 @@ The log evidence of the first {_COMPARED_ROWS} rows of W2, over repeated runs on
 time includes building the learner. So few runs give a variance only to a factor of about three.
 """
 _UPDATE = """
-One `update` that needs no move, on one core, against the bare filter loop on as many particles; and all of
-W2 on two threads against one, by the wall clock.
+One `update` that needs no move, on one core, against the bare filter loop on as many particles; and 500
+rows of W2 on two threads against one, by the wall clock.
 """
 _TRAFFIC = "What a cluster would carry, out and back, for the work that it would take over."
 
