@@ -1,0 +1,113 @@
+"""The models to calibrate. Each is written in PyMC and in plain NumPy, so that one checks the other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+import pmc_smc as smc
+
+ROWS = 20
+_POPULATION, _FIRST_CASES, _SUBSTEPS = 60, 4, 2
+
+type Simulated = tuple[dict[str, float], np.ndarray, np.ndarray]
+"""The parameters, the path of the ranked state, and the data."""
+
+
+@dataclass(frozen=True)
+class Case:
+    define: Callable[..., None]
+    simulate: Callable[[np.random.Generator], Simulated]
+    ranked_state: dict[str, str] = field(default_factory=dict)
+
+    def model(self, **options: object) -> pm.Model:
+        with pm.Model() as model:
+            self.define(observed=pm.Data("data", np.zeros(ROWS)), **options)
+        return model
+
+
+def _path(state: float, move: Callable[[float], float]) -> np.ndarray:
+    return np.array([state := move(state) for _ in range(ROWS)])
+
+
+def _lgss(**options: object) -> None:
+    phi = pm.Uniform("phi", -1, 1)
+    smc.LGSS("y", phi, pm.LogNormal("sigma_v", 0, 0.4), pm.LogNormal("sigma_e", -0.5, 0.4), **options)
+
+
+def _simulate_lgss(rng: np.random.Generator) -> Simulated:
+    phi, sigma_v, sigma_e = rng.uniform(-1, 1), rng.lognormal(0, 0.4), rng.lognormal(-0.5, 0.4)
+    path = _path(0.0, lambda x: rng.normal(phi * x, sigma_v))
+    return {"phi": phi, "sigma_v": sigma_v, "sigma_e": sigma_e}, path, rng.normal(path, sigma_e)
+
+
+def _volatility(**options: object) -> None:
+    mu, phi = pm.Normal("mu", 0, 1), pm.Uniform("phi", 0, 0.95)
+    smc.StochasticVolatility("y", mu, phi, pm.LogNormal("sigma", -0.5, 0.4), **options)
+
+
+def _simulate_volatility(rng: np.random.Generator) -> Simulated:
+    mu, phi, sigma = rng.normal(0, 1), rng.uniform(0, 0.95), rng.lognormal(-0.5, 0.4)
+    path = _path(
+        rng.normal(mu, sigma / np.sqrt(1 - phi**2)), lambda x: rng.normal(mu + phi * (x - mu), sigma)
+    )
+    return {"mu": mu, "phi": phi, "sigma": sigma}, path, rng.normal(0, np.exp(path / 2))
+
+
+def _ricker(**options: object) -> None:
+    """The state is the logarithm of the population."""
+    log_r, sigma = pm.Normal("log_r", 2, 0.4), pm.LogNormal("sigma", -1.2, 0.3)
+    scale = pm.LogNormal("scale", 1.5, 0.3)
+    smc.StateSpace(
+        "y",
+        initial=0.0,
+        transition=lambda x: pm.Normal.dist(log_r + x - pt.exp(x), sigma),
+        observation=lambda x: pm.Poisson.dist(scale * pt.exp(x)),
+        **options,
+    )
+
+
+def _simulate_ricker(rng: np.random.Generator) -> Simulated:
+    log_r, sigma, scale = rng.normal(2, 0.4), rng.lognormal(-1.2, 0.3), rng.lognormal(1.5, 0.3)
+    sizes = _path(1.0, lambda size: size * np.exp(log_r - size + rng.normal(0, sigma)))
+    return {"log_r": log_r, "sigma": sigma, "scale": scale}, np.log(sizes), rng.poisson(scale * sizes)
+
+
+def _sir(**options: object) -> None:
+    beta, gamma = pm.LogNormal("beta", -0.5, 0.3), pm.LogNormal("gamma", -1.5, 0.3)
+
+    def move(x, dt):
+        cases = pm.Binomial.dist(x["S"], 1 - pt.exp(-beta * x["I"] / _POPULATION * dt))
+        cured = pm.Binomial.dist(x["I"], 1 - pt.exp(-gamma * dt))
+        return {"S": x["S"] - cases, "I": x["I"] + cases - cured}
+
+    smc.StateSpace(
+        "y",
+        initial={"S": _POPULATION - _FIRST_CASES, "I": _FIRST_CASES},
+        transition=move,
+        observation=lambda x: pm.Poisson.dist(0.3 * x["I"] + 0.5),
+        substeps=_SUBSTEPS,
+        **options,
+    )
+
+
+def _simulate_sir(rng: np.random.Generator) -> Simulated:
+    beta, gamma = rng.lognormal(-0.5, 0.3), rng.lognormal(-1.5, 0.3)
+    susceptible, infected, path = _POPULATION - _FIRST_CASES, _FIRST_CASES, np.empty(ROWS)
+    for row in range(ROWS):
+        for _ in range(_SUBSTEPS):
+            cases = rng.binomial(susceptible, -np.expm1(-beta * infected / _POPULATION / _SUBSTEPS))
+            cured = rng.binomial(infected, -np.expm1(-gamma / _SUBSTEPS))
+            susceptible, infected = susceptible - cases, infected + cases - cured
+        path[row] = infected
+    return {"beta": beta, "gamma": gamma}, path, rng.poisson(0.3 * path + 0.5)
+
+
+CASES = {
+    "lgss": Case(_lgss, _simulate_lgss),
+    "volatility": Case(_volatility, _simulate_volatility),
+    "ricker": Case(_ricker, _simulate_ricker),
+    "sir": Case(_sir, _simulate_sir, {"y_state_dim": "I"}),
+}
