@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmc_smc.kernels.job import CHOICE_BITS, Noise, Scheme
+from pmc_smc.kernels.job import CHOICE_BITS, N_STREAMS, Noise, Scheme
 from pmc_smc.kernels.limits import MAX_PARTICLES, require_memory
 
 PARTICLE_FILTERS = ("bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive")
@@ -97,7 +97,7 @@ class Choice:
         )
 
     def fresh_seeds(self, rng: np.random.Generator, size: int | tuple[int, ...]) -> np.ndarray:
-        return (rng.integers(2 ** (53 - CHOICE_BITS), size=size) << CHOICE_BITS | self.bits()) / 2.0**53
+        return (rng.integers(N_STREAMS, size=size) << CHOICE_BITS | self.bits()) / 2.0**53
 
 
 def low_bits(seed: float) -> int:

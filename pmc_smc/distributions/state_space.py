@@ -198,7 +198,7 @@ def _add_seed(model: pm.Model, name: str, built: Built, dims: tuple[str, ...] | 
     if spec.is_panel:
         shape, seed_dims = (built.n_series,), dims and dims[:1]
     elif built.n_rows >= _LONG_SERIES and spec.methods()[0].noise is not Noise.INDEPENDENT:
-        shape = (_SEED_BLOCKS,)
+        shape = (_SEED_BLOCKS + 1,)
     for variable in set(ancestors(built.values)).intersection(model.free_RVs):
         variable.tag.feeds_filter = getattr(variable.tag, "feeds_filter", "") or "series"
         if spec.is_panel:

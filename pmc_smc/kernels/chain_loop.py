@@ -67,10 +67,11 @@ def _stage(chain: Any, block: Any) -> None:
         )
         if unit.pending:
             _load(unit, output)
-            first = int(uniform(chain) * unit.n_seeds)
-            for i in range(min(refreshed, unit.n_seeds)):
+            n_slots = max(1, unit.n_seeds - 1)  # The last of several seeds drives no stretch of time.
+            first = int(uniform(chain) * n_slots)
+            for i in range(min(refreshed, n_slots)):
                 random_bits = next_word(chain) & (2**53 - 2**CHOICE_BITS)
-                floats(job.seeds)[(first + i) % unit.n_seeds] = (random_bits | unit.choice) / 2.0**53
+                floats(job.seeds)[(first + i) % n_slots] = (random_bits | unit.choice) / 2.0**53
 
 
 @helper

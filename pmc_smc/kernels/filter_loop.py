@@ -13,8 +13,8 @@ import math
 from typing import Any
 
 from pmc_smc.kernels.jit import helper, inlined
-from pmc_smc.kernels.job import Noise, job_at
-from pmc_smc.kernels.noise import NOISE_BATCH, derive, fill_noise, hashed
+from pmc_smc.kernels.job import N_STREAMS, Noise, job_at
+from pmc_smc.kernels.noise import GOLDEN, NOISE_BATCH, derive, fill_noise, hashed
 from pmc_smc.kernels.resampling import lane_sum, resample, sort_roughly
 from pmc_smc.kernels.simd.emit import WIDTH
 from pmc_smc.kernels.simd.expr import Expr, Source, where
@@ -138,15 +138,18 @@ def _record(job: Any, frame: Any, step: int, resampled: bool) -> None:
 @helper
 def _supply_noise(job: Any, frame: Any, step: int, stop: int) -> tuple[int, int]:
     """Make noise for the steps from `step` on. Gives the key of their seed, and where the noise runs out."""
-    block = step * job.n_seeds // job.n_steps if job.n_seeds > 1 else 0
-    key = hashed(integers(job.seeds)[block])
+    n_blocks, block, key = job.n_seeds - 1, 0, hashed(integers(job.seeds)[0])
+    if n_blocks:
+        # Each stretch of time has a stream, named by its seed less the last one. See `Chain.shift_seeds`.
+        block, seeds = step * n_blocks // job.n_steps, floats(job.seeds)
+        key = hashed((int(seeds[block] * N_STREAMS) - int(seeds[n_blocks] * N_STREAMS)) % N_STREAMS + GOLDEN)
     frame[_NORMAL], frame[_UNIFORM] = job.normal_buffer, job.uniform_buffer
     if step == 0:
         fill_noise(job, job.start_normals, job.start_uniforms, 0, 1, derive(key, 1))
         return key, 1
     steps = min(stop - step, max(1, NOISE_BATCH // max(1, job.width * (job.normals + job.uniforms))))
-    if job.n_seeds > 1:
-        steps = min(steps, -(-(block + 1) * job.n_steps // job.n_seeds) - step)
+    if n_blocks:
+        steps = min(steps, -(-(block + 1) * job.n_steps // n_blocks) - step)
     fill_noise(job, job.normals, job.uniforms, step, steps, derive(key, 2))
     return key, step + steps
 

@@ -23,6 +23,7 @@ class Scheme(IntEnum):
 
 
 CHOICE_BITS = 28  # The low bits of a seed, which say what filter it drives.
+N_STREAMS = 2 ** (53 - CHOICE_BITS)
 FILTER_ROUTINES = ("setup", "start", "move", "look")
 TWIST_ROUTINES = ("guess", "expand", "backward", "forward", "finish")
 

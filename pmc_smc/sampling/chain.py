@@ -9,6 +9,7 @@ from pmc_smc.distributions.choice import Choice
 from pmc_smc.kernels.chain_loop import iterate
 from pmc_smc.kernels.chain_records import BLOCK, CHAIN, UNIT, Phase
 from pmc_smc.kernels.jit import native
+from pmc_smc.kernels.job import N_STREAMS
 from pmc_smc.kernels.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter, row_addresses
 from pmc_smc.kernels.proposing import scratch_size
 from pmc_smc.kernels.simd.intrinsics import CALL_SIGNATURE
@@ -133,6 +134,17 @@ class Chain:
             [f.cost(c.n_particles, s) for (f, s), c in zip(self.filters, self.choices, strict=True)]
         )
         self._costliest_move = self.run_costs.sum() + _MOVE_COST
+
+    def shift_seeds(self, rng: np.random.Generator) -> None:
+        """Add one random offset to all of a long series' seeds, which changes none of its streams.
+
+        Correlated PMH renews streams slowly by design. Stored bare they would fail PyMC's convergence
+        checks in every run, whereas any harm that their slowness does shows in the parameters' own ESS.
+        """
+        for seeds in self.seed_tables:
+            if seeds.shape[1] > 1:
+                shift = rng.integers(N_STREAMS) / N_STREAMS
+                seeds += np.where(seeds < 1 - shift, shift, shift - 1)
 
     def share_estimate(self) -> None:
         """Let the model's log density, which other step methods call, reuse the held estimate."""

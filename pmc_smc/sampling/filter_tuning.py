@@ -85,7 +85,7 @@ class Pilot:
                 here = self._estimates(inputs, choices, seeds)
                 gaps.append(here[0] - here[1])
                 if self.seeds_refreshed is not None:
-                    renewed = self.rng.permutation(shape[2])[: self.seeds_refreshed]
+                    renewed = self.rng.permutation(shape[2] - 1)[: self.seeds_refreshed]
                     seeds[..., renewed] = self.rng.random((*shape[:2], len(renewed)))
                     change = self._estimates(other, choices, seeds) - here
                     changes.append((change[0] - change[1]) / np.sqrt(2))

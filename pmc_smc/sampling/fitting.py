@@ -24,6 +24,7 @@ from pmc_smc.sampling.proposals import (
 _STEP_IN_SDS = 3.0  # The length of a search step that is accepted a third of the time.
 _MOST_REGRESSED, _MOST_REGRESSIONS = 40, 7
 _GOOD_WEIGHTS, _EXPLORING = 0.15, 0.4
+HOPELESS_NOISE = 4.0  # No proposal makes up for this variance, so longer runs would only delay the warning.
 _SURPRISING = 0.012
 _IN_SAMPLE_OPTIMISM = 1.9
 _LONGEST_ROUND = 40_000
@@ -109,7 +110,9 @@ class Fitter:
         self.refinements += was_located
         long_enough = len(states.points) >= min(_TIMES_IN_LAST_ROUND * self.slowest, _LONGEST_ROUND)
         settled = long_enough and self._surprise < _SURPRISING
-        self.finished = self.refinements >= 2 and (settled or self.refinements >= (3 if noise > 0.5 else 5))
+        self.finished = self.refinements >= 2 and (
+            settled or noise > HOPELESS_NOISE or self.refinements >= (3 if noise > 0.5 else 5)
+        )
         parts = zip(kernel.blocks, self.chain.blocks, mixtures, strict=True)
         self.kernel = kernel.with_proposals([self._proposal(*part, noise) for part in parts])
 

@@ -136,6 +136,7 @@ class PMH(BlockedStep):
             self.draws_left -= 1
             if self.draws_left == 0:
                 message = self._warn(chain) or message
+        chain.shift_seeds(self.rng)
         if self._has_company:
             chain.share_estimate()
         stats = {

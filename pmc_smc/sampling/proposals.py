@@ -108,7 +108,7 @@ def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixtur
         return Mixture.single(mean, root / 2)
     white, heights = np.linalg.solve(root, (points[finite] - mean).T).T, log_densities[finite]
     # Points far below the best say little about the bulk, and would dominate a plain least squares.
-    drop = np.quantile(heights, 0.95) - heights
+    drop = np.minimum(np.quantile(heights, 0.95) - heights, 1e100)
     weights = 1 / (1 + (np.maximum(drop, 0) / max(2 + size, np.median(drop))) ** 2)
     upper = np.triu_indices(size)
     design = (

@@ -16,7 +16,7 @@ from pmc_smc.distributions.safety import needs_comparison
 from pmc_smc.sampling.blocks import ALL_SEEDS, Kernel
 from pmc_smc.sampling.chain import Chain, Samples
 from pmc_smc.sampling.filter_tuning import Pilot, Trial, first_choice
-from pmc_smc.sampling.fitting import Fitter, autocorrelation_time
+from pmc_smc.sampling.fitting import HOPELESS_NOISE, Fitter, autocorrelation_time
 from pmc_smc.sampling.proposals import Proposal
 from pmc_smc.sampling.starting import find_start
 
@@ -25,7 +25,9 @@ type Stage[Result] = Generator[int, int, Result]
 
 _VISITS_PER_AXIS, _MOST_WINDOWS = 10, 80
 _DRAW_OVERHEAD = 2.5e5  # Nanoseconds that PyMC spends on a draw, its set-up included.
-_LEAST_THINNING, _MOST_SWEEPS = 0.7, 2_000
+# In autocorrelation times. They give about 1,200 and 800 effective draws from PyMC's default 2,000.
+_LEAST_THINNING, _LEAST_THINNING_IF_COSTLY, _COSTLY_SWEEP = 0.7, 0.45, 5e6
+_MOST_SWEEPS, _MOST_SWEEPS_IN_VAIN = 1_000, 30
 _MOST_SEARCHES, _HIDES_A_SLOPE = 6, 2.5
 _STICKY_POINTS = 8
 _CORRELATION_MUST_SAVE = 0.7
@@ -154,9 +156,9 @@ class Warmup:
 
     def _thinned(self, kernel: Kernel, autocorrelation: float) -> Kernel:
         """Sweeps in a draw: the most effective draws a second, but enough for R-hat to be trusted."""
-        sweeps = np.arange(
-            int(min(np.ceil(_LEAST_THINNING * autocorrelation), _MOST_SWEEPS)), _MOST_SWEEPS + 1
-        )
+        most = _MOST_SWEEPS if self.noise <= HOPELESS_NOISE else _MOST_SWEEPS_IN_VAIN
+        thinning = _LEAST_THINNING if self.chain.sweep_cost() < _COSTLY_SWEEP else _LEAST_THINNING_IF_COSTLY
+        sweeps = np.arange(int(min(np.ceil(thinning * autocorrelation), most)), most + 1)
         costs = (sweeps + self.sweeps_done / 1_000) * self.chain.sweep_cost() + _DRAW_OVERHEAD
         return replace(
             kernel, sweeps_per_draw=int(sweeps[np.argmax(np.tanh(sweeps / autocorrelation) / costs)])

@@ -1,0 +1,109 @@
+"""filter="auto" stays exact where a Gaussian fit to the states would miss a mode or a tail."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import stats
+
+import pmc_smc as smc
+from pmc_smc.distributions.choice import PARTICLE_FILTERS
+from tests.oracles import assert_unbiased, quadrature
+from tests.sampling.posteriors import assert_matches, grid, moments, sample
+
+STATES = np.linspace(-14, 14, 561)
+
+
+def linear(x, _):
+    return 0.7 * x + 0.3
+
+
+def two_wells(x, tanh):
+    return 3 * tanh(x) + 0.1
+
+
+# The mean of the move, then the observation for PyMC and for SciPy.
+CASES = {
+    "square": (linear, lambda x: pm.Normal.dist(x**2 / 2, 0.5), lambda x: stats.norm(x**2 / 2, 0.5)),
+    "absolute": (linear, lambda x: pm.Normal.dist(abs(x), 0.4), lambda x: stats.norm(abs(x), 0.4)),
+    "cauchy": (linear, lambda x: pm.Cauchy.dist(x, 0.3), lambda x: stats.cauchy(x, 0.3)),
+    "periodic": (
+        linear,
+        lambda x: pm.Poisson.dist(6 + 5 * pt.sin(x)),
+        lambda x: stats.poisson(6 + 5 * np.sin(x)),
+    ),
+    "wells": (two_wells, lambda x: pm.Poisson.dist(pt.exp(x / 8)), lambda x: stats.poisson(np.exp(x / 8))),
+}
+
+
+def density(law, value):
+    return law.pmf(value) if hasattr(law, "pmf") else law.pdf(value)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_posterior_is_exact(case):
+    (mean, observation, law), rng = CASES[case], np.random.default_rng(5)
+    x, y = 0.0, []
+    for _ in range(30):
+        x = rng.normal(mean(x, np.tanh), 1.2)
+        y.append(law(x).rvs(random_state=rng))
+    with pm.Model() as model:
+        sigma = pm.Uniform("sigma", 0.4, 2.4)
+        smc.StateSpace(
+            "y",
+            initial=0.0,
+            transition=lambda x: pm.Normal.dist(mean(x, pt.tanh), sigma),
+            observation=observation,
+            observed=y,
+        )
+
+    def loglik(sigma):
+        moves = stats.norm(0, sigma).pdf
+        steps = quadrature(
+            y,
+            STATES,
+            0.0,
+            lambda new, old: moves(new - mean(old, np.tanh)),
+            lambda v, x, _: density(law(x), v),
+        )
+        return steps.increments.sum()
+
+    points, idata = grid(40, sigma=(0.4, 2.4)), sample(model)
+    assert_matches(idata, moments(points, np.array([loglik(sigma) for sigma in points["sigma"]])))
+    assert PARTICLE_FILTERS.index("twisted") not in idata.sample_stats.pmh_filter
+    estimates = smc.estimate_loglik({"sigma": 1.2}, replicates=600, model=model, random_seed=1)
+    assert_unbiased(estimates, loglik(1.2))
+
+
+@pytest.mark.parametrize("noise", ["independent", "lattice", "antithetic"])
+@pytest.mark.parametrize("n_particles", [2, 21])
+def test_the_defensive_filter_is_unbiased_across_a_shock(noise, n_particles):
+    y = [0.4, np.nan, -12.0, -7.5][: 3 if n_particles == 2 else 4]
+    with pm.Model() as model:
+        smc.StateSpace(
+            "y",
+            initial=0.0,
+            transition=lambda x: pm.StudentT.dist(3, mu=0.8 * x, sigma=0.7),
+            observation=lambda x: pm.Laplace.dist(1 - 2 * x, 0.6),
+            observed=y,
+        )
+    moves, errors = stats.t(3, scale=0.7).pdf, stats.laplace(scale=0.6).pdf
+    states = np.linspace(-30, 30, 3_001)
+    exact = quadrature(
+        y, states, 0.0, lambda new, old: moves(new - 0.8 * old), lambda v, x, _: errors(v - 1 + 2 * x)
+    )
+    options = {"filter": "defensive", "noise": noise, "n_particles": n_particles}
+    estimates = smc.estimate_loglik({}, replicates=20_000, model=model, random_seed=1, **options)
+    assert_unbiased(estimates, exact.increments.sum())
+
+
+def test_the_defensive_filter_refuses_a_move_with_an_atom():
+    with pm.Model(), pytest.raises(ValueError, match="continuous state"):
+        smc.StateSpace(
+            "y",
+            initial=0.0,
+            transition=lambda x: pt.clip(pm.Normal.dist(x, 1), 0, np.inf),
+            observation=lambda x: pm.Normal.dist(x, 1),
+            observed=[1.0],
+            filter="defensive",
+        )
