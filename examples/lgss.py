@@ -9,7 +9,7 @@ import pymc as pm
 import pmc_smc as smc
 
 
-def simulate(phi: float = 0.75, sigma_v: float = 1.0, sigma_e: float = 1.0, length: int = 250) -> np.ndarray:
+def simulate(phi: float = 0.9, sigma_v: float = 1.0, sigma_e: float = 1.0, length: int = 500) -> np.ndarray:
     rng, x = np.random.default_rng(1), 0.0
     states = [x := rng.normal(phi * x, sigma_v) for _ in range(length)]
     return rng.normal(states, sigma_e)

@@ -37,7 +37,7 @@ def main(draws: int) -> None:
             observed=counts,
             dims=("site", "time"),
         )
-        trace = pm.sample(draws, tune=draws, random_seed=1)
+        trace = pm.sample(draws, random_seed=1)
 
     print(az.summary(trace, var_names=["mean", "spread", "sigma", "level"]))
 

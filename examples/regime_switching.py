@@ -27,6 +27,7 @@ def main(draws: int) -> None:
             "returns",
             P=pt.stack([[1 - leave[0], leave[0]], [leave[1], 1 - leave[1]]]),
             observation=lambda k: pm.Normal.dist(0, scale[k]),
+            initial=[0.5, 0.5],
             observed=returns,
         )
         trace = smc.sample_states(pm.sample(draws, tune=draws, random_seed=1), random_seed=1)
