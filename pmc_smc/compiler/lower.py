@@ -23,7 +23,7 @@ from pmc_smc.compiler.array_ops import MAX_ENTRIES, WHOLE_ARRAY, Unsupported, al
 from pmc_smc.compiler.draws import SAMPLERS, NoiseSupply
 from pmc_smc.compiler.matrices import as_array, elementwise
 from pmc_smc.compiler.scalar_ops import scalar_function
-from pmc_smc.kernels.simd.expr import Expr, equal, finite_or, walk, where
+from pmc_smc.kernels.simd.expr import Expr, as_expr, equal, substitute, walk, where
 
 _MOST_ALTERNATIVES = 200
 
@@ -174,8 +174,12 @@ def _by_quantile(node: Apply, given: list[np.ndarray]) -> Callable[..., Any]:
         raise Unsupported(f"a {op.name} draw") from None
 
     def sample(noise: NoiseSupply, *values: Expr) -> Expr:
-        bound = dict(zip((u, *parameters), map(as_array, (noise.uniform(), *values)), strict=True))
-        return finite_or(Lowering(bound)(quantile).item(), np.nan)
+        draw = noise.uniform()
+        bound = dict(zip((u, *parameters), map(as_array, (draw, *values)), strict=True))
+        # The uniform needs no check, and one would hide that the noise is only added on.
+        (value,) = substitute([Lowering(bound)(quantile).item()], {draw >= 0: 1, draw <= 1: 1})
+        failed_check = value.op == "where" and value.args[2] is as_expr(-np.inf)
+        return where(*value.args[:2], np.nan) if failed_check else value
 
     return sample
 

@@ -7,7 +7,7 @@ the noise's sd near 1 where particles are the cost, and lower where they come ch
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from pmc_smc.kernels.simd.emit import WIDTH
 
 _LADDER = np.unique(WIDTH * np.round(2 ** np.arange(0, 17.1, 0.25))).astype(int)
 _ITERATION_OVERHEAD = 4e4  # Nanoseconds: an iteration's share of what PyMC spends on a draw.
+_WORTH_THE_DOUBT = 1.5  # How much faster a filter must be if only a comparison vouches for it.
 _CHEAP_RUN = 1e6
 _COSTLIEST_RUN = 2e8  # Nanoseconds. Past this the chain is left noisy, and warns.
 _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
@@ -118,8 +119,11 @@ class Pilot:
         loaded = self.estimator.filter(method, self.points[0])
         best, variances, expense = [], [], 0.0
         for series, (choice, variance) in enumerate(zip(choices, measured, strict=True)):
-            counts = np.array([fixed]) if fixed else _LADDER[_LADDER >= choice.n_particles / 3]
-            counts = counts if self.final else counts[counts <= _LARGEST_GROWTH * choice.n_particles]
+            counts = np.array([fixed]) if fixed else _LADDER[choice.n_particles / 3 <= _LADDER]
+            if not (self.final or fixed):
+                counts = counts[
+                    (counts >= choice.n_particles) & (counts <= _LARGEST_GROWTH * choice.n_particles)
+                ]
             costs = loaded.cost(counts, series) + _ITERATION_OVERHEAD / self.estimator.n_series
             expected = variance * (choice.n_particles / counts) ** _decay(method)
             expenses = np.log(costs) + 2 * (self.load * expected) ** 0.65
@@ -130,7 +134,8 @@ class Pilot:
         return Trial(best, np.array(variances), expense)
 
     def twisting_may_be_safe(self) -> bool:
-        return all(looks_log_concave(self.estimator, inputs, self.rng) for inputs in self.points[:2])
+        points = self.points[:: max(1, len(self.points) - 1)][: 1 + self.final]
+        return all(looks_log_concave(self.estimator, inputs, self.rng) for inputs in points)
 
     def agrees_with_robust(self, choices: list[Choice]) -> bool:
         """Whether a robust filter finds no likelihood that the twisted one misses, at any of the points."""
@@ -175,6 +180,8 @@ class Pilot:
             if best.expense > 1.7 * (smallest + _ITERATION_OVERHEAD):
                 fresh = [first_choice(self.estimator, method)] * len(current)
                 trial = self.tune(current if current[0].method == method else fresh, best.expense)
+                if method.filter == "twisted" and needs_comparison(self.estimator):
+                    trial = replace(trial, expense=_WORTH_THE_DOUBT * trial.expense)
                 best = trial if trial.expense < best.expense else best
         return best
 

@@ -22,7 +22,7 @@ from pmc_smc.sampling.proposals import (
 )
 
 _STEP_IN_SDS = 3.0  # The length of a search step that is accepted a third of the time.
-_MOST_REGRESSED, _MOST_REGRESSIONS = 40, 7
+_FEW, _MOST_REGRESSED, _MOST_REGRESSIONS, _MOST_RELOCATIONS = 6, 40, 7, 8
 _GOOD_WEIGHTS, _EXPLORING = 0.15, 0.4
 HOPELESS_NOISE = 4.0  # No proposal makes up for this variance, so longer runs would only delay the warning.
 _SURPRISING = 0.012
@@ -73,7 +73,7 @@ class Fitter:
         self.rounds: list[tuple[Samples, Samples, Mixture]] = []
         self.located = self.finished = False
         self.refinements, self.slowest = 0, 1.0
-        self._searched = searched.points
+        self._searched, self._relocations = searched.points, 0
         self._surprise = 0.0  # The largest share of the importance weight that one point has, noise aside.
         self.sticky_points = searched.points[:0]  # Where the fit falls furthest short, worst first.
         proposals = []
@@ -90,8 +90,19 @@ class Fitter:
     def round_length(self) -> int:
         if not self.located:
             return 60 + (3 * n_coefficients(self.size) if self.fixed_target else 40 * self.size)
+        stretch = 1.5 if self.fixed_target and self.refinements < 3 else 4  # Early on, a refit helps more.
         length = (150 + 50 * self.size) * (1.4 if self.fixed_target else 2) ** self.refinements
-        return int(min(max(length, min(_TIMES_IN_LAST_ROUND * self.slowest, 4 * length)), _LONGEST_ROUND))
+        return int(
+            min(max(length, min(_TIMES_IN_LAST_ROUND * self.slowest, stretch * length)), _LONGEST_ROUND)
+        )
+
+    def struggles(self) -> bool:
+        """Whether one block alone mixes worse than a random walk should, which noise may explain."""
+        return len(self.kernel.blocks) == 1 and self.slowest > 10 * (1 + self.size)
+
+    def go_on(self) -> None:
+        """Ask for another round, because the last one ran on a much noisier filter."""
+        self.finished, self.slowest = False, min(self.slowest, 4 * self.size)
 
     def recent_points(self) -> np.ndarray:
         return np.concatenate([states.points for states, _, _ in self.rounds[len(self.rounds) // 2 :]])
@@ -100,6 +111,8 @@ class Fitter:
         """`noise` is the variance of the log-likelihood estimate."""
         kernel = self.kernel
         self.rounds.append((states, trials, kernel.blocks[0].proposal.mixture))  # type: ignore[arg-type]
+        if self.fixed_target and self._relocations < _MOST_RELOCATIONS and self._has_escaped():
+            return self._relocate(states.points[len(states.points) // 2 :], noise)
         self.slowest, was_located = autocorrelation_time(states.points), self.located
         mixtures = [self._from_trials(noise)] if self.fixed_target else [None] * len(kernel.blocks)
         if mixtures[0] is None:
@@ -115,6 +128,24 @@ class Fitter:
         )
         parts = zip(kernel.blocks, self.chain.blocks, mixtures, strict=True)
         self.kernel = kernel.with_proposals([self._proposal(*part, noise) for part in parts])
+
+    def _has_escaped(self) -> bool:
+        """Whether the random walk has led the chain to where the mixture hardly proposes."""
+        states, trials, mixture = self.rounds[-1]
+        proposed = mixture.logpdf(trials.points[trials.kinds == Move.INDEPENDENT])
+        visited = mixture.logpdf(states.points[len(states.points) // 2 :])
+        return len(proposed) > 0 and bool(np.median(visited) < np.quantile(proposed, 0.08))
+
+    def _relocate(self, points: np.ndarray, noise: float) -> None:
+        """Start again around `points`: weights on the old proposals cannot tell of a place they never reached."""
+        worth = min(len(points) / autocorrelation_time(points), 3 * n_coefficients(self.size))
+        mean, root = fit_mixture(points, np.ones(len(points)), 2 + worth, self.rounds[-1][2]).overall()
+        self.rounds, self._searched, self._relocations = [], points, self._relocations + 1
+        self.located, self.refinements, self.slowest = False, 0, 1.0
+        proposal = self._proposal(
+            self.kernel.blocks[0], self.chain.blocks[0], Mixture.single(mean, root), noise
+        )
+        self.kernel = self.kernel.with_proposals([proposal])
 
     def _from_trials(self, noise: float) -> Mixture | None:
         current, (points, weights, heights) = (
@@ -132,6 +163,11 @@ class Fitter:
                 predicted = _IN_SAMPLE_OPTIMISM * _independent_time(shortfalls, weights)
                 self.slowest = min(predicted, 3 * self.slowest)
             return fitted
+        if self.located and worth and self.size <= _FEW:
+            # A few points hold all the weight. Fit the best ones as equals, which leads the next round there.
+            enough = 4 * n_coefficients(self.size)
+            evened = np.minimum(weights, np.sort(weights[weights > 0])[-enough:][0])
+            return fit_mixture(points, evened, min(enough, effective_size(evened)), current)
         states = self.recent_points()
         if self.located and len(states) / self.slowest > max(worth, 2 * n_coefficients(self.size)):
             return None

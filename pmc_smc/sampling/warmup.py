@@ -3,7 +3,8 @@
 1. Search along axes, which turn to follow the path, until the log density stops rising.
 2. Choose the filter and the particle count, and search on if the noise was hiding a slope.
 3. In rounds of growing length, run the chain and refit the proposals.
-4. Choose the filter again across the posterior, and the number of sweeps in a draw.
+4. Choose the filter again across the posterior, and once more whenever the chain moves on or struggles.
+5. Choose the number of sweeps in a draw.
 """
 
 from collections.abc import Generator
@@ -69,16 +70,24 @@ class Warmup:
             if hidden < _HIDES_A_SLOPE or chain.choices == before:
                 break
         fitter = Fitter(chain, kernel, states)
-        while not fitter.refinements:
-            fitter.learn(*(yield from self._run(fitter.kernel, fitter.round_length())), self.noise)
-        before, sticky = self._twisted(), fitter.sticky_points[:_STICKY_POINTS]
-        points = np.concatenate([_spread(fitter.recent_points(), 16), sticky])
-        fitter.kernel = self._choose_filters(fitter.kernel, points, final=True)
-        if self._twisted() < before:  # What was learnt may be of a posterior with a mode missing.
-            self.may_twist = False
-            return (yield from self.plan(fitter.kernel))
+        piloted = None
         while not fitter.finished:
-            fitter.learn(*(yield from self._run(fitter.kernel, fitter.round_length())), self.noise)
+            states, trials = yield from self._run(fitter.kernel, fitter.round_length())
+            fitter.learn(states, trials, self.noise)
+            if not fitter.refinements or not (
+                piloted is None or _has_moved(piloted, states) or fitter.struggles()
+            ):
+                continue
+            piloted, before, choices = states, self._twisted(), chain.choices
+            points = np.concatenate([_spread(states.points, 16), fitter.sticky_points[:_STICKY_POINTS]])
+            fitter.kernel = self._choose_filters(fitter.kernel, points, final=True)
+            if self._twisted() < before:  # What was learnt may be of a posterior with a mode missing.
+                self.may_twist = False
+                return (yield from self.plan(fitter.kernel))
+            if any(
+                new.n_particles > 2 * old.n_particles for new, old in zip(chain.choices, choices, strict=True)
+            ):
+                fitter.go_on()
         return self._thinned(fitter.kernel, fitter.slowest)
 
     def _twisted(self) -> int:
@@ -163,6 +172,12 @@ class Warmup:
         return replace(
             kernel, sweeps_per_draw=int(sweeps[np.argmax(np.tanh(sweeps / autocorrelation) / costs)])
         )
+
+
+def _has_moved(before: Samples, now: Samples) -> bool:
+    """Whether the chain has left the region in which its filter was chosen."""
+    shifts = np.abs(now.points.mean(axis=0) - before.points.mean(axis=0))
+    return bool(np.any(shifts > 0.8 * now.points.std(axis=0)))
 
 
 def _turned(root: np.ndarray, points: np.ndarray) -> Proposal:

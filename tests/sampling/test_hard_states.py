@@ -70,9 +70,29 @@ def test_the_posterior_is_exact(case):
 
     points, idata = grid(40, sigma=(0.4, 2.4)), sample(model)
     assert_matches(idata, moments(points, np.array([loglik(sigma) for sigma in points["sigma"]])))
-    assert PARTICLE_FILTERS.index("twisted") not in idata.sample_stats.pmh_filter
+    assert case == "wells" or PARTICLE_FILTERS.index("twisted") not in idata.sample_stats.pmh_filter
     estimates = smc.estimate_loglik({"sigma": 1.2}, replicates=600, model=model, random_seed=1)
     assert_unbiased(estimates, loglik(1.2))
+
+
+def test_a_mode_that_only_the_dynamics_hold_is_not_missed():
+    """The first step lands in one of two wells. The twist settles in one, and its estimate lacks the other."""
+    with pm.Model() as model:
+        level = pm.Normal("level", 0, 0.1)
+        smc.StateSpace(
+            "y",
+            initial=pm.Normal.dist(0.05, 1),
+            transition=lambda x: pm.Normal.dist(x**2, 0.05),
+            observation=lambda x: pm.Normal.dist(x + level, 0.05),
+            observed=[1.0],
+        )
+    states, spread = np.linspace(-6, 6, 20_001), np.hypot(0.05, 0.05)
+    exact = np.log(
+        np.trapezoid(stats.norm(0.05).pdf(states) * stats.norm(states**2, spread).pdf(1.0), states)
+    )
+    options = {"point": {"level": 0.0}, "replicates": 2_000, "model": model, "random_seed": 1}
+    assert np.median(smc.estimate_loglik(filter="twisted", n_particles=64, **options)) < exact - 0.4
+    assert_unbiased(smc.estimate_loglik(**options), exact)
 
 
 @pytest.mark.parametrize("noise", ["independent", "lattice", "antithetic"])

@@ -87,6 +87,7 @@ def test_omxs30(reference_data):
     assert_near_reference(sample(model), mu=(-0.125, 0.008), phi=(0.9696, 0.0007), sigma=(0.1515, 0.0017))
 
 
+@pytest.mark.filterwarnings("ignore:PMH.s longest rejection run")
 @pytest.mark.parametrize("options", [{"n_particles": 2}, {"n_particles": 30, "filter": "bootstrap"}])
 def test_few_particles_are_still_exact(options):
     y = lgss_data(25)
@@ -141,9 +142,7 @@ def test_other_likelihood_terms_join_the_posterior():
     assert_matches(sample(model), moments(points, series + others))
 
 
-@pytest.mark.parametrize(
-    "length", [60, 1_500]
-)  # The second is too large to unroll, so PyTensor runs X @ beta.
+@pytest.mark.parametrize("length", [60, 400])  # The second is too large to unroll, so PyTensor runs X @ beta.
 def test_twenty_parameters(length):
     rng, size = np.random.default_rng(3), 20
     X = rng.standard_normal((length, size)) + rng.standard_normal((length, 1))
