@@ -13,7 +13,7 @@ import numpy as np
 from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.marginals import Cloud, Normal
 from pmc_smc.compiler.structure import FiniteSystem
-from pmc_smc.distributions.choice import Choice
+from pmc_smc.distributions.choice import FITTED_FILTERS, Choice
 from pmc_smc.distributions.dynamics import Dynamics, Tables
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.exact_values import exact_arguments
@@ -46,7 +46,7 @@ def describing_filter(term: Term, draws: Draws, **options: Any) -> tuple[Spec, C
         term.spec_with(**options),
         PARTICLES_AT_A_POINT if draws.count == 1 else PARTICLES_FOR_A_DRAW,
     )
-    if spec.options.filter == "twisted":
+    if spec.options.filter in FITTED_FILTERS:
         count = max(enough, spec.options.n_particles or 0)
         spec = replace(spec, options=replace(spec.options, filter="auto", n_particles=count))
     if (seeds := draws.seeds(term)) is not None:

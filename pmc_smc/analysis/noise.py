@@ -10,7 +10,7 @@ import xarray as xr
 
 from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.forward_pass import Course, each_draw
-from pmc_smc.distributions.choice import Choice, require_count
+from pmc_smc.distributions.choice import FITTED_FILTERS, Choice, require_count
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.spec import Spec
 from pmc_smc.distributions.terms import Term
@@ -61,7 +61,7 @@ def measure_noise(
 
 def _support(course: Course, choice: Choice, spec: Spec) -> np.ndarray:
     """A filter that looks ahead shows its trouble when it resamples, not in the weights that follow."""
-    if choice.method.filter == "twisted":
+    if choice.method.filter in FITTED_FILTERS:
         return course.parents / choice.n_particles
     looks_ahead = "look" in spec.derived.program(choice.method.filter).routines
     return (np.minimum(course.ess, course.parents) if looks_ahead else course.ess) / choice.n_particles

@@ -46,7 +46,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "gammaln": lambda f, a: (apply("psi", a),),
 }
 _FLAT = BOOLEAN | {"floor", "ceil", "trunc", "rint"}
-_COUNTS = {"draw_poisson", "draw_binomial"}
+COUNTS = {"draw_poisson", "draw_binomial"}
 
 
 def _difference_quotient(node: Expr, position: int) -> Expr:
@@ -110,7 +110,7 @@ def is_affine(outputs: Iterable[Expr], sources: Collection[Source]) -> bool:
 
 def is_continuous(draw: Expr) -> bool:
     """Whether noise reaches the value by some route other than a count, a comparison or a rounding."""
-    reached = walk([draw], lambda node: () if node.op in _FLAT | _COUNTS else node.args)
+    reached = walk([draw], lambda node: () if node.op in _FLAT | COUNTS else node.args)
     return any(node.op == "leaf" and node.value[0] in NOISE for node in reached)
 
 

@@ -17,7 +17,8 @@ import numpy as np
 from pmc_smc.kernels.job import CHOICE_BITS, N_STREAMS, Noise, Scheme
 from pmc_smc.kernels.limits import MAX_PARTICLES, require_memory
 
-PARTICLE_FILTERS = ("bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive")
+PARTICLE_FILTERS = ("bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive", "tilted")
+FITTED_FILTERS = ("twisted", "tilted")  # Built around one likely path, so they need the whole series.
 FILTERS = ("auto", *PARTICLE_FILTERS, "exact")
 NOISES = ("auto", *(noise.name.lower() for noise in Noise))
 SCHEMES = tuple(scheme.name.lower() for scheme in Scheme)

@@ -12,7 +12,7 @@ _REMEMBERED = 4
 
 
 class Estimator:
-    """`observed` is (series, row, component). Seeds are (series, block): each block drives a stretch of time."""
+    """`observed` is (series, row, component). Seeds are (series, block): see `Chain.shift_seeds`."""
 
     def __init__(self, spec: Spec, observed: np.ndarray, times: np.ndarray, n_blocks: int = 1) -> None:
         self.spec, self.observed, self.times, self.n_blocks = spec, observed.copy(), times.copy(), n_blocks
@@ -38,7 +38,7 @@ class Estimator:
     def loaded(
         self, inputs: Inputs, seeds: np.ndarray, choices: list[Choice] | None = None
     ) -> list[ParticleFilter]:
-        """For each series, a filter that is ready to `run` or `record` it: the seed's own unless `choices` says."""
+        """For each series, a filter ready to `run` or `record` it: the seed's own unless `choices` says."""
         choices = choices or [self.spec.choice(seed) for seed in seeds[:, 0]]
         filters = {method: self.filter(method, inputs) for method in {choice.method for choice in choices}}
         for method, loaded in filters.items():

@@ -1,4 +1,4 @@
-"""Whether a twisted filter can be trusted not to miss a mode of the states.
+"""Whether a twisted or tilted filter can be trusted not to miss a mode of the states.
 
 With a linear mean and a log-concave observation density the states have one mode. Concavity is
 tested by the tangent inequality, which also sees kinks and jumps, between paths drawn from the prior
@@ -7,6 +7,9 @@ and paths pulled towards or pushed past one another.
 
 import numpy as np
 
+from pmc_smc.compiler.calculus import jacobian
+from pmc_smc.compiler.tilted import Tilting
+from pmc_smc.compiler.twisted import Twist
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.simulate import simulate_steps
 from pmc_smc.distributions.spec import Inputs
@@ -16,9 +19,13 @@ _PATHS, _MOST_POINTS = 4, 400
 _STRETCHES = np.array([1.0, 0.3, -2.0, 5.0])
 
 
+def _fitted(estimator: Estimator) -> Twist | Tilting:
+    return estimator.spec.derived.fitted(estimator.spec.methods()[-1].filter)
+
+
 def looks_log_concave(estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> bool:
     spec = estimator.spec
-    twist, n_states = spec.derived.twist, spec.description.layout.size
+    twist, n_states = _fitted(estimator), spec.description.layout.size
     seen = np.argwhere(~np.isnan(estimator.observed).all(axis=2))
     series, rows = seen[rng.permutation(len(seen))[:_MOST_POINTS]].T
     steps = (rows + 1) * spec.substeps
@@ -34,7 +41,8 @@ def looks_log_concave(estimator: Estimator, inputs: Inputs, rng: np.random.Gener
             Source.DATA: estimator.data[series, :, steps].T,
             Source.COVARIATE: covariates[series, :, steps].T,
         }
-        values = evaluate([twist.model.log_observation, *twist.gradient], lambda source, i: tables[source][i])
+        gradient = jacobian([twist.model.log_observation], twist.model.states)[0]
+        values = evaluate([twist.model.log_observation, *gradient], lambda source, i: tables[source][i])
         height, *slopes = (np.broadcast_to(value, states[:, 0].shape) for value in values)
         rise = sum(
             slope[:, None] * (states[None, :, i] - states[:, None, i]) for i, slope in enumerate(slopes)
@@ -46,5 +54,5 @@ def looks_log_concave(estimator: Estimator, inputs: Inputs, rng: np.random.Gener
 
 def needs_comparison(estimator: Estimator) -> bool:
     """Whether the dynamics could add modes, which only a run of a robust filter can rule out."""
-    twist = estimator.spec.derived.twist
+    twist = _fitted(estimator)
     return not twist.linear or bool(twist.logged)

@@ -12,8 +12,9 @@ from pmc_smc.compiler import filters
 from pmc_smc.compiler.defensive import defensive
 from pmc_smc.compiler.description import FIRST_OBSERVED_COLUMN, Description
 from pmc_smc.compiler.structure import FiniteSystem, LinearSystem, exact_system, gaussian_form
+from pmc_smc.compiler.tilted import Tilting
 from pmc_smc.compiler.twisted import Twist
-from pmc_smc.distributions.choice import Choice, FilterOptions, Method
+from pmc_smc.distributions.choice import FITTED_FILTERS, Choice, FilterOptions, Method
 from pmc_smc.distributions.observed import Labelled, require_counts
 from pmc_smc.kernels.job import Noise, Scheme, coarsen
 from pmc_smc.kernels.limits import MAX_STEPS, require_memory
@@ -31,6 +32,7 @@ class Derived:
     def __init__(self, description: Description) -> None:
         self.description = description
         self._programs: dict[str, Program] = {}
+        self._fitted: dict[str, Twist | Tilting] = {}
         self._objections: dict[str, str | None] = {"auto": None}
 
     def __reduce__(self) -> tuple:
@@ -48,15 +50,20 @@ class Derived:
             sensor and ZERO in list(sensor.covariance.diagonal()) and isinstance(self.exact, LinearSystem)
         )
 
-    @cached_property
-    def twist(self) -> Twist:
-        return Twist(self.description)
+    def fitted(self, name: str) -> Twist | Tilting:
+        """The twisted or the tilted filter, before its routines are written."""
+        if name not in self._fitted:
+            self._fitted[name] = (Twist if name == "twisted" else Tilting)(self.description)
+        return self._fitted[name]
 
     def program(self, name: str) -> Program:
         """The named filter, or "simulator". Raises `Unsuitable` with what the filter needs."""
+        if name in FITTED_FILTERS:
+            return self.fitted(name).program
         if name not in self._programs:
-            build = {"twisted": lambda _: self.twist.program, "defensive": defensive}.get(name)
-            self._programs[name] = (build or getattr(filters, name))(self.description)
+            self._programs[name] = (defensive if name == "defensive" else getattr(filters, name))(
+                self.description
+            )
         return self._programs[name]
 
     def objection(self, name: str) -> str | None:
@@ -69,7 +76,7 @@ class Derived:
             )
         if name not in self._objections:
             try:
-                _ = self.twist if name == "twisted" else self.program(name)
+                _ = self.fitted(name) if name in FITTED_FILTERS else self.program(name)
                 self._objections[name] = None
             except filters.Unsuitable as reason:
                 self._objections[name] = str(reason)
@@ -132,9 +139,8 @@ class Spec:
         else:
             suitable = (name for name in ("adapted", "defensive") if not self.derived.objection(name))
             names = [next(suitable, "bootstrap")]
-            names += ["bootstrap"] * (names == ["defensive"]) + ["twisted"] * (
-                not self.derived.objection("twisted")
-            )
+            names += ["bootstrap"] * (names == ["defensive"])
+            names += [name for name in FITTED_FILTERS if not self.derived.objection(name)]
         return [Method(name, noise) for name in names for noise in self._noises(name)]
 
     def _noises(self, name: str) -> list[Noise]:

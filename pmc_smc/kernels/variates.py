@@ -14,7 +14,7 @@ _STREAM_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def large_count(u: float, n: float, p: float, mean: float) -> float:
-    """A Binomial(n, p) count for p <= 0.5 and a mean of at least 10, or a Poisson one for n = inf and p = 0."""
+    """A Binomial(n, p) count for p <= 0.5 and a mean of 10 or more. Poisson is n = inf, p = 0."""
     return _count_by_rejection(u, n, p, mean) if 10.0 <= mean < math.inf else math.nan
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.distributions.choice import Choice, Method
+from pmc_smc.distributions.choice import FITTED_FILTERS, Choice, Method
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.safety import looks_log_concave, needs_comparison
 from pmc_smc.distributions.spec import Inputs
@@ -152,7 +152,7 @@ class Pilot:
                 excess = estimates([Choice(self.estimator.spec.methods()[0], count)] * len(choices)) - twisted
             # Both are unbiased, so the log of their ratio has a mean of at most zero, and is rarely large.
             excess = np.clip(np.nan_to_num(excess), -1.5, 1e3)
-            if excess.max() > 4.5 or excess.mean() > 0.05 + 2.5 * excess.std() / np.sqrt(len(excess)):
+            if excess.max() > 6.5 or excess.mean() > 0.05 + 2.5 * excess.std() / np.sqrt(len(excess)):
                 return False
             if excess.mean() > -0.6 and excess.std() < 0.9:
                 break  # The robust filter was quiet enough to have shown a difference.
@@ -161,7 +161,7 @@ class Pilot:
     def choose(self, current: list[Choice], may_twist: bool = True) -> Trial:
         """The cheapest safe filter. The costly comparison with a robust filter waits for a `final` pilot."""
         methods = self.estimator.spec.methods()
-        robust = [method for method in methods if method.filter != "twisted"]
+        robust = [method for method in methods if method.filter not in FITTED_FILTERS]
         if not robust or robust == methods or not (may_twist and self.twisting_may_be_safe()):
             return self._cheapest(robust or methods, current)
         best = self._cheapest(methods[-1:] + robust, current)
@@ -173,14 +173,14 @@ class Pilot:
     def _cheapest(self, methods: list[Method], current: list[Choice]) -> Trial:
         best = Trial([], np.empty(0), np.inf)
         for method in sorted(
-            methods, key=lambda method: method != current[0].method and method.filter != "twisted"
+            methods, key=lambda method: method != current[0].method and method.filter not in FITTED_FILTERS
         ):
             # No filter does much better than its own smallest useful run.
             smallest = self.estimator.filter(method, self.points[0]).cost(3 * WIDTH) * len(current)
             if best.expense > 1.7 * (smallest + _ITERATION_OVERHEAD):
                 fresh = [first_choice(self.estimator, method)] * len(current)
                 trial = self.tune(current if current[0].method == method else fresh, best.expense)
-                if method.filter == "twisted" and needs_comparison(self.estimator):
+                if method.filter in FITTED_FILTERS and needs_comparison(self.estimator):
                     trial = replace(trial, expense=_WORTH_THE_DOUBT * trial.expense)
                 best = trial if trial.expense < best.expense else best
         return best

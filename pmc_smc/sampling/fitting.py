@@ -137,7 +137,7 @@ class Fitter:
         return len(proposed) > 0 and bool(np.median(visited) < np.quantile(proposed, 0.08))
 
     def _relocate(self, points: np.ndarray, noise: float) -> None:
-        """Start again around `points`: weights on the old proposals cannot tell of a place they never reached."""
+        """Start again around `points`: old proposals cannot tell of a place they never reached."""
         worth = min(len(points) / autocorrelation_time(points), 3 * n_coefficients(self.size))
         mean, root = fit_mixture(points, np.ones(len(points)), 2 + worth, self.rounds[-1][2]).overall()
         self.rounds, self._searched, self._relocations = [], points, self._relocations + 1

@@ -152,7 +152,7 @@ class PMH(BlockedStep):
         return point | self.target.unflatten(chain.position, chain.seeds), [stats]
 
     def _follow(self, point: Point) -> Chain:
-        """The chain, at `point`. The estimate is held unless another step method has changed what it depends on."""
+        """The chain, at `point`. The estimate is held unless another step has changed its inputs."""
         position, seeds = self.target.flatten(point), self.target.flatten_seeds(point)
         if self._chain is None:
             self._chain = chain = Chain(self.target, position)

@@ -40,7 +40,7 @@ class Mixture:
 
     @cached_property
     def students(self) -> tuple[np.ndarray, ...]:
-        """Weights, log normalisers, degrees of freedom, means, roots and inverse roots; the wide guard last."""
+        """Weights, log normalisers, degrees of freedom, means, roots, inverse roots. The wide one is last."""
         (mean, root), size = self.overall(), self.means.shape[1]
         sds = np.linalg.norm(root, axis=1)
         correlation, axes = (
@@ -107,7 +107,7 @@ def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixtur
     if finite.sum() < 1.5 * n_coefficients(size):
         return Mixture.single(mean, root / 2)
     white, heights = np.linalg.solve(root, (points[finite] - mean).T).T, log_densities[finite]
-    # Points far below the best, or far out, say little about the bulk, and would dominate a plain least squares.
+    # Points far below the best, or far out, say little of the bulk, yet would dominate least squares.
     drop = np.minimum(np.quantile(heights, 0.95) - heights, 1e100)
     weights = 1 / (1 + (np.maximum(drop, 0) / max(2 + size, np.median(drop))) ** 2)
     weights /= 1 + ((white**2).sum(axis=1) / (6 + 2 * size)) ** 2

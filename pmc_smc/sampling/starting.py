@@ -46,7 +46,7 @@ def find_start(chain: Chain, choices: list[Choice], rng: np.random.Generator) ->
     chain.reseed(choices, rng)
     if not np.isfinite(chain.log_density):
         raise ValueError(
-            f"PMH found no start with a likelihood above zero, with more particles or at {_ATTEMPTS} other points. "
+            f"PMH found no start of positive likelihood, with more particles or at {_ATTEMPTS} other points. "
             f"At the initial point {reason}; at the best point {_explain(chain)}. "
             "Check that observation against the model, or give `initvals`."
         )

@@ -22,7 +22,7 @@ from pmc_smc.kernels.job import coarse
 
 @dataclass(frozen=True)
 class Likelihood:
-    """One state-space variable. Its parameters, and its covariates if they vary, are in the target's output."""
+    """One state-space variable. Its parameters, and covariates that vary, are in the target's output."""
 
     estimator: Estimator
     seed: Variable

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.distributions.choice import Choice
+from pmc_smc.distributions.choice import FITTED_FILTERS, Choice
 from pmc_smc.distributions.safety import needs_comparison
 from pmc_smc.sampling.blocks import ALL_SEEDS, Kernel
 from pmc_smc.sampling.chain import Chain, Samples
@@ -41,7 +41,11 @@ def first_choices(chain: Chain, rng: np.random.Generator) -> list[Choice]:
         estimator = likelihood.estimator
         method, fastest = estimator.spec.methods()[0], estimator.spec.methods()[-1]
         pilot = Pilot(estimator, [likelihood.inputs(chain.output)], rng)
-        if fastest.filter == "twisted" and not needs_comparison(estimator) and pilot.twisting_may_be_safe():
+        if (
+            fastest.filter in FITTED_FILTERS
+            and not needs_comparison(estimator)
+            and pilot.twisting_may_be_safe()
+        ):
             method = fastest
         choices += [first_choice(estimator, method)] * estimator.n_series
     return choices
@@ -91,7 +95,7 @@ class Warmup:
         return self._thinned(fitter.kernel, fitter.slowest)
 
     def _twisted(self) -> int:
-        return sum(choice.method.filter == "twisted" for choice in self.chain.choices)
+        return sum(choice.method.filter in FITTED_FILTERS for choice in self.chain.choices)
 
     def _with_fixed_proposals(self, kernel: Kernel) -> Stage[Kernel]:
         for final in (False, False, True):

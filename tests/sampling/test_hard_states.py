@@ -127,3 +127,49 @@ def test_the_defensive_filter_refuses_a_move_with_an_atom():
             observed=[1.0],
             filter="defensive",
         )
+
+
+def epidemic(y, **options):
+    """Infectives recover and import cases, at a rate with Gaussian noise, and some are reported."""
+    with pm.Model() as model:
+        stay = pm.Uniform("stay", 0, 1)
+        smc.StateSpace(
+            "y",
+            initial=pm.Poisson.dist(12),
+            transition=lambda n: (
+                pm.Binomial.dist(n, stay) + pm.Poisson.dist(pt.exp(pm.Normal.dist(0.5, 0.3)))
+            ),
+            observation=lambda n: pm.Poisson.dist(0.8 * n + 0.01),
+            observed=y,
+            **options,
+        )
+    return model
+
+
+def epidemic_loglik(y, stay):
+    counts, (z, weights) = np.arange(90), np.polynomial.hermite_e.hermegauss(40)
+    imports = stats.poisson(np.exp(0.5 + 0.3 * z)).pmf(counts[:, None]) @ weights / weights.sum()
+    moves = np.array([np.convolve(stats.binom(n, stay).pmf(counts), imports)[:90] for n in counts])
+    masses, total = stats.poisson(12).pmf(counts), 0.0
+    for value in y:
+        masses = masses @ moves * (1 if np.isnan(value) else stats.poisson(0.8 * counts + 0.01).pmf(value))
+        total, masses = total + np.log(masses.sum()), masses / masses.sum()
+    return total
+
+
+CASES_REPORTED = [14, 19, np.nan, 9, 2, 0, 0, 6]
+
+
+@pytest.mark.parametrize("ess_threshold", [0, 0.5, 1])
+@pytest.mark.parametrize("n_particles, length", [(2, 2), (30, 8)])
+def test_the_tilted_filter_is_unbiased(n_particles, length, ess_threshold):
+    y = CASES_REPORTED[:length]
+    model = epidemic(y, filter="tilted", n_particles=n_particles, ess_threshold=ess_threshold)
+    estimates = smc.estimate_loglik({"stay": 0.7}, replicates=10_000, model=model, random_seed=1)
+    assert_unbiased(estimates, epidemic_loglik(y, 0.7))
+
+
+def test_a_count_model_that_is_sampled_tilted_is_exact():
+    points = grid(60, stay=(0, 1))
+    exact = moments(points, np.array([epidemic_loglik(CASES_REPORTED, stay) for stay in points["stay"]]))
+    assert_matches(sample(epidemic(CASES_REPORTED, filter="tilted")), exact)

@@ -87,6 +87,60 @@ def test_omxs30(reference_data):
     assert_near_reference(sample(model), mu=(-0.125, 0.008), phi=(0.9696, 0.0007), sigma=(0.1515, 0.0017))
 
 
+def assert_converged(idata):
+    summary = az.summary(idata, kind="diagnostics", round_to=4)
+    assert summary.r_hat.max() <= 1.01 and summary.ess_bulk.min() >= 400
+
+
+def test_influenza_converges(reference_data):
+    with pm.Model() as model:
+        beta, mu, rho = pm.LogNormal("beta", 1), pm.LogNormal("mu"), pm.Uniform("rho")
+
+        def transition(x, dt):
+            rates = {"S": beta * x["I"] / 763, "I": mu, "R": 512 / 1540}
+            out = {name: pm.Binomial.dist(x[name], 1 - pt.exp(-rate * dt)) for name, rate in rates.items()}
+            return {
+                "S": x["S"] - out["S"],
+                "I": x["I"] + out["S"] - out["I"],
+                "R": x["R"] + out["I"] - out["R"],
+            }
+
+        smc.StateSpace(
+            "y",
+            initial={"S": 762, "I": 1, "R": 0},
+            transition=transition,
+            observation=lambda x: pm.Poisson.dist(rho * x["R"] + 1e-6),
+            substeps=12,
+            observed=reference_data("bsflu").B,
+        )
+    idata = sample(model)
+    assert_converged(idata)
+    for name, best in {"beta": 3.37, "mu": 1.58, "rho": 0.86}.items():
+        assert abs(idata.posterior[name].mean() - best) < idata.posterior[name].std()
+
+
+def test_polio_converges(reference_data):
+    data = reference_data("polio")
+    angle = 2 * np.pi * data.t.to_numpy() / 12
+    X = np.c_[
+        np.ones(len(data)), data.t / 1000, np.cos(angle), np.sin(angle), np.cos(2 * angle), np.sin(2 * angle)
+    ]
+    with pm.Model() as model:
+        rho, sigma = pm.Uniform("rho", -1, 1), pm.HalfNormal("sigma")
+        smc.StateSpace(
+            "y",
+            initial=pm.Normal.dist(0, sigma / pt.sqrt(1 - rho**2)),
+            transition=lambda u: pm.Normal.dist(rho * u, sigma),
+            observation=lambda u, trend: pm.Poisson.dist(pt.exp(trend + u)),
+            covariates={"trend": X @ pm.Normal("b", 0, 10, shape=6)},
+            observed=data.cases,
+        )
+    idata = sample(model)
+    assert_converged(idata)
+    b, published = idata.posterior.b, [0.244, -3.82, 0.162, -0.478, 0.413, -0.0109]
+    assert (abs(b.mean(("chain", "draw")) - published) < b.std(("chain", "draw"))).all()
+
+
 @pytest.mark.filterwarnings("ignore:PMH.s longest rejection run")
 @pytest.mark.parametrize("options", [{"n_particles": 2}, {"n_particles": 30, "filter": "bootstrap"}])
 def test_few_particles_are_still_exact(options):

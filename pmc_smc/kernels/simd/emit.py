@@ -173,7 +173,7 @@ class Emitter:
         return self.builder.icmp_unsigned("!=", packed, packed.type(0))
 
     def _invert(self, u: Any, zero_mass: Any, scale: Any, odds: Any) -> Any:
-        """How many masses can be taken from `u` before it runs out, where P(k) / P(k - 1) = scale / k - odds."""
+        """How many masses `u` outlasts, where P(k) / P(k - 1) = scale / k - odds."""
         builder, zero = self.builder, u.type(None)
         reciprocals = ir.ArrayType(DOUBLE, LARGEST_INVERTED)([1 / (k + 1) for k in range(LARGEST_INVERTED)])
         table = global_constant(builder.module, builder.module.get_unique_name("reciprocals"), reciprocals)

@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 
 from pmc_smc.compiler.exact_programs import exact_program
-from pmc_smc.distributions.choice import Method
+from pmc_smc.distributions.choice import FITTED_FILTERS, Method
 from pmc_smc.distributions.labels import Labels
 from pmc_smc.distributions.spec import Derived
 from pmc_smc.distributions.terms import Term, is_state_space
@@ -69,7 +69,7 @@ class Problem:
             self.engine = CloudFilter(exact_program(description, self.exact), never_resample)
         else:
             # Twisting looks at observations that have not arrived yet.
-            if spec.options.filter == "twisted":
+            if spec.options.filter in FITTED_FILTERS:
                 spec = replace(spec, options=replace(spec.options, filter="auto"))
             self.method = spec.methods()[0]
             self.engine = CloudFilter(
