@@ -179,7 +179,7 @@ def _by_quantile(node: Apply, given: list[np.ndarray]) -> Callable[..., Any]:
         # The uniform needs no check, and one would hide that the noise is only added on.
         (value,) = substitute([Lowering(bound)(quantile).item()], {draw >= 0: 1, draw <= 1: 1})
         failed_check = value.op == "where" and value.args[2] is as_expr(-np.inf)
-        return where(*value.args[:2], np.nan) if failed_check else value
+        return where(value.args[0], value.args[1], np.nan) if failed_check else value
 
     return sample
 

@@ -63,7 +63,7 @@ class Table:
 
 
 def lagged(columns: np.ndarray, lag: int) -> np.ndarray:
-    return elementwise(lambda column: leaf(*column.value[:2], lag), columns)
+    return elementwise(lambda column: leaf(column.value[0], column.value[1], lag), columns)
 
 
 def _concave(curvature: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The tilted filter: twisting for moves built from Binomial and Poisson draws, such as epidemics.
 
-To find psi (see `newton.py`), each count is replaced by its mean plus its sd times normal noise. The
+To find psi (see `newton.py`), each count is given a stand-in whose square root is normal. The
 particles then use the true draws, exponentially tilted: P(k) exp(theta k) is again a Binomial or a Poisson,
 and theta, the slope of log psi in that count, is linear in the particle's state. Normal noise is shifted
 likewise, and other draws are left alone. The weights are exact, so the approximation only affects variance.
@@ -33,8 +33,9 @@ from pmc_smc.kernels.simd.expr import (
 )
 
 _MOST_DRAWS = 30
-_LEAST_VARIANCE = 0.02  # Keeps the stand-in for a count smooth where a compartment is empty.
-_LARGEST_TILT = 1.5
+_LEAST_MEAN = 0.002  # Keeps the stand-in for a count smooth where a compartment is empty.
+# The fit knows nothing of extinction, so a stronger tilt leaves the weights heavy-tailed.
+_LARGEST_TILT = 0.6
 
 
 def _rebuilt(values: np.ndarray, change: Callable[..., Expr | None]) -> np.ndarray:
@@ -59,8 +60,9 @@ def _smoothed(values: np.ndarray, noise: dict[Expr, Expr]) -> tuple[np.ndarray, 
     def change(node: Expr, *args: Expr) -> Expr | None:
         if node.op in COUNTS:
             mean, kept = (args[1], ONE) if node.op == "draw_poisson" else (args[1] * args[2], 1 - args[2])
-            sds[node] = sqrt(abs(mean * kept) + _LEAST_VARIANCE)
-            return mean + sds[node] * noise.get(node, 0)
+            root = sqrt(at_least(mean, 0) + _LEAST_MEAN) + 0.5 * sqrt(abs(kept)) * noise.get(node, 0)
+            sds[node] = at_least(abs(root) * sqrt(abs(kept)), sqrt(_LEAST_MEAN))
+            return root * root - _LEAST_MEAN
         if node.op == "leaf" and node.value[0] in (Source.NORMAL, Source.UNIFORM):
             return as_array(noise.get(node, 0.5 * (node.value[0] is Source.UNIFORM))).item()
         if node.op == "where" and args[2].op == "constant" and np.isnan(args[2].value):
@@ -134,9 +136,9 @@ class Tilting:
         before = lagged(back.reference, 1)
         advance("forward", shift - (1 - STEP_LENGTH) * newton + product(feedback, lagged(path, 1) - before))
 
-        parts = (before, shift / scales, feedback / scales[:, None], back.later_curvature, back.later_slope)
+        tables = (before, shift / scales, feedback / scales[:, None], back.later_curvature, back.later_slope)
         before, shift, feedback, curvature, slope = (
-            table.keep("finish", elementwise(finite_or, part, 0)) for part in parts
+            table.keep("finish", elementwise(finite_or, part, 0)) for part in tables
         )
         gap = model.states - before
         tilts = (

@@ -84,10 +84,10 @@ class Twist:
     def _particle_routines(
         self, table: Table, tilt: Tilt, reference: np.ndarray, loadings: list[np.ndarray]
     ) -> dict[str, Routine]:
-        root, log_determinant = inverse_root(tilt.precision)
+        root, log_scale = inverse_root(tilt.precision)
         parts = [
             root,
-            as_array(log_determinant),
+            as_array(log_scale),
             reference,
             tilt.shift,
             tilt.feedback,

@@ -91,7 +91,7 @@ def native(function: Callable[..., Any], signature: str) -> Any:
     from numba.core.ccallback import CFunc
     from numba.core.sigutils import normalize_signature
 
-    compiled = CFunc(function, normalize_signature(signature), {}, {"_nrt": False, **_OPTIONS})
+    compiled: Any = CFunc(function, normalize_signature(signature), {}, {"_nrt": False, **_OPTIONS})
     compiled._cache = _Cache(function)
     compiled.compile()
     return compiled

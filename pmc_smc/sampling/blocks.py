@@ -46,10 +46,12 @@ class Kernel:
         return points - points[:, self.shared] @ self.shear.T
 
 
-def _block(coordinates: np.ndarray, units: range, seeds_refreshed: int, **options: int) -> Block:
+def _block(
+    coordinates: np.ndarray, units: range, seeds: int, repeats: int = 1, shears: bool = False
+) -> Block:
     return Block(
-        coordinates, units, seeds_refreshed, Proposal(np.eye(len(coordinates)), _UNTUNED_STEP), **options
-    )  # type: ignore[arg-type]
+        coordinates, units, seeds, Proposal(np.eye(len(coordinates)), _UNTUNED_STEP), repeats, shears
+    )
 
 
 def joint_kernel(size: int, n_units: int) -> Kernel:

@@ -157,7 +157,9 @@ class Chain:
         """Use `kernel` from here on, with its counters at zero."""
         self.kernel, self.blocks = kernel, np.zeros(len(kernel.blocks), BLOCK)
         self.axis_scales = [np.ones(len(block.coordinates)) for block in kernel.blocks]
-        self._arrays = [np.repeat(np.arange(len(kernel.blocks)), [block.repeats for block in kernel.blocks])]
+        self._arrays: list[np.ndarray] = [
+            np.repeat(np.arange(len(kernel.blocks)), [block.repeats for block in kernel.blocks])
+        ]
         for record, block, scales in zip(self.blocks, kernel.blocks, self.axis_scales, strict=True):
             self._fill(record, block, scales)
         self._set(blocks=self.blocks, schedule=self._arrays[0], n_slots=len(self._arrays[0]), slot=0)

@@ -63,7 +63,7 @@ class PMH(BlockedStep):
     default_blocked = True
     default_tune_steps = 100
     _state_class = PMHState
-    stats_dtypes_shapes: ClassVar = {
+    stats_dtypes_shapes: ClassVar[dict[str, tuple]] = {
         "pmh_acceptance_rate": (np.float64, []),
         "pmh_loglik": (np.float64, []),
         "pmh_filter": (np.int64, []),

@@ -1,5 +1,7 @@
 """What PMH tells the user: its choices after warm-up, and whether the chain was stuck or noisy."""
 
+from typing import Any
+
 import numpy as np
 
 from pmc_smc.distributions.choice import Choice
@@ -32,12 +34,12 @@ def describe_trouble(chain: Chain, longest_rejection: int, rng: np.random.Genera
         return None
     run = f"PMH's longest rejection run was {longest_rejection:,} iterations"
     for likelihood, choices in zip(chain.likelihoods, chain.by_term(chain.choices), strict=True):
-        refreshed = chain.kernel.blocks[0].seeds_refreshed
-        refreshed = refreshed if refreshed < likelihood.estimator.n_blocks else None
+        renewed = chain.kernel.blocks[0].seeds_refreshed
+        refreshed = renewed if renewed < likelihood.estimator.n_blocks else None
         pilot = Pilot(
             likelihood.estimator, [likelihood.inputs(chain.output)] * 16, rng, seeds_refreshed=refreshed
         )
-        combined = np.sum if len(chain.kernel.blocks) == 1 else np.max
+        combined: Any = np.sum if len(chain.kernel.blocks) == 1 else np.max
         method, count = choices[0].method, max(choice.n_particles for choice in choices)
         if (variance := combined(pilot.variances(choices))) > _NOISY:
             enough = particles_for(variance, count, method)

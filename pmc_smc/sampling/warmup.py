@@ -82,10 +82,10 @@ class Warmup:
                 piloted is None or _has_moved(piloted, states) or fitter.struggles()
             ):
                 continue
-            piloted, before, choices = states, self._twisted(), chain.choices
+            piloted, twisted, choices = states, self._twisted(), chain.choices
             points = np.concatenate([_spread(states.points, 16), fitter.sticky_points[:_STICKY_POINTS]])
             fitter.kernel = self._choose_filters(fitter.kernel, points, final=True)
-            if self._twisted() < before:  # What was learnt may be of a posterior with a mode missing.
+            if self._twisted() < twisted:  # What was learnt may be of a posterior with a mode missing.
                 self.may_twist = False
                 return (yield from self.plan(fitter.kernel))
             if any(

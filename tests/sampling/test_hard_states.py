@@ -76,7 +76,7 @@ def test_the_posterior_is_exact(case):
 
 
 def test_a_mode_that_only_the_dynamics_hold_is_not_missed():
-    """The first step lands in one of two wells. The twist settles in one, and its estimate lacks the other."""
+    """The first step lands in one of two wells. The twist settles in one, and so lacks the other."""
     with pm.Model() as model:
         level = pm.Normal("level", 0, 0.1)
         smc.StateSpace(

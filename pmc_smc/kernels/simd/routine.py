@@ -129,7 +129,9 @@ def _define(module: ir.Module, name: str, routine: Routine) -> set[tuple[str, in
     registers = {
         target: cgutils.alloca_once_value(builder, DOUBLE(0)) for target in routine.assignments if lag
     }
-    carried = {leaf(*target.value[:2], lag): register for target, register in registers.items() if lag}
+    carried = {
+        leaf(target.value[0], target.value[1], lag): register for target, register in registers.items() if lag
+    }
 
     def load(node: Expr) -> Any:
         return builder.load(carried[node]) if node in carried else emitter.read(*place(node))
