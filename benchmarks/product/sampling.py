@@ -2,6 +2,7 @@
 
 import time
 
+import arviz as az
 import pymc as pm
 
 from benchmarks.harness.clock import cpu_seconds, timed
@@ -18,7 +19,8 @@ def _sample(model: pm.Model, cores: int = 1, **options):
 
 def _rehearse(model: pm.Model) -> float:
     """The CPU seconds of a tiny call, which fills the caches."""
-    return timed(lambda: _sample(model, draws=5, tune=30, chains=1, compute_convergence_checks=False))[1]
+    # ArviZ loads on first use, which PyMC's convergence checks would otherwise pay for in the timed call.
+    return timed(lambda: az.ess(_sample(model, draws=5, tune=30, chains=1)))[1]
 
 
 def sample(workload: str, chains: int, budget: dict) -> dict:

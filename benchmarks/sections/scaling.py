@@ -10,7 +10,7 @@ from benchmarks.sections.sampling import QUICK_BUDGET
 
 TITLE = "Long series"
 
-BUDGETS = {1_000: {}, 10_000: {"draws": 500, "tune": 500}, 100_000: {"draws": 150, "tune": 200}}
+BUDGETS = {1_000: {}, 10_000: {}, 100_000: {"draws": 300}}
 
 
 def measurements(quick: bool) -> Iterator[Measurement]:

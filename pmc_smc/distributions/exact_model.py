@@ -41,6 +41,8 @@ def exact_model(model: pm.Model | None = None) -> pm.Model:
     pruned = FunctionGraph(outputs=[output for output in graph.outputs if output not in seeds], clone=False)
     pruned._coords, pruned._dim_lengths = graph._coords, graph._dim_lengths
     exact = model_from_fgraph(pruned, mutate_fgraph=True)
+    order = [rv.name for rv in model.free_RVs]
+    exact.free_RVs.sort(key=lambda rv: order.index(rv.name))
     for rv in exact.free_RVs:
         exact.set_initval(rv, model.rvs_to_initial_values[model[rv.name]])
         rv.tag.feeds_filter = ""

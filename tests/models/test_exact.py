@@ -222,3 +222,9 @@ def test_nuts_samples_the_exact_model(sampler):
     grid = np.linspace(-1, 1, 60)
     weights = np.exp([oracles.lgss(y, phi, 1.0, 0.5).loglik for phi in grid])
     assert abs(draws.mean() - np.average(grid, weights=weights)) < 4 * pm.stats.mcse(draws.values)
+
+
+def test_the_exact_model_keeps_the_order_of_the_variables():
+    with pm.Model() as model:
+        smc.LGSS("y", pm.Uniform("phi", -1, 1), pm.HalfNormal("a"), pm.HalfNormal("b"), observed=[0.1, 0.2])
+    assert [rv.name for rv in smc.exact_model(model).free_RVs] == ["phi", "a", "b"]
