@@ -43,7 +43,7 @@ def _rows(runs: dict[str, dict]) -> Iterator[list]:
 
 _METHOD = """
 CPU milliseconds for each effective draw, warm-up counted, on simulated volatility with phi = 0.95. The
-longer series get fewer draws and less warm-up. The exponent is the power of T by which the loop's cost grew
+longest series gets fewer draws, so warm-up weighs more there. The exponent is the power of T by which the loop's cost grew
 from the row above: 1 is linear.
 """
 

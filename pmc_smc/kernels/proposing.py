@@ -11,6 +11,7 @@ from typing import Any
 from pmc_smc.kernels.chain_records import COMPONENT_HEAD, MOST_DEGREES, Move
 from pmc_smc.kernels.jit import helper, inlined
 from pmc_smc.kernels.noise import GOLDEN, fill_uniform, hashed, to_normal, to_unit
+from pmc_smc.kernels.short_rows import dot
 from pmc_smc.kernels.simd.emit import WIDTH
 from pmc_smc.kernels.simd.intrinsics import floats, integers, offset
 
@@ -32,14 +33,6 @@ def uniform(chain: Any) -> float:
 def _normals(chain: Any, out: Any, count: int) -> None:
     fill_uniform(out, count, next_word(chain))
     to_normal(out, count)
-
-
-@inlined
-def _dot(left: Any, right: Any, size: int) -> float:
-    result = 0.0
-    for i in range(size):
-        result += left[i] * right[i]
-    return result
 
 
 @inlined
@@ -79,9 +72,9 @@ def _draw_independent(chain: Any, block: Any, new: Any, z: Any) -> None:
         k += 1
     mean, degrees = offset(_component(block, k), COMPONENT_HEAD), int(_component(block, k)[2])
     _normals(chain, z, size + degrees)
-    stretch = math.sqrt(degrees / _dot(offset(z, size), offset(z, size), degrees))
+    stretch = math.sqrt(degrees / dot(offset(z, size), offset(z, size), degrees))
     for i in range(size):
-        new[i] = mean[i] + stretch * _dot(offset(mean, size * (1 + i)), z, size)
+        new[i] = mean[i] + stretch * dot(offset(mean, size * (1 + i)), z, size)
 
 
 @helper
@@ -93,7 +86,7 @@ def _draw_step(chain: Any, block: Any, step: Any, z: Any) -> None:
         if block.n_components and uniform(chain) < _SHORT_WALK_SHARE:
             scale *= _SHORT_WALK
         for i in range(size):
-            step[i] = scale * _dot(offset(root, i * size), z, size)
+            step[i] = scale * dot(offset(root, i * size), z, size)
     else:
         axis = block.next_axis
         length = floats(block.axis_scales)[axis] * z[0] if chain.move == Move.AXIS else 0.0
@@ -136,7 +129,7 @@ def propose(chain: Any, block: Any) -> None:
         proposal[coordinates[i]] += step[i]
     if block.shears:
         for i in range(chain.size):
-            proposal[i] += _dot(offset(shear, i * n_shared), step, size)
+            proposal[i] += dot(offset(shear, i * n_shared), step, size)
 
 
 def scratch_size(n_coordinates: int) -> int:

@@ -1,0 +1,33 @@
+"""Stored traces are smoothed by replaying their seeds, so what a seed gives must never change."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+
+from pmc_smc.distributions.choice import Choice, Method
+from pmc_smc.kernels.job import Noise
+from tests.building import data_logp, model_of
+
+COUNTS = np.arange(30.0) * 7 % 11
+
+
+def counts():
+    return model_of(
+        initial=pm.Normal.dist(1, 1),
+        transition=lambda x: pm.Normal.dist(0.3 + 0.8 * x, 0.5),
+        observation=lambda x: pm.Poisson.dist(pt.exp(x)),
+        observed=COUNTS,
+    )
+
+
+@pytest.mark.parametrize(
+    "seed, choice, estimate",
+    [
+        (0.8506242247131031, Choice(Method("twisted", Noise.ANTITHETIC), 16), -86.301615915),
+        (0.8506242246967348, Choice(Method("bootstrap", Noise.LATTICE), 40), -85.995030848),
+    ],
+)
+def test_a_stored_seed_gives_the_estimate_that_it_was_stored_with(seed, choice, estimate):
+    assert Choice.in_seed(seed) == choice
+    assert data_logp(counts(), y_seed=np.array(seed)) == pytest.approx(estimate, abs=1e-7)
