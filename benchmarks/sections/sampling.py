@@ -127,7 +127,8 @@ compilation apart. pmc_smc runs `pm.sample(chains=2, cores=1)` with its defaults
 fills the caches. *Loop* runs from the first warm-up draw to the last draw; *call* is all of `pm.sample()`.
 *Compile* is building the model plus the first call's extra, with the disk caches as they were.
 *Deviation* is the largest distance of a posterior mean from the reference, in standard errors of the
-difference. The Student-t and Binomial workloads were not used in tuning pmc_smc.
+difference. The Student-t and Binomial workloads were not used in tuning pmc_smc, though its
+defensive filter was developed on another Student-t series.
 """
 _PEERS = f"""
 nutpie samples every state, in the form named. The PMH peers (jax, which is written by hand, pypomp and

@@ -43,8 +43,8 @@ def _rows(runs: dict[str, dict]) -> Iterator[list]:
 
 _METHOD = """
 CPU milliseconds for each effective draw, warm-up counted, on simulated volatility with phi = 0.95. The
-longest series gets fewer draws, so warm-up weighs more there. The exponent is the power of T by which the loop's cost grew
-from the row above: 1 is linear.
+longest series gets fewer draws, so warm-up weighs more there. The exponent is the power of T by which the
+loop's cost grew from the row above: 1 is linear.
 """
 
 
