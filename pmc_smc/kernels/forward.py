@@ -70,6 +70,15 @@ def _are_weights(array: Array) -> bool:
     return valid
 
 
+@helper
+def _rescue(tape: _Tape, before: int, now: int, P: Array) -> None:
+    """Move to the log scale the predictions that are near underflow."""
+    for j in range(len(P)):
+        if not tape.scaled[now, j] > _TINY:
+            tape.scaled[now, j], tape.offset[now, j] = 1.0, _log_predicted(tape, before, P, j)
+            tape.exponent[now, j] += tape.offset[now, j]
+
+
 @kernel
 def _run_filter(log_emission: Array, P: Array, p0: Array, record: bool) -> tuple[float, int, _Tape]:
     """Return the log-likelihood, the number of steps that succeeded and, if recorded, the tape."""
@@ -84,29 +93,33 @@ def _run_filter(log_emission: Array, P: Array, p0: Array, record: bool) -> tuple
         scaled[0, j] = filtered[0, j] = p0[j]
     total = 0.0
     for t in range(steps):
-        before, now = (t, t + 1) if record else (t & 1, (t + 1) & 1)
-        move, peak = P[row(P, t)], -math.inf
+        # Unsigned, so that indexing needs no test for negatives.
+        before, now = np.uint64(t if record else t & 1), np.uint64(t + 1 if record else (t + 1) & 1)
+        move, peak, faint = np.uint64(row(P, t)), -math.inf, False
         for j in range(states):
             predicted = 0.0
             for i in range(states):
-                predicted += filtered[before, i] * move[i, j]
-            if predicted > _TINY:
-                scaled[now, j], offset[now, j] = predicted, 0.0
-            else:
-                scaled[now, j], offset[now, j] = 1.0, _log_predicted(tape, before, move, j)
-            exponent[now, j] = offset[now, j] + log_emission[t, j]
-            peak = max(peak, exponent[now, j])
-        mass = 0.0
+                predicted += filtered[before, i] * P[move, i, j]
+            scaled[now, j], offset[now, j], exponent[now, j] = predicted, 0.0, log_emission[t, j]
+            faint |= not predicted > _TINY
+        if faint:
+            _rescue(tape, before, now, P[move])
+        best = 0
         for j in range(states):
+            best = j if exponent[now, j] > peak else best
+            peak = max(peak, exponent[now, j])
+        mass = filtered[now, best] = scaled[now, best]
+        for other in range(states - 1):  # The peak's exponential is 1.
+            j = other + (other >= best)
             filtered[now, j] = scaled[now, j] * math.exp(exponent[now, j] - peak)
             mass += filtered[now, j]
-        loglik[now] = peak + math.log(mass)
-        if not math.isfinite(loglik[now]):
+        loglik[now] = increment = peak + math.log(mass)
+        if not math.isfinite(increment + exponent[now, best]):
             return -math.inf, t, tape
         for j in range(states):
             filtered[now, j] /= mass
-            exponent[now, j] -= loglik[now]
-        total += loglik[now]
+            exponent[now, j] -= increment
+        total += increment
     return total, steps, tape
 
 
