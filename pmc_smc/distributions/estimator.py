@@ -50,11 +50,14 @@ class Estimator:
         self, inputs: Inputs, choices: list[Choice], count: int, rng: np.random.Generator
     ) -> np.ndarray:
         """Independent log-likelihood estimates, as (count, series)."""
-        filters = self.loaded(inputs, np.zeros((self.n_series, self.n_blocks)), choices)
-        estimates = np.empty((count, self.n_series))
-        for replicate, series in np.ndindex(estimates.shape):
-            filters[series].seeds[series] = rng.random(self.n_blocks)
-            estimates[replicate, series] = filters[series].run(series)
+        return self.estimates(inputs, choices, rng.random((count, self.n_series, self.n_blocks)))
+
+    def estimates(self, inputs: Inputs, choices: list[Choice], seeds: np.ndarray) -> np.ndarray:
+        """For each table of seeds, each series' log-likelihood estimate."""
+        filters, estimates = self.loaded(inputs, seeds[0], choices), np.empty(seeds.shape[:2])
+        for table, series in np.ndindex(estimates.shape):
+            filters[series].seeds[series] = seeds[table, series]
+            estimates[table, series] = filters[series].run(series)
         return estimates
 
     def loglik(self, inputs: Inputs, seeds: np.ndarray) -> np.ndarray:

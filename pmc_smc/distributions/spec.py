@@ -16,7 +16,7 @@ from pmc_smc.compiler.tilted import Tilting
 from pmc_smc.compiler.twisted import Twist
 from pmc_smc.distributions.choice import FITTED_FILTERS, Choice, FilterOptions, Method
 from pmc_smc.distributions.observed import Labelled, require_counts
-from pmc_smc.kernels.job import Noise, Scheme, coarsen
+from pmc_smc.kernels.job import Noise, Scheme, coarse
 from pmc_smc.kernels.limits import MAX_STEPS, require_memory
 from pmc_smc.kernels.particle_filter import LoopSettings
 from pmc_smc.kernels.program import Program
@@ -208,7 +208,7 @@ class Spec:
         if len(times) != n_rows + 1 or not np.all(np.diff(times) > 0):
             raise ValueError(f"The series has {n_rows} rows, so `times` must be {n_rows} increasing values.")
         return Inputs(
-            _coarse(parameters), _coarse(self._covariate_table(n_series, n_rows, values[count:])), times
+            coarse(parameters), coarse(self._covariate_table(n_series, n_rows, values[count:])), times
         )
 
     def _covariate_table(self, n_series: int, n_rows: int, values: Sequence[Any]) -> np.ndarray:
@@ -259,7 +259,3 @@ class Spec:
     def describe_row(self, series: int, row: int) -> str:
         label = f", {self.index[row]}" if self.index is not None and row < len(self.index) else ""
         return f"row {row} (t = {row + 1}{label})" + f" of series {series}" * self.is_panel
-
-
-def _coarse(values: np.ndarray) -> np.ndarray:
-    return coarsen(values.view(np.int64)).view(np.float64)

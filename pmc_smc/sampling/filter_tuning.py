@@ -69,26 +69,18 @@ class Pilot:
     seeds_refreshed: int | None = None
     final: bool = True  # If not, the points may still be poor ones, and the count grows only by steps.
 
-    def _estimates(self, inputs: Inputs, choices: list[Choice], seeds: np.ndarray) -> np.ndarray:
-        """For each table of seeds, each series' estimate."""
-        filters, estimates = self.estimator.loaded(inputs, seeds[0], choices), np.empty(seeds.shape[:2])
-        for table, series in np.ndindex(estimates.shape):
-            filters[series].seeds[series] = seeds[table, series]
-            estimates[table, series] = filters[series].run(series)
-        return estimates
-
     def variances(self, choices: list[Choice]) -> np.ndarray:
         """Each series' noise, averaged over the points."""
         shape, gaps, changes = (2, self.estimator.n_series, self.estimator.n_blocks), [], []
         with np.errstate(invalid="ignore"):
             for inputs, other in zip(self.points, [*self.points[1:], self.points[0]], strict=True):
                 seeds = self.rng.random(shape)
-                here = self._estimates(inputs, choices, seeds)
+                here = self.estimator.estimates(inputs, choices, seeds)
                 gaps.append(here[0] - here[1])
                 if self.seeds_refreshed is not None:
                     renewed = self.rng.permutation(shape[2] - 1)[: self.seeds_refreshed]
                     seeds[..., renewed] = self.rng.random((*shape[:2], len(renewed)))
-                    change = self._estimates(other, choices, seeds) - here
+                    change = self.estimator.estimates(other, choices, seeds) - here
                     changes.append((change[0] - change[1]) / np.sqrt(2))
         # Where particles come cheap, insure against the worst corner of the posterior.
         cost = self.estimator.filter(choices[0].method, self.points[0]).cost(choices[0].n_particles)
@@ -144,7 +136,9 @@ class Pilot:
         points, shape = self.points[::-1][:_POINTS_COMPARED], (1, len(choices), self.estimator.n_blocks)
 
         def estimates(own: list[Choice]) -> np.ndarray:
-            return np.ravel([self._estimates(inputs, own, self.rng.random(shape)) for inputs in points])
+            return np.ravel(
+                [self.estimator.estimates(inputs, own, self.rng.random(shape)) for inputs in points]
+            )
 
         twisted = estimates([Choice(choice.method, max(64, choice.n_particles)) for choice in choices])
         for count in _COMPARED_COUNTS:

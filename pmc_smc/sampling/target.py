@@ -8,7 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 
 from pmc_smc.compiler.flat_function import FlatFunction
@@ -117,12 +117,14 @@ class Target:
         outputs, likelihoods, end = [self.log_density], [], 1
         for node in self.nodes:
             spec, (seed, observed, times, *values) = node.op.spec, node.inputs
-            description, panel = spec.description, spec.as_panel(_value(observed))
+            description, panel = spec.description, spec.as_panel(evaluate_once(observed))
             (n_series, n_rows, _), count = panel.shape, len(description.parameters)
             varying = not set(graph_inputs(values[count:])).isdisjoint(variables)
             blank = [np.zeros((n_series,) * p.per_series + p.shape) for p in description.parameters]
-            blank += [np.zeros(shape_of(value)) if varying else _value(value) for value in values[count:]]
-            fixed = spec.inputs(n_series, n_rows, _value(times), *blank)
+            blank += [
+                np.zeros(shape_of(value)) if varying else evaluate_once(value) for value in values[count:]
+            ]
+            fixed = spec.inputs(n_series, n_rows, evaluate_once(times), *blank)
 
             outputs += _joined(description.parameters, values[:count], (n_series,))
             parameters = slice(end, end := end + fixed.parameters.size)
@@ -133,10 +135,6 @@ class Target:
             estimator = estimator_for(spec, panel, fixed.times, n_blocks)
             likelihoods.append(Likelihood(estimator, seed, fixed, parameters, covariates))
         return FlatFunction(variables, [self.shapes[v.name] for v in variables], outputs), likelihoods
-
-
-def _value(variable: Variable) -> np.ndarray:
-    return variable.data if isinstance(variable, Constant) else evaluate_once(variable)
 
 
 def _joined(inputs: Iterable[Input], values: Sequence[Variable], leading: tuple[int, ...]) -> list[Variable]:
