@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmc_smc.kernels.cloud_loop import advance_filters
-from pmc_smc.kernels.particle_filter import LoopSettings, ParticleFilter, row_addresses
+from pmc_smc.kernels.cloud_loop import MARGINS, advance_filters, tabulate
+from pmc_smc.kernels.particle_filter import LoopSettings, ParticleFilter
 from pmc_smc.kernels.program import Program
-from pmc_smc.kernels.simd.emit import WIDTH, padded
+from pmc_smc.kernels.simd.emit import WIDTH
 from pmc_smc.kernels.simd.expr import Source
-from pmc_smc.kernels.simd.routine import run_routine
+from pmc_smc.kernels.simd.routine import FRAME_LENGTH
 
 
 class FilterParts(NamedTuple):
@@ -36,7 +36,7 @@ class FilterParts(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
-    """Column tables, as (series or 1, column, step), whose step 0 is step `origin` of the series."""
+    """Column tables, as (series or 1, column, step) with margins, whose steps count from `origin`."""
 
     data: np.ndarray
     covariates: np.ndarray
@@ -48,8 +48,9 @@ class CloudFilter:
 
     def __init__(self, program: Program, settings: LoopSettings) -> None:
         self.program, self.settings, self._local = program, settings, threading.local()
-        self.step_cost = functools.cache(lambda n_particles: float(self.workspace().cost(n_particles)))
+        self.step_cost = functools.cache(lambda n_particles: float(self._new_filter().cost(n_particles)))
         self._n_columns = max(program.n_data, program.columns(Source.DATA))
+        self.n_twist_columns = program.columns(Source.TWIST)
 
     def __reduce__(self) -> tuple:
         return _revive, (self._pickled,)
@@ -58,11 +59,18 @@ class CloudFilter:
     def _pickled(self) -> bytes:
         return pickle.dumps((self.program, self.settings))
 
-    def workspace(self) -> ParticleFilter:
-        if not hasattr(self._local, "filter"):
-            data, covariates = np.ones((1, self.program.n_data, 2)), np.zeros((1, 0, 2))
-            self._local.filter = ParticleFilter(self.program, self.settings, data, covariates)
-        return self._local.filter
+    def _new_filter(self) -> ParticleFilter:
+        """On one step of dummy data. A batch points it at a window."""
+        data, covariates = np.ones((1, self.program.n_data, 2)), np.zeros((1, 0, 2))
+        return ParticleFilter(self.program, self.settings, data, covariates)
+
+    def workspace(self, n_particles: int) -> ParticleFilter:
+        count, job = getattr(self._local, "held", (0, None))
+        if job is None or count != n_particles:
+            job = self._new_filter()
+            job.set_particles(n_particles)
+            self._local.held = n_particles, job  # Last, so that Ctrl-C cannot leave it half set.
+        return job
 
     def row_length(self, n_particles: int) -> int:
         return (self.program.n_states + 1) * n_particles + 2
@@ -75,15 +83,16 @@ class CloudFilter:
         )
 
     def window(self, data: np.ndarray, covariates: np.ndarray, origin: int) -> Window:
-        """`data` with the columns that the program derives from it, and room for spare lanes."""
-        n_series, n_raw, n_steps = data.shape
-        table = np.zeros((n_series, self._n_columns, padded(n_steps) + WIDTH))
-        table[:, :n_raw, :n_steps] = data
-        frame = np.zeros((len(Source), 2), np.int64)
-        for address in row_addresses(table):
-            frame[Source.DATA] = address, table.shape[2]
-            run_routine(self.program.addresses["tabulate"], frame.ctypes.data, 0, n_steps)
-        return Window(table, np.ascontiguousarray(covariates), origin)
+        """`data` gains the columns that the program derives from it."""
+        data = _with_margins(data, self._n_columns)
+        tabulate(self.program.addresses["tabulate"], np.zeros(FRAME_LENGTH, np.int64), data)
+        return Window(data, _with_margins(covariates, covariates.shape[1]), origin)
+
+
+def _with_margins(table: np.ndarray, n_columns: int) -> np.ndarray:
+    wider = np.zeros((len(table), n_columns, table.shape[2] + MARGINS))
+    wider[:, : table.shape[1], WIDTH : WIDTH - MARGINS] = table
+    return wider
 
 
 @functools.lru_cache(maxsize=8)
@@ -113,7 +122,7 @@ class Batch:
         """Rough nanoseconds."""
         n_members, n_series, _ = self.parameters.shape
         per_step = self.engine.step_cost(self.n_particles)
-        return float(n_members * n_series * (self.steps[-1] - self.steps[0] + 1) * per_step)
+        return n_members * n_series * int(self.steps[-1] - self.steps[0] + 1) * per_step
 
     def empty_results(self) -> tuple[np.ndarray, np.ndarray]:
         shape = (*self.parameters.shape[:2], self.engine.row_length(self.n_particles))
@@ -126,15 +135,16 @@ class Batch:
         return results
 
     def run_into(self, filters: np.ndarray, logliks: np.ndarray) -> None:
-        job, window = self.engine.workspace(), self.window
-        job.set_particles(self.n_particles)
-        tables = np.empty((len(window.data), 2), np.int64)
-        for i, (source, table) in enumerate(
-            {Source.DATA: window.data, Source.COVARIATE: window.covariates}.items()
-        ):
-            tables[:, i], job.frames[0, source, 1] = row_addresses(table) - 8 * window.origin, table.shape[2]
+        engine, window = self.engine, self.window
+        job = engine.workspace(self.n_particles)
+        twist = np.zeros((1, engine.n_twist_columns, window.data.shape[2]))
+        tables = window.data, window.covariates, twist, window.origin
         before = filters if self.filters is None else self.filters
         arrays = np.ascontiguousarray(self.parameters), before, filters, logliks
         advance_filters(
-            job.addresses[0], job.advance.address, tables, self.steps, self.key, self.first_member, *arrays
+            job.addresses[0], job.advance.address, *tables, self.steps, self.key, self.first_member, *arrays
         )
+        for state in engine.program.logged_states:
+            logs = engine.parts(filters).states[..., state, :]
+            with np.errstate(over="ignore"):
+                np.exp(logs, out=logs)

@@ -12,12 +12,21 @@ import numpy as np
 from pmc_smc.kernels.jit import inlined, kernel
 from pmc_smc.kernels.job import job_at
 from pmc_smc.kernels.noise import derive
+from pmc_smc.kernels.simd.emit import WIDTH
 from pmc_smc.kernels.simd.expr import Source
 from pmc_smc.kernels.simd.intrinsics import call, floats, integers, offset
 
-_PARAMETER, _DATA, _COVARIATE, _STATE, _WEIGHT, _OTHER = (
-    2 * Source[name] for name in ("PARAMETER", "DATA", "COVARIATE", "STATE", "WEIGHT", "OTHER")
+_PARAMETER, _DATA, _COVARIATE, _TWIST, _STATE, _WEIGHT, _OTHER = (
+    2 * Source[name] for name in ("PARAMETER", "DATA", "COVARIATE", "TWIST", "STATE", "WEIGHT", "OTHER")
 )
+MARGINS = 3 * WIDTH  # Zeros for lagged reads and spare lanes: a block before a table's steps, two after.
+
+
+@inlined
+def _point(frame: Any, source: int, table: np.ndarray, series: int, origin: int) -> None:
+    """Have routines read a table of (series or 1, column, step), whose steps count from `origin`."""
+    frame[source] = table.ctypes.data + min(series, len(table) - 1) * table.strides[0] + 8 * (WIDTH - origin)
+    frame[source + 1] = table.shape[2]
 
 
 @inlined
@@ -58,10 +67,21 @@ def _rest(job: Any, frame: Any, saved: Any) -> None:
 
 
 @kernel
+def tabulate(routine: int, frame: np.ndarray, data: np.ndarray) -> None:
+    """Fill the columns that a program derives from the data."""
+    for series in range(len(data)):
+        _point(frame, _DATA, data, series, 0)
+        call(routine, frame.ctypes.data, 0, data.shape[2] - MARGINS)
+
+
+@kernel
 def advance_filters(
     address: int,
     advance: int,
-    tables: np.ndarray,
+    data: np.ndarray,
+    covariates: np.ndarray,
+    twist: np.ndarray,
+    origin: int,
     steps: np.ndarray,
     key: int,
     first_member: int,
@@ -72,13 +92,15 @@ def advance_filters(
 ) -> None:
     """Run each filter from `steps[0]`, adding its log-likelihood at each later entry of `steps` to `logliks`.
 
-    `tables` holds each series' addresses of step 0 in the data and the covariates. `parameters`, `before`
-    and `after` are (member, series, column). A run from step 0 does not read `before`.
+    `parameters`, `before` and `after` are (member, series, column). A run from step 0 does not read `before`.
     """
     job, frame = job_at(address), integers(address)
+    job.n_steps = steps[-1]
+    _point(frame, _TWIST, twist, 0, 0)
     for member in range(len(parameters)):
-        for series in range(len(tables)):
-            frame[_DATA], frame[_COVARIATE] = tables[series, 0], tables[series, 1]
+        for series in range(len(data)):
+            _point(frame, _DATA, data, series, origin)
+            _point(frame, _COVARIATE, covariates, series, origin)
             integers(job.seeds)[0] = derive(derive(key, first_member + member), series)
             for i in range(parameters.shape[2]):
                 floats(frame[_PARAMETER])[i] = parameters[member, series, i]

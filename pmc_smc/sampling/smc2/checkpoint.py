@@ -15,15 +15,16 @@ import xarray as xr
 
 from pmc_smc.kernels.cloud_filter import FilterParts
 from pmc_smc.sampling.smc2.cloud import Cloud, Members
-from pmc_smc.sampling.smc2.history import QUANTILES, STATISTICS, SUMMARIES
+from pmc_smc.sampling.smc2.history import QUANTILES, SUMMARIES, by_name, from_names
 from pmc_smc.sampling.smc2.identity import find_difference, outline, take_probes
 from pmc_smc.sampling.smc2.learning import Settings, State
 from pmc_smc.sampling.smc2.parameters import Columns
 from pmc_smc.sampling.smc2.problem import Problem
-from pmc_smc.sampling.smc2.table import Table
+from pmc_smc.sampling.smc2.table import Rows, Table
 
 FORMAT, VERSION = "pmc_smc.SMC2", 1
 
+_CLOUD_ATTRIBUTES = ("banked_variance", "n_fitted", "started_at")
 _DIMS = {
     "states": ("member", "series", "state", "particle"),
     "log_weights": ("member", "series", "particle"),
@@ -43,7 +44,7 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
         name: (("member", *(f"{name}_dim_{axis}" for axis in range(values.ndim - 1))), values)
         for name, values in problem.parameters.columns.split(members.position).items()
     }
-    filters = problem.engine.parts(members.filters)._asdict()
+    filters = problem.parts(members.filters)._asdict()
     tree = xr.DataTree.from_dict(
         {
             "cloud": xr.Dataset(
@@ -51,8 +52,8 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
             ),
             "position": xr.Dataset(positions),
             "filters": xr.Dataset({name: (_DIMS[name], values) for name, values in filters.items()}),
-            "rows": _as_dataset(state.rows),
-            "history": _as_dataset(state.history).assign_coords(quantile=QUANTILES),
+            "rows": _as_dataset({name: state.rows[name] for name in state.rows.buffers}),
+            "history": _as_dataset(by_name(state.history)).assign_coords(quantile=QUANTILES),
             "probes": take_probes(problem, state),
         }
     )
@@ -61,7 +62,7 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
         "version": VERSION,
         "model": json.dumps(outline(problem)),
         "tracked": json.dumps(problem.parameters.tracked.columns.shapes),
-        "banked_variance": cloud.banked_variance,
+        **{name: getattr(cloud, name) for name in _CLOUD_ATTRIBUTES},
         "checksum": _checksum(tree),
         **vars(settings),
     }
@@ -87,10 +88,9 @@ def load(path: Path, problem: Problem) -> tuple[Settings, State]:
     position = columns.join([tree["position"][name].values for name in columns.shapes], log_weights.shape)
     filters = FilterParts(*(tree["filters"][name].values for name in FilterParts._fields))
     members = Members(position, *problem.inputs(position), filters.joined(), loglik, loglik)
-    rows = _as_table(tree["rows"].to_dataset())
-    cloud = Cloud(
-        members, log_weights, filters.states.shape[-1], len(rows), float(tree.attrs["banked_variance"])
-    )
+    rows = Table(_as_arrays(tree["rows"]), tree["rows"].sizes.get("row", 0))
+    attributes = {name: tree.attrs[name].item() for name in _CLOUD_ATTRIBUTES}
+    cloud = Cloud(members, log_weights, filters.states.shape[-1], len(rows), **attributes)
     state = State(cloud, rows, _history(tree, problem))
     if difference := find_difference(problem, state, tree["probes"].to_dataset()):
         raise _another_model(path, difference)
@@ -135,26 +135,23 @@ def _another_model(path: Path, difference: str) -> ValueError:
     )
 
 
-def _as_dataset(table: Table) -> xr.Dataset:
-    return xr.Dataset({name: (_DIMS.get(name, "row"), table[name]) for name in table.buffers})
+def _as_dataset(rows: Rows) -> xr.Dataset:
+    return xr.Dataset({name: (_DIMS.get(name, "row"), values) for name, values in rows.items()})
 
 
-def _as_table(dataset: xr.Dataset) -> Table:
-    arrays = {str(name): array.values for name, array in dataset.items()}
-    return Table(arrays, dataset.sizes.get("row", 0))
+def _as_arrays(group: Any) -> Rows:
+    return {name: array.values for name, array in group.data_vars.items()}
 
 
 def _history(tree: xr.DataTree, problem: Problem) -> Table:
     """A Deterministic may have been added or dropped since. A new one has no past."""
-    history = _as_table(tree["history"].to_dataset())
-    if not len(history):
-        return history
+    history = _as_arrays(tree["history"])
+    if not history:
+        return Table()
     columns = problem.parameters.tracked.columns
     stored = Columns({name: tuple(shape) for name, shape in json.loads(tree.attrs["tracked"]).items()})
-    arrays = {name: history[name] for name in STATISTICS}
     for name in SUMMARIES:
         parts, leading = stored.split(history[name]), history[name].shape[:-1]
-        arrays[name] = columns.join(
-            [parts.get(key, np.full(leading, np.nan)) for key in columns.shapes], leading
-        )
-    return Table(arrays, len(history))
+        blank = np.full(leading, np.nan)
+        history[name] = columns.join([parts.get(key, blank) for key in columns.shapes], leading)
+    return from_names(history)

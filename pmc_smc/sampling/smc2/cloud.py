@@ -6,12 +6,14 @@ its own mean weight, so the spread between groups measures the error, however we
 they had shown is banked.
 """
 
+import math
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 
 import numpy as np
 
-GROUPS = 16
+from pmc_smc.kernels.cloud_weights import GROUPS, group_variance, normalise
+from pmc_smc.kernels.simd.emit import padded
+
 _POOLED_SPREAD = 0.25  # The squared coefficient of variation of the groups' weights.
 
 
@@ -46,34 +48,28 @@ class Cloud:
     n_particles: int  # In each filter.
     n_rows: int  # How many rows the filters have seen.
     banked_variance: float = 0.0  # Of the log evidence, besides what the groups show now.
+    n_fitted: int = 0  # If the filters began as twisted or tilted ones, the particles that those had.
+    started_at: int = 0  # And the rows that those covered.
+
+    @property
+    def weights(self) -> "Weights":
+        return Weights.of(self.log_weights)
+
+    @property
+    def evidence_error(self) -> float:
+        return math.sqrt(self.banked_variance + group_variance(self.weights.shares))
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Members lie along the last axis. Each row's figures are the same whatever rows are beside it."""
-
     shares: np.ndarray
-    log_mean: np.ndarray
+    log_mean: float
+    ess_share: float  # The effective sample size as a share of the members; zero if none has weight.
 
     @classmethod
     def of(cls, log_weights: np.ndarray) -> "Weights":
-        top = np.maximum(log_weights.max(axis=-1, keepdims=True), np.finfo(float).min)
-        weights = np.exp(log_weights - top)
-        total = weights.sum(axis=-1, keepdims=True)
-        with np.errstate(divide="ignore"):
-            return cls(weights / np.maximum(total, 1), (top + np.log(total / weights.shape[-1]))[..., 0])
-
-    @cached_property
-    def ess_share(self) -> np.ndarray:
-        """The effective sample size as a share of the members; zero if none has weight."""
-        squares = np.square(self.shares).sum(axis=-1) * self.shares.shape[-1]
-        return (squares > 0) / np.maximum(squares, 1)
-
-    @property
-    def group_variance(self) -> np.ndarray:
-        """Of `log_mean`, from the spread between groups."""
-        groups = self.shares.reshape(*self.shares.shape[:-1], GROUPS, -1).sum(axis=-1)
-        return np.square(groups - 1 / GROUPS).sum(axis=-1) * GROUPS / (GROUPS - 1)
+        shares = np.zeros(padded(len(log_weights)))
+        return cls(shares[: len(log_weights)], *normalise(log_weights, shares))
 
 
 def gain(new: np.ndarray, old: np.ndarray) -> np.ndarray:
@@ -88,16 +84,14 @@ def systematic(shares: np.ndarray, count: int, rng: np.random.Generator) -> np.n
 
 def resampled(cloud: Cloud, rng: np.random.Generator) -> Cloud:
     """The cloud with equal weights inside each group, in arrays of its own."""
-    variance = float(Weights.of(cloud.log_weights).group_variance)
-    pooled = variance * (GROUPS - 1) > _POOLED_SPREAD or np.any(
-        cloud.log_weights.reshape(GROUPS, -1).max(axis=1) == -np.inf
-    )
-    groups = Weights.of(cloud.log_weights.reshape(1 if pooled else GROUPS, -1))
-    size = groups.shares.shape[1]
-    chosen = [size * group + systematic(shares, size, rng) for group, shares in enumerate(groups.shares)]
+    variance, by_group = group_variance(cloud.weights.shares), cloud.log_weights.reshape(GROUPS, -1)
+    pooled = variance * (GROUPS - 1) > _POOLED_SPREAD or by_group.max(axis=1).min() == -np.inf
+    groups = [cloud.weights] if pooled else [Weights.of(group) for group in by_group]
+    size = len(groups[0].shares)
+    chosen = [size * number + systematic(group.shares, size, rng) for number, group in enumerate(groups)]
     return replace(
         cloud,
         members=cloud.members.take(np.concatenate(chosen)),
-        log_weights=np.repeat(groups.log_mean, size),
-        banked_variance=cloud.banked_variance + variance * pooled,
+        log_weights=np.repeat([group.log_mean for group in groups], size),
+        banked_variance=cloud.banked_variance + (variance if pooled else 0),
     )

@@ -13,7 +13,7 @@ from scipy import stats
 from pmc_smc.distributions.dynamics import Dynamics, Tables
 from pmc_smc.kernels.sampler import Sampler
 from pmc_smc.kernels.simd.expr import Source
-from pmc_smc.sampling.smc2.cloud import Weights, systematic
+from pmc_smc.sampling.smc2.cloud import systematic
 from pmc_smc.sampling.smc2.learning import State
 from pmc_smc.sampling.smc2.problem import Problem
 from pmc_smc.sampling.smc2.states import draw_states
@@ -37,7 +37,7 @@ def outline(problem: Problem) -> dict[str, object]:
 
 def take_probes(problem: Problem, state: State) -> xr.Dataset:
     rng = np.random.default_rng(0)
-    chosen = systematic(Weights.of(state.cloud.log_weights).shares, _PROBES, rng)
+    chosen = systematic(state.cloud.weights.shares, _PROBES, rng)
     states = draw_states(problem, state.cloud, chosen, rng)[:, 0].T
     moved = Dynamics(problem.spec.description, rng).move(states, _tables(problem, state, chosen), -1)
     probes = xr.Dataset(

@@ -10,10 +10,10 @@ import pymc as pm
 import xarray as xr
 
 from pmc_smc.distributions.choice import require_count
+from pmc_smc.kernels.cloud_weights import GROUPS
 from pmc_smc.kernels.limits import require_memory
 from pmc_smc.sampling.progress import progress
 from pmc_smc.sampling.smc2 import checkpoint
-from pmc_smc.sampling.smc2.cloud import GROUPS
 from pmc_smc.sampling.smc2.learning import Learning, Settings, State
 from pmc_smc.sampling.smc2.problem import Problem
 from pmc_smc.sampling.smc2.reports import DEFAULT_DRAWS, Report
@@ -118,12 +118,12 @@ class SMC2:
     @property
     def log_evidence(self) -> float:
         """The log marginal likelihood of the rows so far, and of the model's other terms."""
-        return float(self._report.weights.log_mean)
+        return self._state.cloud.weights.log_mean
 
     @property
     def log_evidence_error(self) -> float:
         """The Monte Carlo standard error of `log_evidence`. It leaves out the bias of "liu-west"."""
-        return self._report.log_evidence_error
+        return self._state.cloud.evidence_error
 
     @property
     def idata(self) -> xr.DataTree:
@@ -167,10 +167,8 @@ class SMC2:
         """Resume from a checkpoint of `model`. The data come from the checkpoint."""
         workers, problem, learner = _workers(cores, client), Problem(model), cls.__new__(cls)
         settings, state = checkpoint.load(Path(path), problem)
-        learner._report, learner.progressbar = (
-            Report(Learning(problem, settings, workers), state),
-            progressbar,
-        )
+        learner._report = Report(Learning(problem, settings, workers), state)
+        learner.progressbar = progressbar
         return learner
 
     def __repr__(self) -> str:

@@ -4,30 +4,26 @@ All randomness is keyed by the seed and the row's number, and every decision is 
 rows were batched, and whether the run was saved between two of them, cannot change the result.
 """
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
 from pmc_smc.kernels.cloud_filter import Batch
-from pmc_smc.sampling.filter_tuning import particles_for
+from pmc_smc.kernels.particle_filter import NANOSECONDS_PER_CALL
 from pmc_smc.sampling.smc2.cloud import Cloud, Weights, gain, resampled
 from pmc_smc.sampling.smc2.history import Tracker
-from pmc_smc.sampling.smc2.moves import Effort, Mover, earlier_posterior, prior
+from pmc_smc.sampling.smc2.moves import Effort, Moved, Mover, prior
 from pmc_smc.sampling.smc2.problem import Problem
 from pmc_smc.sampling.smc2.proposer import jittered
+from pmc_smc.sampling.smc2.renewal import renew
 from pmc_smc.sampling.smc2.stream import index_of
-from pmc_smc.sampling.smc2.table import Table
+from pmc_smc.sampling.smc2.table import Rows, Table
 from pmc_smc.sampling.smc2.workers import Workers
 
 _LOW_ESS = 0.5
-_FAIR_ACCEPTANCE, _LOW_ACCEPTANCE, _STUCK_ACCEPTANCE = 0.45, 0.25, 0.05
-_HIGH_NOISE, _AIMED_NOISE = 1.0, 0.5  # Variances of the log-likelihood estimate.
-_RESCUE_FACTOR = 8  # More particles, tried once when no filter explains a row.
 _MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE = 256, 2**20
-EXACT_ROWS = 32  # Liu and West's kernel cannot spread a cloud that a vague prior has let collapse.
+_EXACT_ROWS = 32  # Liu and West's kernel cannot spread a cloud that a vague prior has let collapse.
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ class Learning:
         return np.random.default_rng([self.settings.seed, n_rows, purpose])
 
     def _mover(self, rows: Table, n_rows: int) -> Mover:
-        return Mover(self.problem, self.workers, rows, n_rows, self.generator(n_rows))
+        return Mover(self.problem, self.workers, rows, n_rows, self.generator(n_rows), self.problem.method)
 
     def start(self, count: int, n_particles: int) -> State:
         """The posterior before any row: the prior, times the other terms."""
@@ -74,86 +70,54 @@ class Learning:
     def extend(self, state: State, rows: Table, advance: Callable[[int], None]) -> State:
         """The state after `rows`, which begin with those that it has seen."""
         cloud, history, calm = state.cloud, state.history, 0
-        most = min(_MOST_ROWS_AT_ONCE, 1 + _MOST_VALUES_AT_ONCE // max(1, cloud.members.position.size))
         while (first := cloud.n_rows) < len(rows):
             # Several rows at once save calls, but those past a fall in the ESS are wasted.
-            count = min(len(rows) - first, 1 + calm // 4, most)
-            ahead, log_weights = self._advanced(cloud, rows, count)
-            weights = Weights.of(log_weights)
-            low = np.flatnonzero(weights.ess_share < _LOW_ESS)
-            if len(low) and low[0]:
-                ahead, log_weights = self._advanced(cloud, rows, int(low[0]))
-                weights = Weights.of(log_weights)
-            effort, calm = Effort(), 0 if len(low) else calm + count
-            if len(low) and not low[0]:
-                ahead = ahead if count == 1 else self._advanced(cloud, rows, 1)[0]
+            count = min(len(rows) - first, 1 + calm // 4, self._most_rows(cloud)) if calm else 1
+            ahead, record = self._advanced(cloud, rows, count)
+            kept = len(record["figures"])
+            calm = calm + count if kept == count else 0
+            if max(kept, 1) < count:
+                ahead, record = self._advanced(cloud, rows, max(kept, 1))
+            if not kept:
                 ahead, effort = self._renewed(cloud, ahead, rows)
-                weights = Weights.of(ahead.log_weights[None])
-            cloud, history = ahead, history.extended(self._tracker.rows(ahead, weights, effort))
+                record = self._tracker.renewal(ahead, effort)
+            cloud, history = ahead, history.extended(record)
             advance(cloud.n_rows - first)
         return State(cloud, rows, history)
 
-    def _advanced(self, cloud: Cloud, rows: Table, count: int) -> tuple[Cloud, np.ndarray]:
-        """The cloud `count` rows on, and its log weights after each of them."""
-        problem, members, stop = self.problem, cloud.members, cloud.n_rows + count
-        window = problem.window(rows, cloud.n_rows, stop)
-        steps = 1 + problem.spec.substeps * np.arange(cloud.n_rows, stop + 1)
-        filters, logliks = self.workers.run(
-            Batch(
-                problem.engine,
-                window,
-                steps,
-                cloud.n_particles,
-                self.settings.seed,
-                members.parameters,
-                members.filters,
-            )
-        )
-        logliks, log_weights = np.vstack([members.loglik, logliks.T]), [cloud.log_weights]
-        for old, new in pairwise(logliks):
-            log_weights.append(log_weights[-1] + gain(new, old))
-        members = replace(members, filters=filters, loglik=logliks[-1], loglik_before=logliks[-2])
-        return replace(cloud, members=members, log_weights=log_weights[-1], n_rows=stop), np.array(
-            log_weights[1:]
-        )
+    def _most_rows(self, cloud: Cloud) -> int:
+        """In one call: few enough to take little memory, and for each member to be done soon after Ctrl-C."""
+        problem = self.problem
+        n_steps = problem.n_series * problem.spec.substeps
+        in_time = NANOSECONDS_PER_CALL / n_steps / problem.engine(problem.method).step_cost(cloud.n_particles)
+        return 1 + min(_MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE // len(cloud.log_weights), int(in_time))
 
-    def _renewed(self, before: Cloud, after: Cloud, rows: Table) -> tuple[Cloud, Effort]:
+    def _advanced(self, cloud: Cloud, rows: Table, count: int) -> tuple[Cloud, Rows]:
+        """The cloud `count` rows on, and their history. That stops short where the ESS falls."""
+        problem, members, first, stop = self.problem, cloud.members, cloud.n_rows, cloud.n_rows + count
+        engine, window = problem.engine(problem.method), problem.window(problem.method, rows, first, stop)
+        substeps, key = problem.spec.substeps, self.settings.seed
+        steps = np.arange(1 + substeps * first, 2 + substeps * stop, substeps)
+        batch = Batch(engine, window, steps, cloud.n_particles, key, members.parameters, members.filters)
+        filters, logliks = self.workers.run(batch)
+        log_weights, record = self._tracker.follow(cloud, logliks, _LOW_ESS)
+        before = logliks[:, -2].copy() if count > 1 else members.loglik
+        members = replace(members, filters=filters, loglik=logliks[:, -1].copy(), loglik_before=before)
+        return replace(cloud, members=members, log_weights=log_weights, n_rows=stop), record
+
+    def _renewed(self, before: Cloud, after: Cloud, rows: Table) -> Moved:
         """`after` is one row on from `before`, and its ESS is low."""
         mover, renewed = self._mover(rows, after.n_rows), None
-        if self.problem.size and (self.settings.method == "smc2" or after.n_rows <= EXACT_ROWS):
-            renewed = self._moved(mover, before, after)
+        if self.problem.size and (self.settings.method == "smc2" or after.n_rows <= _EXACT_ROWS):
+            renewed = renew(mover, before, after, 0 if self.problem.exact else self.settings.max_particles)
         elif after.log_weights.max() > -np.inf:
             cloud = resampled(after, mover.rng)
             renewed = self._jittered(cloud, mover.rng) if self.problem.size else cloud, Effort()
         if renewed is None:
             raise ValueError(
-                f"No particle can explain the observation at {self._describe(rows, after.n_rows)}. Check the "
-                "value, send NaN in its place, or start again with more particles or a wider model."
-            )
-        return renewed
-
-    def _moved(self, mover: Mover, before: Cloud, after: Cloud) -> tuple[Cloud, Effort] | None:
-        """Move the cloud, with more state particles if their noise is what stops the moves."""
-        most, count = 0 if self.problem.exact else self.settings.max_particles, after.n_particles
-        renewed = mover.bridge(replace(after, log_weights=before.log_weights), earlier_posterior)
-        if renewed is None and count < most:
-            renewed = mover.restart(before, count := min(_RESCUE_FACTOR * count, most))
-        enough = _FAIR_ACCEPTANCE
-        while renewed and count < most and renewed[1].acceptance_rate < enough:
-            if (noise := mover.noise(renewed[0])) < _HIGH_NOISE:
-                break
-            wanted = particles_for(noise, count, self.problem.method, _AIMED_NOISE)
-            # A cloud that could not move may have collapsed, so the one before it is the safer guide.
-            guide = before if renewed[1].acceptance_rate < 2 * _STUCK_ACCEPTANCE else renewed[0]
-            renewed = mover.restart(guide, count := min(max(wanted, 2 * count), 4 * count, most))
-            enough = _LOW_ACCEPTANCE  # Noise that one outlying row makes falls too slowly to chase.
-        if renewed and renewed[1].acceptance_rate < _STUCK_ACCEPTANCE:
-            cure = "Raise `max_particles`" if count >= most > 0 else "Raise `draws`"
-            warnings.warn(
-                f"SMC2 accepted under {_STUCK_ACCEPTANCE:.0%} of its moves, so its posterior may be wrong. "
-                f"{cure}, or check the data for values that the model cannot explain.",
-                RuntimeWarning,
-                stacklevel=6,
+                f"No particle can explain the observation at row {before.n_rows} "
+                f"(t = {index_of(rows)[before.n_rows]}). Check the value, send NaN in its place, "
+                "or start again with more particles or a wider model."
             )
         return renewed
 
@@ -171,6 +135,3 @@ class Learning:
         )
         cloud.members.put(allowed, moved.take(allowed))
         return cloud
-
-    def _describe(self, rows: Table, n_rows: int) -> str:
-        return f"row {n_rows - 1} (t = {index_of(rows)[n_rows - 1]})"

@@ -6,7 +6,7 @@ number of state particles. Three bases serve:
 
     the prior                       at the start, to take in the other terms of the model
     the posterior one row earlier   for a new observation, which usually needs one step
-    a mixture fitted to the cloud   to start afresh with more state particles
+    a mixture fitted to the cloud   to start afresh with other filters
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
+from pmc_smc.distributions.choice import Method
 from pmc_smc.kernels.cloud_filter import Batch, Window
 from pmc_smc.kernels.limits import require_memory
 from pmc_smc.sampling.smc2.cloud import Cloud, Members, Weights, gain, resampled
@@ -24,13 +25,14 @@ from pmc_smc.sampling.smc2.table import Table
 from pmc_smc.sampling.smc2.workers import Workers
 
 type Base = Callable[[Members], np.ndarray]
+type Moved = tuple[Cloud, Effort]
 
 _LAST_STEP_ESS, _TEMPERED_ESS = 0.3, 0.4
 _MOST_STAGES = 200
 _ENOUGH_JUMPS = 2.5  # An independent draw from the posterior jumps by 2.
-_NOISE_PROBES, _LARGEST_GAP = 128, 6.0
-_MEDIAN_GAP = 0.954  # Between two standard normals.
-_TRUSTED_ESS = 0.1
+_GOOD_SAMPLE = 0.6  # New draws with this ESS are cheaper to replace later than to move now.
+_GUIDES_PER_DIMENSION = 25
+_TRUSTED_ACCEPTANCE = 0.25  # Of independent proposals.
 
 
 @dataclass(frozen=True)
@@ -49,29 +51,30 @@ def earlier_posterior(members: Members) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Mover:
-    """Works on the posterior given the first `n_rows` of `rows`."""
+    """Works on the posterior given the first `n_rows` of `rows`, with filters of one `method`."""
 
     problem: Problem
     workers: Workers
     rows: Table
     n_rows: int
     rng: np.random.Generator
+    method: Method
 
     @cached_property
     def _window(self) -> Window:
-        return self.problem.window(self.rows, 0, self.n_rows)
+        return self.problem.window(self.method, self.rows, 0, self.n_rows)
 
     def evaluate(self, positions: np.ndarray, n_particles: int) -> Members:
         """Members at `positions`, each with a new filter run from the start."""
-        problem = self.problem
-        n_bytes = 8 * len(positions) * problem.n_series * problem.engine.row_length(n_particles)
+        problem, engine = self.problem, self.problem.engine(self.method)
+        n_bytes = 8 * len(positions) * problem.n_series * engine.row_length(n_particles)
         require_memory(4 * n_bytes, f"A cloud of {len(positions):,} filters with {n_particles:,} particles")
         log_prior, log_others, parameters = problem.inputs(positions)
         pauses = 1 + problem.spec.substeps * np.array([max(self.n_rows - 1, 0), self.n_rows])
         key = int(self.rng.integers(2**63))
-        batch = Batch(problem.engine, self._window, np.append(0, pauses), n_particles, key, parameters, None)
+        batch = Batch(engine, self._window, np.append(0, pauses), n_particles, key, parameters, None)
         filters, logliks = self.workers.run(batch)
-        return Members(positions, log_prior, log_others, parameters, filters, logliks[:, 1], logliks[:, 0])
+        return Members(positions, log_prior, log_others, parameters, filters, *logliks.T[::-1].copy())
 
     def start(self, count: int, n_particles: int) -> Cloud:
         """Draws of the prior."""
@@ -80,16 +83,19 @@ class Mover:
         members = self.evaluate(np.where(allowed[:, None], positions, 0.0), n_particles)
         return Cloud(members, np.where(allowed, 0.0, -np.inf), n_particles, self.n_rows)
 
-    def restart(self, guide: Cloud, n_particles: int) -> tuple[Cloud, Effort] | None:
+    def restart(self, guide: Cloud, n_particles: int) -> Moved | None:
         """A new cloud, and with it a new estimate of the evidence. `guide` only says where to look."""
-        mixture = fit(guide.members.position, Weights.of(guide.log_weights).shares)
-        members = self.evaluate(draw_from(mixture, len(guide.log_weights), self.rng), n_particles)
-        cloud = Cloud(members, np.zeros(len(guide.log_weights)), n_particles, self.n_rows)
-        return self.bridge(cloud, lambda members: mixture.logpdf(members.position))
+        mixture, count = fit(guide.members.position, guide.weights.shares), len(guide.log_weights)
+        members = self.evaluate(draw_from(mixture, count, self.rng), n_particles)
+        cloud = Cloud(members, np.zeros(count), n_particles, self.n_rows)
+        weighted = replace(cloud, log_weights=members.log_posterior - mixture.logpdf(members.position))
+        if weighted.weights.ess_share >= _GOOD_SAMPLE:
+            return weighted, Effort(sweeps=1)
+        return self.bridge(cloud, lambda members: mixture.logpdf(members.position), sweeps=1)
 
-    def bridge(self, cloud: Cloud, base: Base) -> tuple[Cloud, Effort] | None:
+    def bridge(self, cloud: Cloud, base: Base, sweeps: int = 0) -> Moved | None:
         """From a cloud that is weighted for `base`. None if the posterior rules out every member."""
-        remaining, effort = 1.0, Effort()
+        remaining, effort = 1.0, Effort(sweeps)
         for stage in range(_MOST_STAGES):
             gains = gain(cloud.members.log_posterior, base(cloud.members))
             if np.all(cloud.log_weights + gains == -np.inf):
@@ -103,7 +109,7 @@ class Mover:
                 break
         return cloud, effort
 
-    def _move(self, cloud: Cloud, base: Base, remaining: float) -> tuple[Cloud, Effort]:
+    def _move(self, cloud: Cloud, base: Base, remaining: float) -> Moved:
         """Resample, then sweep until the members have moved about as far as new draws would."""
 
         def log_target(members: Members) -> np.ndarray:
@@ -115,7 +121,7 @@ class Mover:
         proposer, rng, count = Proposer.of(cloud), self.rng, len(cloud.log_weights)
         cloud = resampled(cloud, rng)
         members, walk_share, jumps = cloud.members, 0.1, 0.0
-        rates, importance = list[float](), list[np.ndarray]()
+        rates, leaps, importance = list[float](), list[np.ndarray](), list[np.ndarray]()
         while jumps < _ENOUGH_JUMPS and len(rates) < 6 + 3 * self.problem.size:
             walks = rng.random(count) < walk_share
             positions = np.where(
@@ -132,43 +138,47 @@ class Mover:
             walk_share = float(np.clip(walked**2 / (walked**2 + leapt**2), 0.05, 0.9))
             jumps += jumped.mean()
             rates.append(accepted.mean())
+            leaps.append(accepted[~walks])
             importance.append(log_weights[~walks])
-        if remaining == 0:
-            cloud = _with_better_evidence(cloud, np.concatenate(importance))
+        leapt_to = np.concatenate(leaps)
+        if remaining == 0 and len(leapt_to) >= count and leapt_to.mean() >= _TRUSTED_ACCEPTANCE:
+            cloud = _with_new_evidence(cloud, np.concatenate(importance))
         return cloud, Effort(len(rates), float(np.mean(rates)))
 
-    def noise(self, cloud: Cloud) -> float:
-        """The variance of the log-likelihood estimate, from a median: rare, hopeless runs do little harm."""
-        positions = self.rng.choice(cloud.members.position, _NOISE_PROBES)
-        first, second = (self.evaluate(positions, cloud.n_particles).loglik for _ in range(2))
-        return float((min(np.median(np.abs(gain(first, second))), _LARGEST_GAP) / _MEDIAN_GAP) ** 2)
+
+def guide_between(before: Cloud, after: Cloud) -> Cloud:
+    """The cloud as near to `after` as leaves enough members to fit a mixture to."""
+    (count, size), gains = before.members.position.shape, gain(after.log_weights, before.log_weights)
+    if after.weights.ess_share >= (least := min(_GUIDES_PER_DIMENSION * size / count, _TEMPERED_ESS)):
+        return after
+    if Weights.of(np.where(gains > -np.inf, before.log_weights, -np.inf)).ess_share < least:
+        return before
+    return replace(after, log_weights=before.log_weights + _power(before.log_weights, gains, least) * gains)
 
 
 def _next_step(log_weights: np.ndarray, gains: np.ndarray, remaining: float) -> float:
-    """The rise in power. It is sought on the log scale, because a vague prior can make gains vast."""
     if Weights.of(log_weights + remaining * gains).ess_share >= _LAST_STEP_ESS:
         return remaining
+    return remaining * _power(log_weights, remaining * gains, _TEMPERED_ESS)
+
+
+def _power(log_weights: np.ndarray, gains: np.ndarray, least_ess: float) -> float:
+    """The largest that keeps the ESS. It is sought on the log scale, as a vague prior can make gains vast."""
     low, high = -600.0, 0.0
     for _ in range(16):
         middle = (low + high) / 2
-        keeps_ess = Weights.of(log_weights + remaining * np.exp(middle) * gains).ess_share >= _TEMPERED_ESS
+        keeps_ess = Weights.of(log_weights + np.exp(middle) * gains).ess_share >= least_ess
         low, high = (middle, high) if keeps_ess else (low, middle)
-    return remaining * float(np.exp(low))
+    return float(np.exp(low))
 
 
-def _with_better_evidence(cloud: Cloud, log_importance: np.ndarray) -> Cloud:
+def _with_new_evidence(cloud: Cloud, log_importance: np.ndarray) -> Cloud:
     """The independent proposals are an importance sample of the evidence, free of all earlier moves' error.
 
-    Their estimate replaces the cloud's own where its weights are even and its variance is lower.
+    Whether to use it must not turn on its own spread, or the cloud's. A sample that has missed its large
+    weights looks the most precise, so choosing the smaller error would favour estimates that are too low.
     """
-    if len(log_importance) < len(cloud.log_weights):
-        return cloud
-    sample, held = Weights.of(log_importance), Weights.of(cloud.log_weights)
-    if sample.ess_share < _TRUSTED_ESS:
-        return cloud
-    variance = float(1 / sample.ess_share - 1) / len(log_importance)
-    if variance >= cloud.banked_variance + held.group_variance:
-        return cloud
-    return replace(
-        cloud, log_weights=np.full_like(cloud.log_weights, sample.log_mean), banked_variance=variance
-    )
+    sample = Weights.of(log_importance)
+    variance = max(1 / sample.ess_share - 1, 0) / len(log_importance)
+    log_weights = np.full_like(cloud.log_weights, sample.log_mean)
+    return replace(cloud, log_weights=log_weights, banked_variance=variance)

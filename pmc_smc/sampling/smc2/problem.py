@@ -1,7 +1,7 @@
 """What online learning needs of a model: its parameters, the terms besides the series, and a filter."""
 
+import functools
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pymc as pm
@@ -11,7 +11,7 @@ from pmc_smc.distributions.choice import FITTED_FILTERS, Method
 from pmc_smc.distributions.labels import Labels
 from pmc_smc.distributions.spec import Derived
 from pmc_smc.distributions.terms import Term, is_state_space
-from pmc_smc.kernels.cloud_filter import CloudFilter, Window
+from pmc_smc.kernels.cloud_filter import CloudFilter, FilterParts, Window
 from pmc_smc.kernels.limits import MAX_STEPS
 from pmc_smc.kernels.particle_filter import LoopSettings
 from pmc_smc.sampling.smc2.covariates import Covariates, value_of
@@ -21,7 +21,7 @@ from pmc_smc.sampling.smc2.table import Table
 
 @dataclass(frozen=True, eq=False)
 class _Unobserved(Term):
-    @cached_property
+    @functools.cached_property
     def observed(self) -> np.ndarray:
         return np.full((*value_of(self.rv.owner.inputs[2]), self.spec.description.n_observed), np.nan)
 
@@ -51,9 +51,11 @@ class Problem:
         self.times = value_of(times) if term.spec.timed else np.arange(n_rows + 1.0)  # With that of x_0.
         self.covariates = Covariates(term.spec.description, values[count:], model, n_rows)
         spec, description = term.spec, self.covariates.description
-        self.spec = spec = (
-            spec if description is spec.description else replace(spec, derived=Derived(description))
-        )
+        if description is not spec.description:
+            spec = replace(spec, derived=Derived(description))
+        if spec.options.filter in FITTED_FILTERS:  # They cannot take in one row at a time.
+            spec = replace(spec, options=replace(spec.options, filter="auto"))
+        self.spec = spec
         self._inputs = self.parameters.compile(
             [*self.parameters.log_densities(), *values[:count], *self.covariates.variables]
         )
@@ -63,18 +65,19 @@ class Problem:
             self._places[:, known.column : known.column + known.size] = places.reshape(-1, known.size)
 
         self.exact = spec.derived.exact if spec.options.filter == "exact" else None
+        methods = [Method("exact")] if self.exact else spec.methods()
+        self.method = methods[0]
+        self.fitted_method = methods[-1] if methods[-1].filter in FITTED_FILTERS else None
+        self.engine = functools.cache(self._engine)
+
+    def _engine(self, method: Method) -> CloudFilter:
         if self.exact:
-            self.method = Method("exact")
             never_resample = LoopSettings(ess_threshold=0.0, check_every=MAX_STEPS)
-            self.engine = CloudFilter(exact_program(description, self.exact), never_resample)
-        else:
-            # Twisting looks at observations that have not arrived yet.
-            if spec.options.filter in FITTED_FILTERS:
-                spec = replace(spec, options=replace(spec.options, filter="auto"))
-            self.method = spec.methods()[0]
-            self.engine = CloudFilter(
-                spec.derived.program(self.method.filter), spec.loop_settings(self.method)
-            )
+            return CloudFilter(exact_program(self.spec.description, self.exact), never_resample)
+        return CloudFilter(self.spec.derived.program(method.filter), self.spec.loop_settings(method))
+
+    def parts(self, filters: np.ndarray) -> FilterParts:
+        return self.engine(self.method).parts(filters)
 
     @property
     def size(self) -> int:
@@ -87,15 +90,18 @@ class Problem:
         log_prior, log_others = np.where(outputs[:, :2] < np.inf, outputs[:, :2], -np.inf).T
         return log_prior, log_others, np.ascontiguousarray(outputs[:, self._places])
 
+    def clock(self, rows: Table, first: int, stop: int) -> np.ndarray:
+        """The time before row `first`, then those of the rows up to `stop`."""
+        return rows["times"][first - 1 : stop] if first else np.append(self.times[0], rows["times"][:stop])
+
     def tables(self, rows: Table, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The data and covariate columns of some rows, as (series or 1, column, step)."""
-        before = rows["times"][first - 1] if first else self.times[0]
-        observed, covariates = (rows[name][first:stop] for name in ("observed", "covariates"))
-        data = self.spec.data_table(observed.swapaxes(0, 1), np.append(before, rows["times"][first:stop]))
+        observed, covariates = rows["observed"][first:stop], rows["covariates"][first:stop]
+        data = self.spec.data_table(observed.swapaxes(0, 1), self.clock(rows, first, stop))
         return data, covariates[self.spec.row_of_step(stop - first)].transpose(1, 2, 0)
 
-    def window(self, rows: Table, first: int, stop: int) -> Window:
+    def window(self, method: Method, rows: Table, first: int, stop: int) -> Window:
         if stop == 0:  # x_0 depends on no data.
             blank = np.zeros((self.n_series, 1, 1))
-            return self.engine.window(blank, blank, 0)
-        return self.engine.window(*self.tables(rows, first, stop), first * self.spec.substeps)
+            return self.engine(method).window(blank, blank, 0)
+        return self.engine(method).window(*self.tables(rows, first, stop), first * self.spec.substeps)

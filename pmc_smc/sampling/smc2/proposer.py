@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmc_smc.sampling.proposals import Mixture, effective_size, fit_mixture
-from pmc_smc.sampling.smc2.cloud import Cloud, Weights
+from pmc_smc.sampling.smc2.cloud import Cloud
 
 
 def fit(positions: np.ndarray, shares: np.ndarray) -> Mixture:
@@ -43,7 +43,7 @@ class Proposer:
 
     @classmethod
     def of(cls, cloud: Cloud) -> "Proposer":
-        positions, shares = cloud.members.position, Weights.of(cloud.log_weights).shares
+        positions, shares = cloud.members.position, cloud.weights.shares
         halves = list(zip(np.split(positions, 2), np.split(shares, 2), strict=True))[::-1]
         if any(half.sum() < 0.1 for _, half in halves):
             halves = [(positions, shares)] * 2

@@ -11,8 +11,8 @@ import xarray as xr
 
 from pmc_smc.distributions.dynamics import Dynamics, Tables
 from pmc_smc.distributions.labels import TIME_DIM, Axes
-from pmc_smc.sampling.smc2.cloud import Weights, systematic
-from pmc_smc.sampling.smc2.history import QUANTILES, STATISTICS, SUMMARIES, evidence_error
+from pmc_smc.sampling.smc2.cloud import systematic
+from pmc_smc.sampling.smc2.history import QUANTILES, STATISTICS, SUMMARIES, by_name
 from pmc_smc.sampling.smc2.learning import Learning, State
 from pmc_smc.sampling.smc2.parameters import Columns
 from pmc_smc.sampling.smc2.states import draw_states, state_moments
@@ -30,21 +30,12 @@ class Report:
     state: State
 
     @cached_property
-    def weights(self) -> Weights:
-        return Weights.of(self.state.cloud.log_weights)
-
-    @property
-    def log_evidence_error(self) -> float:
-        return float(evidence_error(self.state.cloud, self.weights))
-
-    @cached_property
     def _draws(self) -> tuple[np.ndarray, np.ndarray]:
         """Members, and a state of each. Copies stay side by side, where an ESS sees them."""
         problem, cloud = self.learning.problem, self.state.cloud
         rng = self.learning.generator(cloud.n_rows, _DRAWING)
-        chosen = systematic(
-            self.weights.shares, len(cloud.log_weights) if problem.size else DEFAULT_DRAWS, rng
-        )
+        count = len(cloud.log_weights) if problem.size else DEFAULT_DRAWS
+        chosen = systematic(cloud.weights.shares, count, rng)
         return chosen, draw_states(problem, cloud, chosen, rng)
 
     @property
@@ -86,8 +77,8 @@ class Report:
             "inference_library": "pmc_smc",
             "method": self.learning.settings.method,
             "approximate": int(self.learning.settings.method != "smc2"),
-            "log_evidence": float(self.weights.log_mean),
-            "log_evidence_error": self.log_evidence_error,
+            "log_evidence": self.state.cloud.weights.log_mean,
+            "log_evidence_error": self.state.cloud.evidence_error,
         }
         current = self._over(
             self._now, states, labels.state, self._samples, problem.spec.description.layout.integer
@@ -102,8 +93,8 @@ class Report:
         return xr.DataTree.from_dict(groups)
 
     def history(self) -> xr.DataTree:
-        problem, history = self.learning.problem, self.state.history
-        if not len(history):
+        problem, history = self.learning.problem, by_name(self.state.history)
+        if not history:
             raise ValueError("The learner has no history before its first row. Call `update` first.")
         time = {problem.labels.time: index_of(self.state.rows).to_numpy()}
         groups = {

@@ -1,30 +1,31 @@
 """The current state, as the filters of a cloud hold it: particles, a Gaussian or a table of probabilities."""
 
 import numpy as np
+from scipy.special import softmax
 
 from pmc_smc.compiler.exact_programs import unpack_gaussian
 from pmc_smc.compiler.structure import FiniteSystem, LinearSystem
 from pmc_smc.kernels.kalman_states import draw_noise
-from pmc_smc.sampling.smc2.cloud import Cloud, Weights
+from pmc_smc.sampling.smc2.cloud import Cloud
 from pmc_smc.sampling.smc2.problem import Problem
 
 
 def _atoms(problem: Problem, filters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Values as (member, series, state, atom), and their probabilities as (member, series, atom)."""
-    states, log_weights, _, _ = problem.engine.parts(filters)
+    states, log_weights, _, _ = problem.parts(filters)
     if isinstance(problem.exact, FiniteSystem):
         return np.broadcast_to(np.arange(float(states.shape[2])), states.mT.shape), states[..., 0]
-    shares = Weights.of(log_weights).shares
+    shares = softmax(log_weights, axis=-1)
     return np.where(shares[:, :, None] > 0, states, 0.0), shares
 
 
 def _gaussians(problem: Problem, filters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return unpack_gaussian(problem.engine.parts(filters).states[..., 0], problem.spec.description.layout.size)
+    return unpack_gaussian(problem.parts(filters).states[..., 0], problem.spec.description.layout.size)
 
 
 def state_moments(problem: Problem, cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the standard deviation, as (series, state), over the whole posterior."""
-    shares = Weights.of(cloud.log_weights).shares
+    shares = cloud.weights.shares
     filters, shares = cloud.members.filters[shares > 0], shares[shares > 0]
     if isinstance(problem.exact, LinearSystem):
         means, covariances = _gaussians(problem, filters)
@@ -48,9 +49,10 @@ def draw_states(problem: Problem, cloud: Cloud, chosen: np.ndarray, rng: np.rand
         covariances = covariances.reshape(-1, *covariances.shape[2:])
         return means + draw_noise(covariances, len(covariances), rng).reshape(means.shape)
     values, chances = _atoms(problem, filters)
-    draws = np.empty((len(chosen), *values.shape[1:3]))
-    for member, series in np.ndindex(chances.shape[:2]):
-        own, cumulative = owners == member, np.cumsum(chances[member, series])
-        picks = cumulative.searchsorted((1 - rng.random(own.sum())) * cumulative[-1])
-        draws[own, series] = values[member, series].T[picks]
-    return draws
+    # Each filter's cumulative chances follow the last one's, so that one search serves them all.
+    n_members, n_series, n_atoms = chances.shape
+    numbers, cumulative = np.arange(n_members * n_series).reshape(-1, n_series), chances.cumsum(axis=2)
+    cumulative = 2 * numbers[..., None] + cumulative / cumulative[..., -1:]
+    points = 2 * numbers[owners] + 1 - rng.random((len(owners), n_series))
+    picks = cumulative.ravel().searchsorted(points) % n_atoms
+    return values[owners[:, None], np.arange(n_series), :, picks]

@@ -18,9 +18,7 @@ from pmc_smc.distributions.observed import Labelled, read_array, read_covariate,
 from pmc_smc.distributions.state_space import storable
 from pmc_smc.distributions.timeline import continue_index, read_timeline
 from pmc_smc.sampling.smc2.problem import Problem
-from pmc_smc.sampling.smc2.table import Table
-
-type Rows = dict[str, np.ndarray]
+from pmc_smc.sampling.smc2.table import Rows, Table
 
 _LABELS_CONSULTED = 30
 

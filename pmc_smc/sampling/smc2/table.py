@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+type Rows = dict[str, np.ndarray]
+
 
 @dataclass(frozen=True)
 class Table:
@@ -26,7 +28,7 @@ class Table:
         length, buffers = self.length + len(next(iter(rows.values()))), {}
         for name, values in rows.items():
             old = buffer = self.buffers.get(name, values[:0])
-            if len(old) < length or not np.can_cast(values.dtype, old.dtype):
+            if len(old) < length or (values.dtype != old.dtype and not np.can_cast(values.dtype, old.dtype)):
                 buffer = np.empty((2 * length, *values.shape[1:]), np.result_type(old, values))
                 buffer[: self.length] = old[: self.length]
             buffer[self.length : length], buffers[name] = values, buffer
