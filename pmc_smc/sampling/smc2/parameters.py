@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
@@ -66,9 +67,11 @@ class Parameters:
     def _unconstrained_draws(self, count: int, rng: np.random.Generator) -> list[np.ndarray]:
         if not self.free:
             return []
-        model, transforms = self.model, [self.model.rvs_to_transforms[rv] for rv in self.free]
-        pairs = zip(self.free, transforms, strict=True)
-        values = [transform.forward(rv, *rv.owner.inputs) if transform else rv for rv, transform in pairs]
+        model, batches = self.model, self._batches(count)
+        values = [
+            transform.forward(value, *rv.owner.inputs) if (transform := model.rvs_to_transforms[rv]) else value
+            for rv, value in zip(self.free, batches or self.free, strict=True)
+        ]
         data = {
             rv: rv.type.filter_variable(model.rvs_to_values[rv].astype(rv.dtype))
             for rv in model.observed_RVs
@@ -76,7 +79,17 @@ class Parameters:
         }
         values = graph_replace(values, data, strict=False)
         with np.errstate(all="ignore"):
-            return pm.draw(values, draws=count, random_seed=rng, mode=INTERPRETED)
+            return pm.draw(values, draws=1 if batches else count, random_seed=rng, mode=INTERPRETED)
+
+    def _batches(self, count: int) -> list[Variable] | None:
+        """Each free variable as `count` draws at once, if none depends on another and all can be resized."""
+        parents = ancestors([parent for rv in self.free for parent in rv.owner.inputs])
+        if not set(parents).isdisjoint(self.model.basic_RVs):
+            return None
+        try:
+            return [change_dist_size(rv, (count,), expand=True) for rv in self.free]
+        except NotImplementedError:
+            return None
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """From the prior. A draw that a transform rules out, as ordering can, is not finite."""
