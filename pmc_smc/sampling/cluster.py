@@ -2,7 +2,10 @@
 
 import logging
 import threading
+import time
 import warnings
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from importlib import import_module
 from logging.handlers import BufferingHandler
 from typing import Any
@@ -14,10 +17,12 @@ import xarray as xr
 from pymc.stats.convergence import log_warnings, run_convergence_checks
 
 from pmc_smc.distributions.choice import require_count
+from pmc_smc.distributions.ops import SeedRV
 from pmc_smc.sampling.progress import progress
 
 # Warning filters, log handlers and PyTensor's settings belong to the whole process.
 _ONE_CHAIN_AT_A_TIME = threading.Lock()
+_SECONDS_BETWEEN_CHECKS = 0.5
 
 
 def sample_on_cluster(
@@ -39,22 +44,25 @@ def sample_on_cluster(
     require_count(chains, "chains")
     if not hasattr(client, "submit"):
         raise TypeError(f"The first argument is a {type(client).__name__}. Give a dask.distributed Client.")
-    from distributed import as_completed
+    from distributed import Event, as_completed
 
     model = pm.modelcontext(model)
     options |= {"draws": draws, "chains": 1, "cores": 1, "progressbar": False}
     # As bytes, so that each chain gets a model of its own, and a `step` still refers to that model.
     job = cloudpickle.dumps(options | {"model": model, "compute_convergence_checks": False})
     seeds = np.random.default_rng(random_seed).integers(2**30, size=chains).tolist()
-    futures = client.map(_run_chain, seeds, job=job, pure=False)
+    abandoned = Event(client=client)
+    futures = client.map(_run_chain, seeds, job=job, event_name=abandoned.name, pure=False)
     try:
         with progress("Sampling chains", chains, progressbar) as advance:
             for future in as_completed(futures):
                 future.result()  # Fail as soon as one chain does.
                 advance(1)
         traces, remarks = zip(*client.gather(futures), strict=True)
-    finally:
+    except BaseException:
         client.cancel(futures)
+        abandoned.set()  # Dask cannot stop a task that has begun.
+        raise
     for remark in dict.fromkeys(remark for each in remarks for remark in each):
         warnings.warn(remark, RuntimeWarning, stacklevel=2)
     merged = xr.map_over_datasets(_join_chains, *traces)
@@ -63,18 +71,40 @@ def sample_on_cluster(
     return merged
 
 
-def _run_chain(seed: int, job: bytes) -> tuple[xr.DataTree, list[str]]:
+def _run_chain(seed: int, job: bytes, event_name: str) -> tuple[xr.DataTree, list[str]]:
     """One chain, and what PyMC would have warned of."""
     import_module("pmc_smc.sampling.pmh")  # It registers itself with pm.sample.
     logger, handler = logging.getLogger("pymc"), BufferingHandler(capacity=1_000)
     handler.setLevel(logging.WARNING)
     with _ONE_CHAIN_AT_A_TIME:
+        options = cloudpickle.loads(job)
+        # A callback would keep PyMC from handing an exact model to an outside sampler.
+        if any(isinstance(rv.owner.op, SeedRV) for rv in options["model"].free_RVs):
+            options["callback"] = _until_set(event_name, options.get("callback"))
         logger.addHandler(handler)
         try:
-            trace = pm.sample(random_seed=seed, **cloudpickle.loads(job))
+            trace = pm.sample(random_seed=seed, **options)
         finally:
             logger.removeHandler(handler)
     return trace, [record.getMessage() for record in handler.buffer]
+
+
+def _until_set(event_name: str, callback: Callable[..., None] | None) -> Callable[..., None]:
+    """`callback`, which also ends the chain once the named Dask event is set."""
+    from distributed import Event
+
+    event, due = Event(event_name), 0.0
+
+    def check(**arguments: Any) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            if event.is_set():
+                raise CancelledError
+            due = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+        if callback:
+            callback(**arguments)
+
+    return check
 
 
 def _join_chains(*groups: xr.Dataset) -> xr.Dataset:

@@ -43,7 +43,7 @@ class SMC2:
         The state particles that each filter starts with, and the most that they may grow to.
     method
         "smc2" is exact. "liu-west" carries the parameters along with the state: it takes constant time for
-        each row, and is approximate.
+        each row after the first 128, and is approximate.
     cores, client
         The threads to use, all by default, and a Dask client. Neither changes the result.
     """

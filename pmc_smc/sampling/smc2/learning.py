@@ -11,11 +11,11 @@ import numpy as np
 
 from pmc_smc.kernels.cloud_filter import Batch
 from pmc_smc.kernels.particle_filter import NANOSECONDS_PER_CALL
+from pmc_smc.sampling.smc2 import liu_west
 from pmc_smc.sampling.smc2.cloud import Cloud, Weights, gain, resampled
 from pmc_smc.sampling.smc2.history import Tracker
 from pmc_smc.sampling.smc2.moves import Effort, Moved, Mover, prior
 from pmc_smc.sampling.smc2.problem import Problem
-from pmc_smc.sampling.smc2.proposer import jittered
 from pmc_smc.sampling.smc2.renewal import renew
 from pmc_smc.sampling.smc2.stream import index_of
 from pmc_smc.sampling.smc2.table import Rows, Table
@@ -23,7 +23,6 @@ from pmc_smc.sampling.smc2.workers import Workers
 
 _LOW_ESS = 0.5
 _MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE = 256, 2**20
-_EXACT_ROWS = 32  # Liu and West's kernel cannot spread a cloud that a vague prior has let collapse.
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Learning:
             if max(kept, 1) < count:
                 ahead, record = self._advanced(cloud, rows, max(kept, 1))
             if not kept:
-                ahead, effort = self._renewed(cloud, ahead, rows)
+                ahead, effort = self._renewed(State(cloud, rows, history), ahead)
                 record = self._tracker.renewal(ahead, effort)
             cloud, history = ahead, history.extended(record)
             advance(cloud.n_rows - first)
@@ -105,14 +104,18 @@ class Learning:
         members = replace(members, filters=filters, loglik=logliks[:, -1].copy(), loglik_before=before)
         return replace(cloud, members=members, log_weights=log_weights, n_rows=stop), record
 
-    def _renewed(self, before: Cloud, after: Cloud, rows: Table) -> Moved:
-        """`after` is one row on from `before`, and its ESS is low."""
+    def _renewed(self, state: State, after: Cloud) -> Moved:
+        """`after` is one row on from the state's cloud, and its ESS is low."""
+        before, rows = state.cloud, state.rows
         mover, renewed = self._mover(rows, after.n_rows), None
-        if self.problem.size and (self.settings.method == "smc2" or after.n_rows <= _EXACT_ROWS):
+        if self.problem.size and (self.settings.method == "smc2" or after.n_rows <= liu_west.EXACT_ROWS):
             renewed = renew(mover, before, after, 0 if self.problem.exact else self.settings.max_particles)
         elif after.log_weights.max() > -np.inf:
             cloud = resampled(after, mover.rng)
-            renewed = self._jittered(cloud, mover.rng) if self.problem.size else cloud, Effort()
+            if self.problem.size:
+                liu_west.warn_if_drifted(state.history)
+                cloud = liu_west.jittered(self.problem, cloud, mover.rng)
+            renewed = cloud, Effort()
         if renewed is None:
             raise ValueError(
                 f"No particle can explain the observation at row {before.n_rows} "
@@ -120,18 +123,3 @@ class Learning:
                 "or start again with more particles or a wider model."
             )
         return renewed
-
-    def _jittered(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
-        """New parameters under the same filters, which is where Liu and West's method is approximate."""
-        positions = jittered(cloud.members.position, rng)
-        log_prior, log_others, parameters = self.problem.inputs(positions)
-        allowed = log_prior + log_others > -np.inf
-        moved = replace(
-            cloud.members,
-            position=positions,
-            log_prior=log_prior,
-            log_others=log_others,
-            parameters=parameters,
-        )
-        cloud.members.put(allowed, moved.take(allowed))
-        return cloud

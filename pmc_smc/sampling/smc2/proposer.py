@@ -64,12 +64,3 @@ class Proposer:
     def jumps(self, steps: np.ndarray) -> np.ndarray:
         """The squared length of each step in standard deviations, for each dimension."""
         return np.square(np.linalg.solve(self.root, steps.T)).mean(axis=0)
-
-
-def jittered(positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Liu and West's kernel: shrink towards the mean, and add the noise that restores the covariance."""
-    count, size = positions.shape
-    mean, root = moments(positions, np.ones(count))
-    bandwidth = (4 / (count * (size + 2))) ** (1 / (size + 4))  # Silverman's rule.
-    noise = rng.standard_normal(positions.shape) @ root.T
-    return mean + np.sqrt(1 - bandwidth**2) * (positions - mean) + bandwidth * noise
