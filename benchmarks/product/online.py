@@ -39,10 +39,12 @@ def evidence(length: int, draws: int, runs: int) -> dict:
 def update(length: int, draws: int) -> dict:
     """One row against the bare filter loop on as many particles, and what a cluster would carry."""
     y, batches, run = WORKLOADS["w2"].load()[:length], {}, Workers.run
-    learner = _started(y, draws=draws, cores=1)
+    # The fewer the particles, the more the rest of an update shows.
+    learner = _started(y, draws=draws, cores=1, max_particles=32)
 
     def keep_last_batch(workers, batch):
-        batches["sweep" if batch.filters is None else "row"] = batch
+        if len(batch.parameters) >= draws:  # Not a probe of the noise.
+            batches["sweep" if batch.filters is None else "row"] = batch
         return run(workers, batch)
 
     Workers.run = keep_last_batch

@@ -3,7 +3,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import pmc_smc as smc
 from tests import oracles
@@ -57,13 +57,44 @@ def test_counts_match_quadrature():
     Exact(log_joint, {"level": levels}).check(learner(model), [5, 20, 40])
 
 
-def test_the_error_of_the_evidence_is_honest():
-    model, exact = ar1_model(Y[:40], filter="bootstrap"), exact_ar1(Y).log_evidence(40)
-    runs = [learner(model, draws=128, random_seed=seed) for seed in range(40)]
+def assert_honest(runs, exact):
     misses = np.array([run.log_evidence - exact for run in runs])
     claimed = np.sqrt(np.mean([run.log_evidence_error**2 for run in runs]))
-    assert abs(misses.mean()) < 4 * claimed / np.sqrt(40)
-    assert abs(np.log(misses.std() / claimed)) < 4 / np.sqrt(2 * 40)
+    assert abs(misses.mean()) < 4 * claimed / np.sqrt(len(runs))
+    assert abs(np.log(misses.std() / claimed)) < 4 / np.sqrt(2 * len(runs))
+
+
+def test_the_error_of_the_evidence_is_honest():
+    model, exact = ar1_model(Y[:40], filter="bootstrap"), exact_ar1(Y).log_evidence(40)
+    assert_honest([learner(model, draws=128, random_seed=seed) for seed in range(40)], exact)
+
+
+def test_the_error_is_honest_where_small_shocks_blind_the_bootstrap_filter():
+    rng, state, y = np.random.default_rng(3), np.log(7), []
+    for _ in range(100):
+        y.append(rng.poisson(10 * np.exp(state := rng.normal(3.8 + state - np.exp(state), 0.3))))
+    with pm.Model() as model:
+        sigma = pm.Uniform("sigma", 0.1, 1)
+        smc.StateSpace(
+            "y",
+            initial=np.log(7),
+            transition=lambda x: pm.Normal.dist(3.8 + x - pt.exp(x), sigma),
+            observation=lambda x: pm.Poisson.dist(10 * pt.exp(x)),
+            observed=y,
+        )
+    (sigmas, width), grid = midpoints(0.1, 0.7, 20), np.linspace(-30, 4, 1_700)
+    chances = stats.poisson.pmf(np.array(y)[:, None], 10 * np.exp(grid))
+
+    def loglik(sigma):
+        def move(new, old):
+            return np.exp(-0.5 * ((new - 3.8 - old + np.exp(old)) / sigma) ** 2) / (
+                sigma * np.sqrt(2 * np.pi)
+            )
+
+        return oracles.quadrature(y, grid, np.log(7), move, lambda _, __, row: chances[row]).loglik
+
+    exact = special.logsumexp([loglik(sigma) for sigma in sigmas]) + np.log(width / 0.9)
+    assert_honest([learner(model, draws=64, random_seed=seed) for seed in range(40)], exact)
 
 
 def test_state_particles_grow_and_the_evidence_stays_right():
@@ -129,6 +160,7 @@ def test_filtering_at_fixed_parameters_never_runs_a_filter_again():
     assert fitted.history["sweeps"].sum() == 0
 
 
+@pytest.mark.filterwarnings("error:The posterior has moved")
 def test_liu_west_is_close_and_stops_rerunning_filters():
     y = ar1_series(400)
     fitted = learner(ar1_model(y), method="liu-west", draws=2000)
@@ -137,5 +169,11 @@ def test_liu_west_is_close_and_stops_rerunning_filters():
     assert draws.attrs["approximate"]
     assert abs(draws["phi"].mean() - mean) < 0.5 * sd
     assert 0.7 < draws["phi"].std() / sd < 1.4
-    assert fitted.history["sweeps"][32:].sum() == 0
+    assert fitted.history["sweeps"][128:].sum() == 0
     assert len(np.unique(draws["phi"])) > 1000
+
+
+def test_liu_west_warns_when_the_posterior_leaves_its_cloud():
+    y = np.append(ar1_series(150), ar1_series(400, phi=-0.7))
+    with pytest.warns(RuntimeWarning, match="has moved far"):
+        learner(ar1_model(y, filter="exact"), method="liu-west")

@@ -26,7 +26,7 @@ def saved(tmp_path):
     [
         (pd.Series(Y[:20], pd.date_range("2024", periods=20)), {"filter": "bootstrap"}, {"n_particles": 2}),
         (pd.Series(Y[:20], list("abcdefghijklmnopqrst")), {"filter": "exact"}, {}),
-        (Y[:40], {}, {"method": "liu-west"}),
+        (ar1_series(130), {}, {"method": "liu-west"}),
         (None, {"steps": 1}, {}),
     ],
 )

@@ -1,3 +1,5 @@
+import time
+
 import arviz as az
 import distributed
 import pytest
@@ -30,6 +32,22 @@ def test_smc2_gives_the_serial_result_though_a_worker_ends(client, tmp_path):
     client.register_plugin(EndOnce(tmp_path / "ended"), name="end-once")
     xr.testing.assert_identical(learner(model, client=client).idata, serial)
     assert (tmp_path / "ended").exists()
+
+
+def test_ctrl_c_frees_the_workers(client, monkeypatch):
+    def interrupt_once_sampling(_):
+        assert distributed.Event("sampling").wait(timeout=120)
+        raise KeyboardInterrupt
+
+    def slowly(**_):
+        distributed.Event("sampling").set()
+        time.sleep(0.1)
+
+    monkeypatch.setattr(distributed, "as_completed", interrupt_once_sampling)
+    with pytest.raises(KeyboardInterrupt):
+        smc.sample_on_cluster(client, 10_000, model=ar1_model(Y[:10]), callback=slowly, progressbar=False)
+    for worker in client.nthreads():
+        assert client.submit(abs, -1, workers=worker, pure=False).result(timeout=120) == 1
 
 
 def test_chains_and_states_do_not_depend_on_the_workers(client):

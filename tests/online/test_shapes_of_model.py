@@ -125,6 +125,19 @@ def test_a_start_with_no_data_or_missing_data():
     exact_ar1(np.append([np.nan] * 3, Y)).check(learner(ar1_model([np.nan] * 3)).update(Y), [33])
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_first_cloud_is_drawn_from_the_prior(nested):
+    with ar1_model(None, steps=1) as model:
+        top = pm.Gamma("top", 3, 1)
+        pm.Uniform("pair", [0, 1], 2 + top if nested else 2)
+    draws = learner(model).idata.posterior.to_dataset().stack(sample=("chain", "draw"))
+    first, second = draws["pair"].values
+    upper = 2 + nested * draws["top"].values
+    for uniform in (stats.gamma(3).cdf(draws["top"]), first / upper, (second - 1) / (upper - 1)):
+        assert stats.kstest(uniform, "uniform").pvalue > 1e-4
+    assert abs(np.corrcoef(first / upper, (second - 1) / (upper - 1))[0, 1]) < 4 / np.sqrt(512)
+
+
 @pytest.mark.parametrize(
     ("addition", "error", "message"),
     [

@@ -17,8 +17,8 @@ from pmc_smc.sampling.smc2.history import Tracker
 from pmc_smc.sampling.smc2.moves import Effort, Moved, Mover, prior
 from pmc_smc.sampling.smc2.problem import Problem
 from pmc_smc.sampling.smc2.renewal import renew
-from pmc_smc.sampling.smc2.stream import index_of
 from pmc_smc.sampling.smc2.table import Rows, Table
+from pmc_smc.sampling.smc2.timing import index_of
 from pmc_smc.sampling.smc2.workers import Workers
 
 _LOW_ESS = 0.5
@@ -109,7 +109,7 @@ class Learning:
         before, rows = state.cloud, state.rows
         mover, renewed = self._mover(rows, after.n_rows), None
         if self.problem.size and (self.settings.method == "smc2" or after.n_rows <= liu_west.EXACT_ROWS):
-            renewed = renew(mover, before, after, 0 if self.problem.exact else self.settings.max_particles)
+            renewed = renew(mover, before, after, self.settings.max_particles)
         elif after.log_weights.max() > -np.inf:
             cloud = resampled(after, mover.rng)
             if self.problem.size:

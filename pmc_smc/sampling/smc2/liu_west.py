@@ -27,7 +27,9 @@ def jittered(problem: Problem, cloud: Cloud, rng: np.random.Generator) -> Cloud:
     positions = mean + np.sqrt(1 - bandwidth**2) * (members.position - mean) + bandwidth * noise
     log_prior, log_others, parameters = problem.inputs(positions)
     allowed = log_prior + log_others > -np.inf
-    moved = replace(members, position=positions, log_prior=log_prior, log_others=log_others, parameters=parameters)
+    moved = replace(
+        members, position=positions, log_prior=log_prior, log_others=log_others, parameters=parameters
+    )
     members.put(allowed, moved.take(allowed))
     return cloud
 

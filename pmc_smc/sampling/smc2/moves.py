@@ -38,7 +38,7 @@ _TRUSTED_ACCEPTANCE = 0.25  # Of independent proposals.
 @dataclass(frozen=True)
 class Effort:
     sweeps: int = 0
-    acceptance_rate: float = np.nan  # Of the last move.
+    acceptance_rate: float = np.nan  # Of the last move, if there was one.
 
 
 def prior(members: Members) -> np.ndarray:

@@ -69,7 +69,9 @@ class Parameters:
             return []
         model, batches = self.model, self._batches(count)
         values = [
-            transform.forward(value, *rv.owner.inputs) if (transform := model.rvs_to_transforms[rv]) else value
+            transform.forward(value, *rv.owner.inputs)
+            if (transform := model.rvs_to_transforms[rv])
+            else value
             for rv, value in zip(self.free, batches or self.free, strict=True)
         ]
         data = {

@@ -18,10 +18,11 @@ from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.spec import Inputs
 from pmc_smc.sampling.filter_tuning import Pilot, particles_for
 from pmc_smc.sampling.smc2.cloud import Cloud, gain, systematic
-from pmc_smc.sampling.smc2.moves import Moved, Mover, earlier_posterior, guide_between
+from pmc_smc.sampling.smc2.moves import Effort, Moved, Mover, earlier_posterior, guide_between
 
 _FAIR_ACCEPTANCE, _LOW_ACCEPTANCE, _STUCK_ACCEPTANCE = 0.6, 0.25, 0.05
 _AIMED_NOISE, _AIMED_FITTED_NOISE = 0.4, 0.15  # Variances of the log-likelihood. Twice as much is too much.
+_LARGEST_GROWTH = 4
 _RESCUE_FACTOR = 8  # More particles, tried once when no filter explains a row.
 _NOISE_PROBES, _SAFETY_PROBES, _FIRST_FITTED = 64, 14, 32
 _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
@@ -40,28 +41,35 @@ def renew(mover: Mover, before: Cloud, after: Cloud, most: int) -> Moved | None:
         moved = mover.bridge(replace(after, log_weights=before.log_weights), earlier_posterior)
     if moved is None and count < most:
         moved = mover.restart(guide, min(_RESCUE_FACTOR * count, most))
-    enough, sweeps = _FAIR_ACCEPTANCE, 0
-    while moved and moved[1].acceptance_rate < enough and most:
-        cloud, effort = moved
-        # A cloud that could not move may have collapsed, so the one before it is the safer guide.
-        guide = guide if effort.acceptance_rate < 2 * _STUCK_ACCEPTANCE else cloud
-        if not (quieter := _quieter(mover, guide, cloud.n_particles, most)):
-            break
-        (mover, count), sweeps = quieter, sweeps + effort.sweeps
-        moved = mover.restart(guide, count)
-        enough = _LOW_ACCEPTANCE  # Noise that one outlying row makes falls too slowly to chase.
     if moved is None:
         return None
-    cloud, effort = moved[0], replace(moved[1], sweeps=sweeps + moved[1].sweeps)
+    cloud, effort = moved
+    if not mover.problem.exact:
+        mover, cloud, effort = _quietened(mover, guide, moved, most)
     if effort.acceptance_rate < _STUCK_ACCEPTANCE:
-        cure = "Raise `max_particles`" if cloud.n_particles >= most > 0 else "Raise `draws`"
+        at_limit = cloud.n_particles >= most and not mover.problem.exact
         warnings.warn(
-            f"SMC2 accepted under {_STUCK_ACCEPTANCE:.0%} of its moves, so its posterior may be wrong. "
-            f"{cure}, or check the data for values that the model cannot explain.",
+            f"SMC2 accepted under {_STUCK_ACCEPTANCE:.0%} of its moves, so its posterior may be wrong. Raise "
+            f"`{'max_particles' if at_limit else 'draws'}`, or check the data for values that the model "
+            "cannot explain.",
             RuntimeWarning,
             stacklevel=6,
         )
     return _handed_over(mover, before, cloud, most) if _is_fitted(mover) else cloud, effort
+
+
+def _quietened(mover: Mover, guide: Cloud, moved: Moved, most: int) -> tuple[Mover, Cloud, Effort]:
+    """Start afresh with better filters, for as long as their noise is what stops the moves."""
+    (cloud, effort), enough = moved, _FAIR_ACCEPTANCE
+    while effort.acceptance_rate < enough:
+        # A cloud that could not move may have collapsed, so the one before it is the safer guide.
+        guide = guide if effort.acceptance_rate < 2 * _STUCK_ACCEPTANCE else cloud
+        better, count = _quieter(mover, guide, cloud.n_particles, most)
+        if (better is mover and count <= cloud.n_particles) or not (again := better.restart(guide, count)):
+            break
+        mover, cloud, effort = better, again[0], replace(again[1], sweeps=effort.sweeps + again[1].sweeps)
+        enough = _LOW_ACCEPTANCE  # Noise that one outlying row makes falls too slowly to chase.
+    return mover, cloud, effort
 
 
 def _fitted(mover: Mover) -> Mover:
@@ -88,16 +96,15 @@ def _needed(mover: Mover, guide: Cloud, count: int) -> int:
     return count if noise < 2 * aim else max(2 * count, particles_for(noise, count, mover.method, aim))
 
 
-def _quieter(mover: Mover, guide: Cloud, count: int, most: int) -> tuple[Mover, int] | None:
-    """A method and a particle count to start afresh with, if the present ones are too noisy."""
-    if (needed := _needed(mover, guide, count)) == count:
-        return None
-    if mover.problem.fitted_method and not _is_fitted(mover):
+def _quieter(mover: Mover, guide: Cloud, count: int, most: int) -> tuple[Mover, int]:
+    """The cheapest safe way to the aimed noise. The same `mover` and `count` if they are near it."""
+    needed = _needed(mover, guide, count)
+    if needed > count and mover.problem.fitted_method and not _is_fitted(mover):
         fitted = _fitted(mover)
         few = _needed(fitted, guide, min(_FIRST_FITTED, most))
         if _cost(fitted, few) < _cost(mover, needed) and _is_safe(fitted, guide, few := min(few, most)):
             return fitted, few
-    return (mover, min(needed, 4 * count, most)) if count < most else None
+    return mover, min(needed, _LARGEST_GROWTH * count, most)
 
 
 def _is_safe(mover: Mover, guide: Cloud, count: int) -> bool:

@@ -16,8 +16,8 @@ from pmc_smc.sampling.smc2.history import QUANTILES, STATISTICS, SUMMARIES, by_n
 from pmc_smc.sampling.smc2.learning import Learning, State
 from pmc_smc.sampling.smc2.parameters import Columns
 from pmc_smc.sampling.smc2.states import draw_states, state_moments
-from pmc_smc.sampling.smc2.stream import index_of
 from pmc_smc.sampling.smc2.table import Table
+from pmc_smc.sampling.smc2.timing import index_of
 
 DEFAULT_DRAWS = 2_000
 _CHAINS = 4

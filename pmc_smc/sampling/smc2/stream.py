@@ -5,7 +5,6 @@ column), `times` as numbers, and `labels` if the first rows had them.
 """
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,14 +12,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmc_smc.distributions.dates import DAY, as_dates, is_default
+from pmc_smc.distributions.dates import is_default
 from pmc_smc.distributions.observed import Labelled, read_array, read_covariate, require_counts
-from pmc_smc.distributions.state_space import storable
-from pmc_smc.distributions.timeline import continue_index, read_timeline
 from pmc_smc.sampling.smc2.problem import Problem
 from pmc_smc.sampling.smc2.table import Rows, Table
-
-_LABELS_CONSULTED = 30
+from pmc_smc.sampling.smc2.timing import plain_labels, time_rows
 
 
 def model_rows(problem: Problem) -> Table:
@@ -35,16 +31,8 @@ def model_rows(problem: Problem) -> Table:
     rows = {"observed": observed, "covariates": _side_by_side(problem, values, len(observed))}
     labels, rows["times"] = problem.labels.index, problem.times[1:]
     if not (is_default(labels) or labels.equals(pd.RangeIndex(1, len(labels) + 1))):
-        rows["labels"] = _plain(labels)
+        rows["labels"] = plain_labels(labels)
     return Table().extended(rows)
-
-
-def index_of(rows: Table, first: int = 0) -> pd.Index:
-    """The labels of the rows from `first` on, or else their times."""
-    if "labels" in rows:
-        return pd.Index(rows["labels"][first:])
-    times = rows["times"][first:] if len(rows) else np.zeros(0)
-    return pd.Index(times.astype(int) if np.all(times % 1 == 0) else times.copy())
 
 
 def new_rows(problem: Problem, past: Table, y_new: Any, covariates: Any, times: Any) -> Rows:
@@ -53,9 +41,8 @@ def new_rows(problem: Problem, past: Table, y_new: Any, covariates: Any, times: 
     is_number = isinstance(y_new, float | int | np.integer) and not cell and math.isfinite(y_new)
     if is_number and (not any(spec.description.counted) or (y_new >= 0 and y_new % 1 == 0)):
         # A stream's usual case, where the checks would cost a good share of the filters' time.
-        return unobserved_rows(problem, past, 1, covariates, times) | {
-            "observed": np.full((1, 1, 1), float(y_new))
-        }
+        observed = np.full((1, 1, 1), float(y_new))
+        return unobserved_rows(problem, past, 1, covariates, times) | {"observed": observed}
     data = read_array(_as_batch(y_new, cell), "`y_new`")
     columns = next(iter((labels.series | labels.observation).values()), None)
     observed = _time_first(data, cell, spec.is_panel, columns, "`y_new`")
@@ -74,9 +61,8 @@ def unobserved_rows(
     if covariates is not None and not isinstance(covariates, Mapping | pd.DataFrame | pd.Series):
         raise TypeError("`covariates` must name its values. Give a dict or a DataFrame of the new rows.")
     values, series = {}, next(iter(problem.labels.series.values()), None)
-    for name, value in problem.covariates.resolve(
-        {} if covariates is None else dict(covariates.items())
-    ).items():
+    given = {} if covariates is None else dict(covariates.items())
+    for name, value in problem.covariates.resolve(given).items():
         known, argument = problem.covariates.inputs[name], f"covariate {name!r}"
         cell = (problem.n_series,) * known.per_series + known.shape
         read = read_covariate(_as_batch(value, cell), name, index, "`y_new`")
@@ -89,7 +75,7 @@ def unobserved_rows(
             )
     observed = np.full((count, problem.n_series, problem.spec.description.n_observed), np.nan)
     rows = {"observed": observed, "covariates": _side_by_side(problem, values, count)}
-    return rows | _timing(problem, past, count, times, index)
+    return rows | time_rows(problem, past, count, times, index)
 
 
 def _as_batch(data: Any, cell: tuple[int, ...]) -> Any:
@@ -137,79 +123,3 @@ def _side_by_side(problem: Problem, values: Mapping[str, np.ndarray], count: int
             values[name], (count, -1, known.size)
         )
     return table
-
-
-def _plain(labels: pd.Index) -> np.ndarray:
-    """Labels as dates, durations, numbers or text."""
-    dates = as_dates(labels)
-    array = (labels if dates is None else storable(dates)).to_numpy()
-    return array.astype(str) if array.dtype == object else array
-
-
-def _timing(problem: Problem, past: Table, count: int, times: Any, index: pd.Index | None) -> Rows:
-    given = index if times is None else pd.Index(times if np.ndim(times) else [times])
-    if given is not None and len(given) != count:
-        raise ValueError(
-            f"There are {count} new rows but `times` has {len(given)}. Give one for each new row."
-        )
-    if times is not None and not problem.spec.timed:
-        raise ValueError("The model takes each row as one step. Leave out `times`, or build it with times=.")
-    rows = {}
-    if "labels" in past:
-        recent = index_of(past, max(0, len(past) - _LABELS_CONSULTED))
-        if index is None and given is not None and (as_dates(given) is None) == (as_dates(recent) is None):
-            index = given
-        rows["labels"] = _following(recent, index, count, problem.spec.timed)
-    elif index is not None and not len(past):
-        rows["labels"] = _plain(index)
-    last = past["times"][-1] if len(past) else problem.times[0]
-    if not problem.spec.timed:
-        return rows | {"times": last + np.arange(1.0, count + 1)}
-    if given is None:
-        raise ValueError(
-            "The model has irregular times. Give those of the new rows in `times`, or as their index."
-        )
-    clock = _plain(given)
-    if clock.dtype.kind == "M" and "labels" in past and past["labels"].dtype.kind == "M":
-        # From the first label, so that a time does not depend on the batch that brought it.
-        clock = past["times"][0] + (clock - past["labels"][0]) / DAY.to_timedelta64()
-    elif clock.dtype.kind == "m":
-        clock = clock / DAY.to_timedelta64()
-    if clock.dtype.kind not in "iuf" or not np.all(np.diff(clock, prepend=last) > 0) or np.isinf(clock[-1]):
-        raise ValueError(
-            f"The new times, from {given[0]} on, do not follow the last one, {last:g}. "
-            "Give increasing times of the same kind as the model's."
-        )
-    return rows | {"times": clock.astype(float)}
-
-
-def _following(recent: pd.Index, index: pd.Index | None, count: int, timed: bool) -> np.ndarray:
-    """The labels of new rows, which must come after the `recent` ones."""
-    labels = _plain(continue_index(recent, len(recent), count) if index is None else index)
-    if recent.dtype.kind not in "iufmM":
-        return labels.astype(str)
-    joined = recent.append(pd.Index(labels))
-    tail = joined[len(recent) - 1 :]
-    if recent.is_monotonic_increasing and not (
-        tail.dtype.kind in "iufmM" and tail.is_monotonic_increasing and tail.is_unique
-    ):
-        raise ValueError(
-            f"The new rows, from {tail[1]} on, do not follow the last one, {tail[0]}. "
-            "Send each row once, in order, with labels of the same kind."
-        )
-    if index is not None and not timed and _is_even(recent) and not _is_even(joined):
-        warnings.warn(
-            "The labels of the new rows leave a gap, but each row is taken as one step. "
-            "Send a row of NaN for each step that was not observed.",
-            stacklevel=6,
-        )
-    return labels
-
-
-def _is_even(labels: pd.Index) -> bool:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            read_timeline(None, None, labels)
-    except ValueError:
-        return False
-    return True
