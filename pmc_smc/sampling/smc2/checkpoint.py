@@ -7,6 +7,8 @@ import hashlib
 import json
 import os
 import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +68,11 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
         "checksum": _checksum(tree),
         **vars(settings),
     }
+    content = _aside(lambda: tree.to_netcdf(engine="h5netcdf"))
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with draft.open("xb") as file:
-            file.write(tree.to_netcdf(engine="h5netcdf"))
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -97,11 +100,20 @@ def load(path: Path, problem: Problem) -> tuple[Settings, State]:
     return Settings(tree.attrs["method"], int(tree.attrs["max_particles"]), int(tree.attrs["seed"])), state
 
 
+def _aside[T](work: Callable[[], T]) -> T:
+    """Run on another thread. On this one, h5py's many finalisers would often swallow Ctrl-C."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(work).result()
+    finally:
+        pool.shutdown(wait=False)
+
+
 def _read(path: Path) -> Any:
     damaged = ValueError(f"{path} is cut short, damaged or not a netCDF file. Load an earlier checkpoint.")
     content = path.read_bytes()
     try:
-        tree = xr.load_datatree(content, engine="h5netcdf", decode_timedelta=True)
+        tree = _aside(lambda: xr.load_datatree(content, engine="h5netcdf", decode_timedelta=True))
     except (OSError, ValueError, KeyError, RuntimeError, TypeError) as error:
         raise damaged from error
     if tree.attrs.get("format") != FORMAT:
