@@ -54,16 +54,15 @@ def _summarise(
     shares: np.ndarray, order: np.ndarray, values: np.ndarray, levels: np.ndarray, summary: np.ndarray
 ) -> None:
     """The mean, the sd, then the quantiles of sorted `values`, whose members are `order`."""
-    mean = variance = cumulative = 0.0
-    level, found = levels[0], 0
+    shift = squares = cumulative = 0.0
+    centre, level, found = values[len(values) // 2], levels[0], 0  # Moments about the median do not cancel.
     for i in range(len(values)):
-        mean, cumulative = mean + shares[order[i]] * values[i], cumulative + shares[order[i]]
+        share, gap = shares[order[i]], values[i] - centre
+        shift, squares, cumulative = shift + share * gap, squares + share * gap * gap, cumulative + share
         while cumulative >= level:
             summary[2 + found], found = values[i], found + 1
             level = levels[found] if found < len(levels) else math.inf
-    for i in range(len(values)):
-        variance += shares[order[i]] * (values[i] - mean) * (values[i] - mean)
-    summary[0], summary[1] = mean, math.sqrt(variance)
+    summary[0], summary[1] = centre + shift, math.sqrt(max(squares - shift**2, 0.0))
 
 
 @kernel

@@ -1,11 +1,13 @@
 """What online learning needs of a model: its parameters, the terms besides the series, and a filter."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pymc as pm
 
+from pmc_smc.compiler.description import FIRST_OBSERVED_COLUMN, INTERVAL, TIME
 from pmc_smc.compiler.exact_programs import exact_program
 from pmc_smc.distributions.choice import FITTED_FILTERS, Method
 from pmc_smc.distributions.labels import Labels
@@ -17,6 +19,8 @@ from pmc_smc.kernels.particle_filter import LoopSettings
 from pmc_smc.sampling.smc2.covariates import Covariates, value_of
 from pmc_smc.sampling.smc2.parameters import Parameters, on_rows
 from pmc_smc.sampling.smc2.table import Table
+
+_TIME, _INTERVAL = TIME.value[1], INTERVAL.value[1]  # Their columns.
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,8 +101,21 @@ class Problem:
     def tables(self, rows: Table, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The data and covariate columns of some rows, as (series or 1, column, step)."""
         observed, covariates = rows["observed"][first:stop], rows["covariates"][first:stop]
-        data = self.spec.data_table(observed.swapaxes(0, 1), self.clock(rows, first, stop))
-        return data, covariates[self.spec.row_of_step(stop - first)].transpose(1, 2, 0)
+        times = self.clock(rows, first, stop)
+        if len(observed) == 1 and not math.isnan(observed.sum()):
+            # A stream's usual case. Editing the table of another row is much quicker than building one.
+            data, row_of_step = self._one_row[0].copy(), self._one_row[1]
+            data[:, _TIME], data[:, _INTERVAL] = times[1], (times[1] - times[0]) / self.spec.substeps
+            data[:, FIRST_OBSERVED_COLUMN : -observed.shape[2], -1] = observed[0]
+        else:
+            data = self.spec.data_table(observed.swapaxes(0, 1), times)
+            row_of_step = self.spec.row_of_step(stop - first)
+        return data, covariates.take(row_of_step, axis=0).transpose(1, 2, 0)
+
+    @functools.cached_property
+    def _one_row(self) -> tuple[np.ndarray, np.ndarray]:
+        ones = np.ones((self.n_series, 1, self.spec.description.n_observed))
+        return self.spec.data_table(ones, np.arange(2.0)), self.spec.row_of_step(1)
 
     def window(self, method: Method, rows: Table, first: int, stop: int) -> Window:
         if stop == 0:  # x_0 depends on no data.
