@@ -12,7 +12,15 @@ import numpy as np
 from pmc_smc.compiler.calculus import depends_on, is_affine, jacobian
 from pmc_smc.compiler.description import IS_START, Description, leaves
 from pmc_smc.compiler.filters import Unsuitable, assemble, looking, moving, typical
-from pmc_smc.compiler.matrices import as_array, dot, elementwise, identity, inverse_root, product
+from pmc_smc.compiler.matrices import (
+    as_array,
+    dot,
+    elementwise,
+    identity,
+    inverse_root,
+    product,
+    solve_triangular,
+)
 from pmc_smc.compiler.newton import (
     MAX_STATES,
     STEP_LENGTH,
@@ -25,10 +33,12 @@ from pmc_smc.compiler.newton import (
 )
 from pmc_smc.compiler.structure import STATE, gaussian_form, on_log_scale
 from pmc_smc.kernels.program import Program
-from pmc_smc.kernels.simd.expr import Expr, Source, at_least, at_most, finite_or, total, where
+from pmc_smc.kernels.simd.expr import Expr, Source, apply, at_least, at_most, finite_or, leaf, total, where
 from pmc_smc.kernels.simd.routine import Routine
 
-_GREEDY_STEPS, _LONGEST_GREEDY_STEP = 3, 3.0
+_GREEDY_STEPS, _LONGEST_GREEDY_STEP = 3, 1.5
+# The guess takes the noise to be this much larger. One that trusts chaotic dynamics loses the data.
+_GUESS_LOOSENESS = 3.0
 
 
 class Twist:
@@ -47,6 +57,18 @@ class Twist:
 
     @cached_property
     def program(self) -> Program:
+        return self._written(hedged=False)
+
+    @cached_property
+    def hedged(self) -> Program:
+        """A check on the twisted filter: half of the particles ignore the twist, and nothing looks ahead.
+
+        Its weights are at most twice the bootstrap filter's, so it finds the modes which that one finds,
+        and it is much quieter on the mode that the twist has found.
+        """
+        return self._written(hedged=True)
+
+    def _written(self, hedged: bool) -> Program:
         model, move, start, table = self.model, self.move, self.start, Table()
         n_states = model.layout.size
         start_mean = start.mean if start else typical(model.initial)
@@ -58,11 +80,12 @@ class Twist:
         mean = elementwise(where, IS_START, start_mean, model.at(move.mean, lagged(path, 1)))
 
         # A linear model starts from its prior mean. Chaos would make that useless, so others follow the data.
-        greedy = as_array(np.zeros(n_noise))
+        greedy, loose = as_array(np.zeros(n_noise)), _GUESS_LOOSENESS * loading
         for _ in range(0 if self.linear else _GREEDY_STEPS):
-            bend, pull = local_quadratic(model, mean + product(loading, greedy))
-            target = tilt_noise(bend, pull + product(bend, product(loading, greedy)), loading).shift
+            bend, pull = local_quadratic(model, mean + product(loose, greedy))
+            target = tilt_noise(bend, pull + product(bend, product(loose, greedy)), loose).shift
             greedy = greedy + elementwise(_limited, target - greedy)
+        greedy = _GUESS_LOOSENESS * greedy
         table.assign("guess", [*path, *shocks], [*(mean + product(loading, greedy)), *greedy])
 
         dynamics = table.keep("expand", model.at(jacobian(move.mean, model.states), lagged(path, 1)))
@@ -78,11 +101,11 @@ class Twist:
         stepped = (shift - (1 - STEP_LENGTH) * newton) + product(feedback, mean - reference)
         table.assign("forward", [*path, *shocks], [*(mean + product(loading, stepped)), *stepped])
 
-        routines = self._particle_routines(table, tilt_noise(*psi, loading), reference, wide)
+        routines = self._particle_routines(table, tilt_noise(*psi, loading), reference, wide, hedged)
         return assemble(model, routines | table.routines(), logged_states=self.logged)
 
     def _particle_routines(
-        self, table: Table, tilt: Tilt, reference: np.ndarray, loadings: list[np.ndarray]
+        self, table: Table, tilt: Tilt, reference: np.ndarray, loadings: list[np.ndarray], hedged: bool
     ) -> dict[str, Routine]:
         root, log_scale = inverse_root(tilt.precision)
         parts = [
@@ -103,17 +126,20 @@ class Twist:
         )
 
         def tilted(mean: np.ndarray, loading: np.ndarray, used: int) -> tuple[np.ndarray, Expr]:
-            z = leaves(Source.NORMAL, used)
-            shock = (shift + product(feedback, mean - reference))[:used] + product(root[:used, :used], z)
+            z, centre = leaves(Source.NORMAL, used), (shift + product(feedback, mean - reference))[:used]
+            shock = centre + product(root[:used, :used], z)
+            if hedged:
+                shock = elementwise(where, leaf(Source.UNIFORM, 0) < 0.5, z, shock)
+                z = solve_triangular(root[:used, :used], shock - centre, lower=False)
             ratio = log_determinant.item() + 0.5 * dot(z - shock, z + shock)
+            ratio = np.log(2) + apply("log_expit", ratio) if hedged else ratio  # f / (f / 2 + q / 2)
             return mean + product(loading[:, :used], shock), ratio
 
         states, ratio = tilted(self.move.mean, loadings[1], self.move.loading.shape[1])
-        gap = self.move.mean - reference
-        routines = {
-            "move": moving(states, self.model.at(self.model.log_observation, states).item() + ratio),
-            "look": looking(dot(gap, slope - 0.5 * product(curvature, gap))),
-        }
+        routines = {"move": moving(states, self.model.at(self.model.log_observation, states).item() + ratio)}
+        if not hedged:
+            gap = self.move.mean - reference
+            routines["look"] = looking(dot(gap, slope - 0.5 * product(curvature, gap)))
         if self.start:
             routines["start"] = moving(*tilted(self.start.mean, loadings[0], self.start.loading.shape[1]))
         return routines

@@ -10,6 +10,7 @@ import numpy as np
 from pmc_smc.compiler.calculus import jacobian
 from pmc_smc.compiler.tilted import Tilting
 from pmc_smc.compiler.twisted import Twist
+from pmc_smc.distributions.choice import Method
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.simulate import simulate_steps
 from pmc_smc.distributions.spec import Inputs
@@ -56,3 +57,8 @@ def needs_comparison(estimator: Estimator) -> bool:
     """Whether the dynamics could add modes, which only a run of a robust filter can rule out."""
     twist = _fitted(estimator)
     return not twist.linear or bool(twist.logged)
+
+
+def referee(estimator: Estimator) -> Method:
+    """The robust filter to compare with."""
+    return Method("hedged") if isinstance(_fitted(estimator), Twist) else estimator.spec.methods()[0]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,7 @@ from pmc_smc.kernels.program import Program
 from pmc_smc.kernels.simd.expr import ZERO
 
 UNTUNED_PARTICLES = 1_000
+_ADAPTED_THRESHOLD = 0.9
 _TWISTED_CHECK_EVERY = 12  # Twisted weights drift slowly, and a check costs as much as a step.
 
 
@@ -57,9 +58,11 @@ class Derived:
         return self._fitted[name]
 
     def program(self, name: str) -> Program:
-        """The named filter, or "simulator". Raises `Unsuitable` with what the filter needs."""
+        """The named filter, "hedged" or "simulator". Raises `Unsuitable` with what the filter needs."""
         if name in FITTED_FILTERS:
             return self.fitted(name).program
+        if name == "hedged":
+            return cast(Twist, self.fitted("twisted")).hedged
         if name not in self._programs:
             self._programs[name] = (defensive if name == "defensive" else getattr(filters, name))(
                 self.description
@@ -171,7 +174,13 @@ class Spec:
         if threshold is None:
             # Negatively correlated noise cancels only between particles of equal weight.
             always = method.noise is not Noise.INDEPENDENT or method.filter in ("adapted", "auxiliary")
-            threshold = 1.0 if always else 0.5
+            threshold = (
+                _ADAPTED_THRESHOLD
+                if method == Method("adapted", Noise.ANTITHETIC)
+                else 1.0
+                if always
+                else 0.5
+            )
             check_every *= max(1, _TWISTED_CHECK_EVERY // self.substeps) if method.filter == "twisted" else 1
         return LoopSettings(method.noise, Scheme[self.options.resampling.upper()], threshold, check_every)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from pmc_smc.distributions.choice import FITTED_FILTERS, Choice, Method
 from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.safety import looks_log_concave, needs_comparison
+from pmc_smc.distributions.safety import looks_log_concave, needs_comparison, referee
 from pmc_smc.distributions.spec import Inputs
 from pmc_smc.kernels.job import Noise
 from pmc_smc.kernels.simd.emit import WIDTH
@@ -26,7 +26,7 @@ _COSTLIEST_RUN = 2e8  # Nanoseconds. Past this the chain is left noisy, and warn
 _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
 _MEASURABLE, _LARGEST_GROWTH = 3.0, 4
 _FIRST_COUNTS = {"twisted": 16, "adapted": 16}
-_COMPARED_COUNTS, _POINTS_COMPARED = (256, 1_024, 4_096), 14
+_COMPARED_COUNTS, _POINTS_COMPARED = (384, 1_536, 4_096), 14
 _CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
 
 
@@ -140,13 +140,17 @@ class Pilot:
                 [self.estimator.estimates(inputs, own, self.rng.random(shape)) for inputs in points]
             )
 
-        twisted = estimates([Choice(choice.method, max(64, choice.n_particles)) for choice in choices])
+        # A missed mode lowers every run, whereas noise lowers one.
+        quiet = [Choice(choice.method, max(32, choice.n_particles)) for choice in choices]
+        twisted = np.logaddexp(estimates(quiet), estimates(quiet)) - np.log(2)
         for count in _COMPARED_COUNTS:
             with np.errstate(invalid="ignore"):
-                excess = estimates([Choice(self.estimator.spec.methods()[0], count)] * len(choices)) - twisted
+                excess = estimates([Choice(referee(self.estimator), count)] * len(choices)) - twisted
             # Both are unbiased, so the log of their ratio has a mean of at most zero, and is rarely large.
-            excess = np.clip(np.nan_to_num(excess), -1.5, 1e3)
-            if excess.max() > 6.5 or excess.mean() > 0.05 + 2.5 * excess.std() / np.sqrt(len(excess)):
+            excess = np.clip(np.nan_to_num(excess), -1e3, 1e3)
+            large = min(3 + 6 * np.median(np.abs(excess - np.median(excess))), 6.5)
+            excess = np.maximum(excess, -1.5)
+            if excess.max() > large or excess.mean() > 0.05 + 2.5 * excess.std() / np.sqrt(len(excess)):
                 return False
             if excess.mean() > -0.6 and excess.std() < 0.9:
                 break  # The robust filter was quiet enough to have shown a difference.
@@ -156,7 +160,9 @@ class Pilot:
         """The cheapest safe filter. The costly comparison with a robust filter waits for a `final` pilot."""
         methods = self.estimator.spec.methods()
         robust = [method for method in methods if method.filter not in FITTED_FILTERS]
-        if not robust or robust == methods or not (may_twist and self.twisting_may_be_safe()):
+        # Until the final pilot, a twisted filter that is in use has passed its test.
+        trusted = current[0].method not in robust and not self.final
+        if not robust or robust == methods or not (may_twist and (trusted or self.twisting_may_be_safe())):
             return self._cheapest(robust or methods, current)
         best = self._cheapest(methods[-1:] + robust, current)
         doubtful = (

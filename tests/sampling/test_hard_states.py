@@ -7,7 +7,9 @@ import pytest
 from scipy import stats
 
 import pmc_smc as smc
-from pmc_smc.distributions.choice import PARTICLE_FILTERS
+from pmc_smc.distributions.choice import PARTICLE_FILTERS, Choice, Method
+from pmc_smc.distributions.estimator import Estimator
+from pmc_smc.distributions.terms import find_terms
 from tests.oracles import assert_unbiased, quadrature
 from tests.sampling.posteriors import assert_matches, grid, moments, sample
 
@@ -173,3 +175,49 @@ def test_a_count_model_that_is_sampled_tilted_is_exact():
     points = grid(60, stay=(0, 1))
     exact = moments(points, np.array([epidemic_loglik(CASES_REPORTED, stay) for stay in points["stay"]]))
     assert_matches(sample(epidemic(CASES_REPORTED, filter="tilted")), exact)
+
+
+def ricker(log_r, sigma, scale, length):
+    rng, x, y = np.random.default_rng(4), np.log(7), []
+    for _ in range(length):
+        x = rng.normal(log_r + x - np.exp(x), sigma)
+        y.append(rng.poisson(scale * np.exp(x)))
+    with pm.Model() as model:
+        spread = pm.HalfNormal("sigma")
+        smc.StateSpace(
+            "y",
+            initial=np.log(7),
+            transition=lambda x: pm.Normal.dist(log_r + x - pt.exp(x), spread),
+            observation=lambda x: pm.Poisson.dist(scale * pt.exp(x)),
+            observed=y,
+        )
+    return model, y
+
+
+def ricker_loglik(y, log_r, sigma, scale):
+    def moves(new, old):
+        return stats.norm.pdf(new, log_r + old - np.exp(old), sigma)
+
+    def counts(value, x, _):
+        return stats.poisson(scale * np.exp(x)).pmf(value)
+
+    return quadrature(y, np.linspace(-45, 5, 2_501), np.log(7), moves, counts).increments.sum()
+
+
+def test_the_twist_follows_chaotic_dynamics_through_small_counts():
+    model, y = ricker(3.8, 0.5, np.e, 100)
+    options = {"filter": "twisted", "n_particles": 256, "replicates": 20, "model": model, "random_seed": 1}
+    for sigma in (0.35, 0.5):
+        estimates = smc.estimate_loglik({"sigma": sigma}, **options)
+        assert abs(np.median(estimates) - ricker_loglik(y, 3.8, sigma, np.e)) < 1  # A wrong mode loses tens.
+
+
+@pytest.mark.parametrize("n_particles", [3, 40])
+def test_the_hedged_filter_is_unbiased(n_particles):
+    model, y = ricker(2.0, 0.5, 3.0, 3 if n_particles == 3 else 12)
+    (term,) = find_terms(model)
+    inputs, choice = term.inputs_at({"sigma": 0.5}), Choice(Method("hedged"), n_particles)
+    estimates = Estimator(term.spec, term.observed, inputs.times).replicate(
+        inputs, [choice], 10_000, np.random.default_rng(1)
+    )
+    assert_unbiased(estimates[:, 0], ricker_loglik(y, 2.0, 0.5, 3.0))
