@@ -14,10 +14,12 @@ from pytensor.graph.traversal import graph_inputs
 
 from pmc_smc.compiler.description import leaves
 from pmc_smc.compiler.lower import Lowering, Unsupported
+from pmc_smc.kernels.program import operation_cost
 from pmc_smc.kernels.simd.expr import Source
 from pmc_smc.kernels.simd.routine import FRAME_LENGTH, Loop, Routine, compile_routines, run_routine
 
 _MOST_ENTRIES = 20_000  # Beyond this, unrolling costs more than PyTensor's own loops.
+_ONE_LANE = 6.0  # How much more a value costs alone than among others in a vector.
 
 
 class _SmallLowering(Lowering):
@@ -59,6 +61,11 @@ class FlatFunction:
         except Unsupported:
             return None
         return Routine(Loop.FORWARDS, dict(zip(leaves(Source.OTHER, len(values)), values, strict=True)))
+
+    @cached_property
+    def cost(self) -> float:
+        """Rough nanoseconds for a call from compiled code."""
+        return _ONE_LANE * operation_cost(self.routine.assignments.values()) if self.routine else np.inf
 
     @cached_property
     def _general(self) -> Any:

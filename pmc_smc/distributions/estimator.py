@@ -1,6 +1,8 @@
 """The particle filters of one distribution on one data set."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -21,6 +23,7 @@ class Estimator:
         seen = ~np.isnan(observed).all(axis=2)
         self._last_step = spec.substeps * np.where(seen, np.arange(1, self.n_rows + 1), 1).max(axis=1)
         self._filters: dict[Method, ParticleFilter] = {}
+        self.loads = 0  # Counts the calls of `loaded`.
         self._recent: OrderedDict[bytes, np.ndarray] = OrderedDict()
 
     def filter(self, method: Method, inputs: Inputs) -> ParticleFilter:
@@ -35,10 +38,29 @@ class Estimator:
         loaded.parameters[:], loaded.covariates[:] = inputs.parameters, inputs.covariates
         return loaded
 
+    @contextmanager
+    def first_rows(self, n_rows: int) -> Iterator[None]:
+        """Within this, the filters that have been made stop after so many rows."""
+
+        def stop_at(n_steps: int) -> None:
+            self._recent.clear()
+            for loaded in self._filters.values():
+                loaded.jobs["n_steps"], loaded.jobs["last_step"] = (
+                    n_steps,
+                    np.minimum(self._last_step, n_steps - 1),
+                )
+
+        stop_at(1 + min(n_rows, self.n_rows) * self.spec.substeps)
+        try:
+            yield
+        finally:
+            stop_at(self.data.shape[2])
+
     def loaded(
         self, inputs: Inputs, seeds: np.ndarray, choices: list[Choice] | None = None
     ) -> list[ParticleFilter]:
         """For each series, a filter ready to `run` or `record` it: the seed's own unless `choices` says."""
+        self.loads += 1
         choices = choices or [self.spec.choice(seed) for seed in seeds[:, 0]]
         filters = {method: self.filter(method, inputs) for method in {choice.method for choice in choices}}
         for method, loaded in filters.items():

@@ -11,10 +11,20 @@ cannot stick on a lucky one, flattens the likelihood by its noise, and adapts a 
 import math
 from typing import Any
 
-from pmc_smc.kernels.chain_records import BLOCK_BYTES, UNIT_BYTES, Move, Phase, block_at, chain_at, unit_at
+from pmc_smc.kernels.chain_records import (
+    BLOCK_BYTES,
+    SAMPLE_TAIL,
+    UNIT_BYTES,
+    Move,
+    Phase,
+    block_at,
+    chain_at,
+    unit_at,
+)
 from pmc_smc.kernels.jit import helper, inlined
 from pmc_smc.kernels.job import CHOICE_BITS, coarsen, job_at
-from pmc_smc.kernels.proposing import next_word, propose, uniform
+from pmc_smc.kernels.proposing import choose_move, next_word, propose, uniform
+from pmc_smc.kernels.screening import propose_screened, weigh_proposal
 from pmc_smc.kernels.simd.expr import Source
 from pmc_smc.kernels.simd.intrinsics import call, floats, integers, offset
 
@@ -114,12 +124,13 @@ def _search(block: Any, move: int, gain: float, log_prior_ratio: float, threshol
     return accepted
 
 
-@inlined
-def _record(table: Any, row: int, point: Any, size: int, log_density: float, extra: float) -> None:
-    entry = offset(table, row * (size + 2))
+@helper
+def _record(chain: Any, table: int, row: int, point: int, log_prior: float, loglik: float) -> None:
+    size = chain.size
+    entry = offset(floats(table), row * (size + SAMPLE_TAIL))
     for i in range(size):
-        entry[i] = point[i]
-    entry[size], entry[size + 1] = log_density, extra
+        entry[i] = floats(point)[i]
+    entry[size], entry[size + 1], entry[size + 2] = log_prior + loglik, loglik, chain.move
 
 
 @helper
@@ -132,10 +143,7 @@ def _decide(chain: Any, block: Any) -> None:
             gain += job_at(unit.job).loglik - unit.loglik
             chain.filter_runs += 1
     if chain.trials:
-        log_density = log_prior + chain.loglik + gain
-        _record(
-            floats(chain.trials), chain.n_trials, floats(chain.proposal), chain.size, log_density, chain.move
-        )
+        _record(chain, chain.trials, chain.n_trials, chain.proposal, log_prior, chain.loglik + gain)
         chain.n_trials += 1
 
     threshold, log_prior_ratio = math.log(uniform(chain)), log_prior - floats(chain.output)[0]
@@ -160,25 +168,24 @@ def _decide(chain: Any, block: Any) -> None:
 
     chain.slot = (chain.slot + 1) % chain.n_slots
     if chain.slot == 0 and chain.states:
-        log_density = floats(chain.output)[0] + chain.loglik
-        _record(
-            floats(chain.states),
-            chain.n_states,
-            floats(chain.position),
-            chain.size,
-            log_density,
-            chain.loglik,
-        )
+        _record(chain, chain.states, chain.n_states, chain.position, floats(chain.output)[0], chain.loglik)
         chain.n_states += 1
 
 
 def iterate(address: int, phases: int, count: int) -> None:
     """Run the given phases of `count` moves, each on the next block of the schedule."""
     chain = chain_at(address)
-    for _ in range(count):
+    for done in range(count):
         block = block_at(chain.blocks + integers(chain.schedule)[chain.slot] * BLOCK_BYTES)
+        if phases & Phase.REHEARSE.value:
+            log_q, correction = weigh_proposal(chain, block, count > 0)
+            _record(chain, chain.trials, done, chain.proposal, log_q, correction)
         if phases & Phase.PROPOSE.value:
-            propose(chain, block)
+            choose_move(chain, block)
+            if block.screen and chain.move == Move.INDEPENDENT:
+                propose_screened(chain, block)
+            else:
+                propose(chain, block)
         if phases & Phase.EVALUATE.value:
             call(chain.evaluate, chain.frame, 0, 1)
         if phases & Phase.STAGE.value:

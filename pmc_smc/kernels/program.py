@@ -1,6 +1,6 @@
 """A program: the routines of one filter for one model, with loop invariants moved out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,15 @@ _COSTS |= {"draw_poisson": 7.0, "draw_binomial": 9.0}
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "expit", "log_expit"), 1.6)
 _CHEAP = {"add", "subtract", "multiply", "negative", "absolute", "where", "correlated", "rarely", *BOOLEAN}
 _CHEAP |= {"maximum", "minimum", "floor", "ceil", "trunc", "rint"}
+
+
+def operation_cost(values: Iterable[Expr]) -> float:
+    """Rough nanoseconds for each lane."""
+
+    def usual(node: Expr) -> tuple[Expr, ...]:
+        return node.args[:2] if node.op == "rarely" else node.args
+
+    return sum(_COSTS.get(node.op, 0.08 if node.op in _CHEAP else 15.0) for node in walk(values, usual))
 
 
 @dataclass(frozen=True)
@@ -74,9 +83,4 @@ class Program:
 
     def cost(self, name: str) -> float:
         """Rough nanoseconds that a routine takes for each particle or step, in lanes."""
-
-        def usual(node: Expr) -> tuple[Expr, ...]:
-            return node.args[:2] if node.op == "rarely" else node.args
-
-        values = self.hoisted[name].assignments.values() if name in self.hoisted else ()
-        return sum(_COSTS.get(node.op, 0.08 if node.op in _CHEAP else 15.0) for node in walk(values, usual))
+        return operation_cost(self.hoisted[name].assignments.values() if name in self.hoisted else ())

@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 from pmc_smc.kernels.chain_records import COMPONENT_HEAD, MOST_DEGREES, Move
+from pmc_smc.kernels.charts import from_chart, to_chart
 from pmc_smc.kernels.jit import helper, inlined
 from pmc_smc.kernels.noise import GOLDEN, fill_uniform, hashed, to_normal, to_unit
 from pmc_smc.kernels.short_rows import dot
@@ -54,27 +55,40 @@ def _distance(block: Any, k: int, point: Any, origin: Any) -> float:
 
 
 @helper
-def _log_mixture(block: Any, point: Any) -> float:
-    top, scaled = -math.inf, 0.0
+def log_mixture(block: Any, point: Any, charted: Any) -> float:
+    """The first `n_charted` components live in the block's chart. `charted` receives the point there."""
+    top, scaled, log_slope = -math.inf, 0.0, 0.0
+    for i in range(block.size):
+        charted[i], slope = to_chart(point[i], floats(block.rates)[i])
+        log_slope += slope
     for k in range(block.n_components):
-        component = _component(block, k)
-        distance, degrees = _distance(block, k, point, offset(component, COMPONENT_HEAD)), component[2]
-        term = component[1] - 0.5 * (degrees + block.size) * math.log1p(distance / degrees)
-        scaled = scaled * math.exp(top - term) + 1 if term > top else scaled + math.exp(term - top)
-        top = max(top, term)
+        component, in_chart = _component(block, k), k < block.n_charted
+        distance = _distance(block, k, charted if in_chart else point, offset(component, COMPONENT_HEAD))
+        term = component[1] - 0.5 * (component[2] + block.size) * math.log1p(distance / component[2])
+        term += log_slope if in_chart else 0.0
+        if term > top:
+            top, scaled = term, scaled * math.exp(top - term) + 1
+        elif term > -math.inf:
+            scaled += math.exp(term - top)
     return top + math.log(scaled)
 
 
 @helper
-def _draw_independent(chain: Any, block: Any, new: Any, z: Any) -> None:
-    size, pick, k = block.size, uniform(chain), 0
-    while k < block.n_components - 1 and _component(block, k)[0] < pick:
-        k += 1
-    mean, degrees = offset(_component(block, k), COMPONENT_HEAD), int(_component(block, k)[2])
-    _normals(chain, z, size + degrees)
-    stretch = math.sqrt(degrees / dot(offset(z, size), offset(z, size), degrees))
-    for i in range(size):
-        new[i] = mean[i] + stretch * dot(offset(mean, size * (1 + i)), z, size)
+def draw_independent(chain: Any, block: Any, new: Any, z: Any) -> None:
+    """Draws that fall off the chart are made again, which scales the density by a constant that cancels."""
+    size, found = block.size, False
+    while not found:
+        pick, k, found = uniform(chain), 0, True
+        while k < block.n_components - 1 and _component(block, k)[0] < pick:
+            k += 1
+        mean, degrees = offset(_component(block, k), COMPONENT_HEAD), int(_component(block, k)[2])
+        _normals(chain, z, size + degrees)
+        stretch = math.sqrt(degrees / dot(offset(z, size), offset(z, size), degrees))
+        for i in range(size):
+            new[i] = mean[i] + stretch * dot(offset(mean, size * (1 + i)), z, size)
+            if k < block.n_charted:
+                new[i] = from_chart(new[i], floats(block.rates)[i])
+                found &= abs(new[i]) < math.inf
 
 
 @helper
@@ -94,9 +108,22 @@ def _draw_step(chain: Any, block: Any, step: Any, z: Any) -> None:
             step[i] = length * root[i * size + axis] if length else 0.0
 
 
+@inlined
+def squared_jump(block: Any, new: Any, old: Any) -> float:
+    return _distance(block, block.n_components - 1, new, old) if block.n_components else 0.0
+
+
+@helper
+def choose_move(chain: Any, block: Any) -> None:
+    if chain.searching:
+        chain.move = Move.AXIS if block.next_axis < block.size else Move.REESTIMATE
+    else:
+        chain.move = Move.INDEPENDENT if uniform(chain) < block.independent_share else Move.WALK
+
+
 @helper
 def propose(chain: Any, block: Any) -> None:
-    """Fill `chain.proposal`, and set the kind of move, its log proposal ratio and its squared length."""
+    """Fill `chain.proposal` for `chain.move`, and set its log proposal ratio and its squared length."""
     size, coordinates = block.size, integers(block.coordinates)
     position, proposal = floats(chain.position), floats(chain.proposal)
     shear, sheared_by, n_shared = floats(chain.shear), integers(chain.sheared_by), chain.n_sheared_by
@@ -107,21 +134,17 @@ def propose(chain: Any, block: Any) -> None:
         for j in range(n_shared):
             old[i] -= shear[coordinates[i] * n_shared + j] * position[sheared_by[j]]
 
-    if chain.searching:
-        chain.move = Move.AXIS if block.next_axis < size else Move.REESTIMATE
-    else:
-        chain.move = Move.INDEPENDENT if uniform(chain) < block.independent_share else Move.WALK
     chain.log_proposal_ratio = 0.0
     if chain.move == Move.INDEPENDENT:
-        _draw_independent(chain, block, new, z)
-        chain.log_proposal_ratio = _log_mixture(block, old) - _log_mixture(block, new)
+        draw_independent(chain, block, new, z)
+        chain.log_proposal_ratio = log_mixture(block, old, z) - log_mixture(block, new, z)
         for i in range(size):
             step[i] = new[i] - old[i]
     else:
         _draw_step(chain, block, step, z)
         for i in range(size):
             new[i] = old[i] + step[i]
-    chain.jump = _distance(block, block.n_components - 1, new, old) if block.n_components else 0.0
+    chain.jump = squared_jump(block, new, old)
 
     for i in range(chain.size):
         proposal[i] = position[i]

@@ -6,10 +6,12 @@ so that the series' noises largely cancel, and hyperparameters move with no filt
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from pmc_smc.sampling.proposals import Proposal
+from pmc_smc.sampling.surrogate import Surrogate
 from pmc_smc.sampling.target import Target
 
 ALL_SEEDS = 2**30
@@ -27,6 +29,7 @@ class Block:
     proposal: Proposal
     repeats: int = 1
     shears: bool = False
+    surrogate: Surrogate | None = None  # Screens the independent proposals.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Kernel:
     def with_proposals(self, proposals: list[Proposal]) -> "Kernel":
         blocks = (replace(block, proposal=new) for block, new in zip(self.blocks, proposals, strict=True))
         return replace(self, blocks=tuple(blocks))
+
+    def with_block(self, **changes: Any) -> "Kernel":
+        """For a kernel of one block."""
+        return replace(self, blocks=(replace(self.blocks[0], **changes),))
 
     def sheared(self, points: np.ndarray) -> np.ndarray:
         return points - points[:, self.shared] @ self.shear.T

@@ -1,5 +1,6 @@
 """`PMH`, the step method."""
 
+import functools
 import math
 import multiprocessing
 import warnings
@@ -17,6 +18,7 @@ from pymc.util import get_random_generator, get_value_vars_from_user_vars
 from pytensor.graph.basic import Variable
 from rich.progress import TextColumn
 from rich.table import Column
+from threadpoolctl import ThreadpoolController
 
 from pmc_smc.distributions.choice import PARTICLE_FILTERS, require_count
 from pmc_smc.distributions.ops import SeedRV
@@ -116,23 +118,25 @@ class PMH(BlockedStep):
         self.kernel: Kernel | None = None
         self.longest_rejection = 0
         self._chain: Chain | None = None
+        self._left_at: list[bytes] = []
         self._plan: Stage[Kernel] | None = None
         self.target.follow_data()
 
     def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
         chain, message = self._follow(point), None
-        record = chain.record
-        record["moves"] = record["accepted"] = record["filter_runs"] = record["longest_rejection"] = 0
+        chain.counters.fill(0)
         if self.kernel is None:
-            self._warm_up(chain)
+            with _openblas().limit(limits=1):
+                self._warm_up(chain)
             message = self.kernel and SamplerWarning(WarningType.BAD_PARAMS, describe_tuning(chain), "info")
         else:
             if chain.kernel is not self.kernel:
                 chain.load(self.kernel)
             idle = self.tune and not self.target.context and not self.iterations
             chain.run(1 if idle else self.kernel.sweeps_per_draw, self.rng)
+        moves, accepted, filter_runs, longest_rejection = map(int, chain.counters.tolist())
         if not self.tune:
-            self.longest_rejection = max(self.longest_rejection, int(record["longest_rejection"]))
+            self.longest_rejection = max(self.longest_rejection, longest_rejection)
             self.draws_left -= 1
             if self.draws_left == 0:
                 message = self._warn(chain) or message
@@ -140,37 +144,39 @@ class PMH(BlockedStep):
         if self._has_company:
             chain.share_estimate()
         stats = {
-            "pmh_acceptance_rate": float(record["accepted"] / max(record["moves"], 1)),
-            "pmh_loglik": float(record["loglik"]),
+            "pmh_acceptance_rate": accepted / max(moves, 1),
+            "pmh_loglik": float(chain.record["loglik"]),
             "pmh_filter": PARTICLE_FILTERS.index(chain.choices[0].method.filter),
             "pmh_n_particles": max(choice.n_particles for choice in chain.choices),
-            "pmh_iterations": int(record["moves"]),
-            "pmh_filter_runs": int(record["filter_runs"]),
-            "pmh_rejection_run": int(record["longest_rejection"]),
+            "pmh_iterations": moves,
+            "pmh_filter_runs": filter_runs,
+            "pmh_rejection_run": longest_rejection,
             "warning": message,
         }
-        return point | self.target.unflatten(chain.position, chain.seeds), [stats]
+        point = point | self.target.unflatten(chain.position, chain.seeds)
+        self._left_at = self.target.fingerprint(point)
+        return point, [stats]
 
     def _follow(self, point: Point) -> Chain:
         """The chain, at `point`. The estimate is held unless another step has changed its inputs."""
-        position, seeds = self.target.flatten(point), self.target.flatten_seeds(point)
+        if self._chain is not None and self.target.fingerprint(point) == self._left_at:
+            self._chain.reclaim_filters()
+            return self._chain
+        position = self.target.flatten(point)
         if self._chain is None:
-            self._chain = chain = Chain(self.target, position)
+            self._chain = Chain(self.target, position)
             if self.kernel is None:
-                untuned = [
-                    lk.estimator.spec.choice()
-                    for lk in chain.likelihoods
-                    for _ in range(lk.estimator.n_series)
-                ]
-                find_start(chain, first_choices(chain, self.rng) if self.tune else untuned, self.rng)
-                chain.load(self._first_kernel(chain))
-                if not self.tune or (self.proposal and self.target.leaves_nothing_open() and self.iterations):
-                    self.kernel = chain.kernel
-                return chain
-            chain.load(self.kernel)
-        chain = self._chain
-        if position.tobytes() != chain.position.tobytes() or seeds.tobytes() != chain.seeds.tobytes():
-            chain.move_to(position, seeds)
+                return self._start(self._chain)
+        self._chain.move_to(position, self.target.flatten_seeds(point))
+        return self._chain
+
+    def _start(self, chain: Chain) -> Chain:
+        estimators = [likelihood.estimator for likelihood in chain.likelihoods]
+        untuned = [estimator.spec.choice() for estimator in estimators for _ in range(estimator.n_series)]
+        find_start(chain, first_choices(chain, self.rng) if self.tune else untuned, self.rng)
+        chain.load(self._first_kernel(chain))
+        if not self.tune or (self.proposal and self.target.leaves_nothing_open() and self.iterations):
+            self.kernel = chain.kernel
         return chain
 
     def _first_kernel(self, chain: Chain) -> Kernel:
@@ -228,6 +234,12 @@ class PMH(BlockedStep):
     @staticmethod
     def _make_progressbar_update_functions() -> tuple[Any, ...]:
         return (lambda stats: {name: value for name, value in stats.items() if name.startswith("pmh_")},)
+
+
+@functools.cache
+def _openblas() -> ThreadpoolController:
+    """Its threads spin after each of warm-up's small products, and PyMC does not limit them under fork."""
+    return ThreadpoolController().select(internal_api="openblas")
 
 
 def _fixed_walk(covariance: Any, size: int) -> Proposal:

@@ -7,10 +7,12 @@ import numpy as np
 from scipy.special import gammaln
 
 from pmc_smc.kernels.chain_records import MOST_DEGREES
+from pmc_smc.sampling.charts import Chart
 
 _GUARD_DEGREES, _WIDE_STRETCH, _AXIS_STRETCH, _MOST_GUARDED_AXES = 2, 1.5, 3.0, 30
 _MOST_COMPONENTS, _EM_PASSES = 5, 10
 _LEAN = 0.6  # 1 would minimise the variance of the importance weights, but noisily.
+_TO_THE_EDGE, _WIDEST = 0.7, 0.3  # Shares of the way to a chart's edge, and of its range.
 _LARGEST_CHANGE = 3.0  # Of a standard deviation, in one regression.
 
 
@@ -26,13 +28,25 @@ class Mixture:
     means: np.ndarray
     roots: np.ndarray
     guard: float = 0.1
+    guards_axes: bool = True
+    chart: Chart | None = None  # Where the components live. The guards never do.
 
     @classmethod
-    def single(cls, mean: np.ndarray, root: np.ndarray) -> "Mixture":
-        return cls(np.ones(1), mean[None], root[None])
+    def single(cls, mean: np.ndarray, root: np.ndarray, chart: Chart | None = None) -> "Mixture":
+        return cls(np.ones(1), mean[None], root[None], chart=chart)
 
-    def overall(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean, and a square root of the covariance."""
+    def overall(self, chart: Chart | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The mean, and a square root of the covariance, in `chart`."""
+        if chart and self.chart and np.array_equal(chart.rates, self.chart.rates):
+            return self._moments
+        return chart.enter(*self._plain_moments) if chart else self._plain_moments
+
+    @cached_property
+    def _plain_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.chart.leave(*self._moments) if self.chart else self._moments
+
+    @cached_property
+    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         mean = self.weights @ self.means
         pieces = np.concatenate([self.roots, (self.means - mean)[..., None]], axis=2)
         stacked = (np.sqrt(self.weights)[:, None, None] * pieces).transpose(0, 2, 1).reshape(-1, len(mean))
@@ -45,7 +59,7 @@ class Mixture:
         sds = np.linalg.norm(root, axis=1)
         correlation, axes = (
             (root / sds[:, None]) @ (root / sds[:, None]).T,
-            np.eye(size)[: size * (size <= _MOST_GUARDED_AXES)],
+            np.eye(size)[: size * (self.guards_axes and size <= _MOST_GUARDED_AXES)],
         )
         stretched = correlation + _AXIS_STRETCH**2 * axes[:, None] * axes[..., None] + 1e-12 * np.eye(size)
         guards = np.concatenate([sds[:, None] * np.linalg.cholesky(stretched), [_WIDE_STRETCH * root]])
@@ -64,10 +78,19 @@ class Mixture:
 
     def logpdf(self, points: np.ndarray) -> np.ndarray:
         _, normalisers, degrees, means, _, inverses = self.students
-        distances = _distances(points, means, inverses)
-        terms = normalisers[:, None] - (degrees[:, None] + points.shape[1]) / 2 * np.log1p(
-            distances / degrees[:, None]
+        count, slopes = len(self.weights), np.zeros((len(means), len(points)))
+        charted = points
+        if self.chart:
+            charted, each = self.chart(points)
+            slopes[:count] = each.sum(axis=1)
+        distances = np.vstack(
+            [
+                _distances(charted, means[:count], inverses[:count]),
+                _distances(points, means[count:], inverses[count:]),
+            ]
         )
+        powers = (degrees[:, None] + points.shape[1]) / 2
+        terms = normalisers[:, None] + slopes - powers * np.log1p(distances / degrees[:, None])
         top = terms.max(axis=0)
         return top + np.log(np.exp(terms - top).sum(axis=0))
 
@@ -96,16 +119,16 @@ def effective_size(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / (weights @ weights))
 
 
-def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixture) -> Mixture:
+def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixture, chart: Chart) -> Mixture:
     """The Gaussian whose log density best matches the target's at `points`, within a trust region.
 
     Each point tells the height of the density, not only that it was visited, so this needs far fewer
     evaluations than a sample covariance does.
     """
-    (mean, root), size = current.overall(), points.shape[1]
-    finite = np.isfinite(log_densities)
+    (mean, root), size, (points, slopes) = current.overall(chart), points.shape[1], chart(points)
+    log_densities, finite = log_densities - slopes.sum(axis=1), np.isfinite(log_densities)
     if finite.sum() < 1.5 * n_coefficients(size):
-        return Mixture.single(mean, root / 2)
+        return Mixture.single(mean, root / 2, chart)
     white, heights = np.linalg.solve(root, (points[finite] - mean).T).T, log_densities[finite]
     # Points far below the best, or far out, say little of the bulk, yet would dominate least squares.
     drop = np.minimum(np.quantile(heights, 0.95) - heights, 1e100)
@@ -123,18 +146,31 @@ def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixtur
     curvatures, axes = np.linalg.eigh(-half - half.T)
     variances = 1 / np.clip(curvatures, _LARGEST_CHANGE**-2, _LARGEST_CHANGE**4)
     step = np.clip(variances * (axes.T @ coefficients[1 : 1 + size]), -_LARGEST_CHANGE, _LARGEST_CHANGE)
-    return Mixture.single(mean + root @ axes @ step, root @ axes * np.sqrt(variances))
+    (low, high), axes = chart.bounds, root @ axes
+    move, axes = axes @ step, axes * np.sqrt(variances)
+    # Both shrink along their own direction to suit the chart's range, so that they stay on a ridge.
+    move /= max(1, np.max(np.abs(move) / (_TO_THE_EDGE * np.where(move > 0, high - mean, mean - low))))
+    axes /= np.maximum(1, np.max(np.abs(axes) / (_WIDEST * (high - low))[:, None], axis=0))
+    return Mixture.single(mean + move, axes, chart)
 
 
 def fit_mixture(
-    points: np.ndarray, weights: np.ndarray, worth: float, current: Mixture, heights: np.ndarray | None = None
+    points: np.ndarray,
+    weights: np.ndarray,
+    worth: float,
+    current: Mixture,
+    heights: np.ndarray | None = None,
+    chart: Chart | None = None,
 ) -> Mixture:
     """Weighted EM, with as many components as `worth` independent draws can support.
 
     Given the target's log density at the points, `heights`, later passes lean towards where the fit falls
     short of it, because an independent sampler sticks there.
     """
-    (mean, root), size = current.overall(), points.shape[1]
+    (mean, root), size = current.overall(chart), points.shape[1]
+    if chart:
+        points, slopes = chart(points)
+        heights = heights if heights is None else heights - slopes.sum(axis=1)
     kept = weights > 1e-3 * weights.mean()
     points, weights, heights = points[kept], weights[kept], heights if heights is None else heights[kept]
     white, weights = np.linalg.solve(root, (points - mean).T).T, weights / weights.sum()
@@ -172,4 +208,4 @@ def fit_mixture(
                 shortfall -= weights @ shortfall
                 leaning = weights * np.exp(_LEAN * np.clip(shortfall, -2, 2))
                 leaning /= leaning.sum()
-    return Mixture(fitted.weights, mean + fitted.means @ root.T, root @ fitted.roots)
+    return Mixture(fitted.weights, mean + fitted.means @ root.T, root @ fitted.roots, chart=chart)

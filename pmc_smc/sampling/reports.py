@@ -24,6 +24,7 @@ def describe_tuning(chain: Chain) -> str:
         moves = (
             f"{kernel.sweeps_per_draw} iterations a draw, {block.proposal.independent_share:.0%} independent"
         )
+        moves += ", screened" * bool(block.surrogate)
         moves += ", correlated" * bool(block.seeds_refreshed < chain.units["n_seeds"].max())
     return f"PMH: {methods} filter, {particles} particles, {moves}."
 

@@ -1,5 +1,6 @@
 """What PMH needs of a model: the log density of everything but the filters, and the filters' inputs."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,10 @@ from pmc_smc.distributions.estimator import Estimator, estimator_for
 from pmc_smc.distributions.ops import ParticleLoglik
 from pmc_smc.distributions.spec import Inputs
 from pmc_smc.kernels.job import coarse
+from pmc_smc.sampling.charts import Chart, natural_rate
+
+_COMPILED = ("_built", "prior")
+_COSTLIEST_PRIOR = 5e3  # Nanoseconds.
 
 
 @dataclass(frozen=True)
@@ -65,17 +70,19 @@ class Target:
         self.seeds = [node.inputs[0] for node in self.nodes]
         self.shapes = {v.name: np.shape(point[v.name]) for v in (*self.moved, *self.context, *self.seeds)}
         self.size = sum(int(np.prod(self.shapes[variable.name])) for variable in self.moved)
+        rvs = [model.values_to_rvs[variable] for variable in self.moved]
+        rates = [natural_rate(model.rvs_to_transforms.get(rv), rv) for rv in rvs]
+        self.chart = Chart(np.repeat(rates, [np.size(point[variable.name]) for variable in self.moved]))
         self._layout, end = [], 0
         for variable in (*self.moved, *self.seeds):
             shape = self.shapes[variable.name]
-            self._layout.append(
-                (variable.name, slice(end, end := end + int(np.prod(shape))), shape, variable.dtype)
-            )
+            where = np.arange(end, end := end + math.prod(shape)).reshape(shape)
+            self._layout.append((variable.name, where if shape else int(where), np.dtype(variable.dtype)))
         self._data = [root for root in roots if isinstance(root, SharedVariable)]
         self._data_seen: list[np.ndarray] = []
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_built"}
+        return {name: value for name, value in vars(self).items() if name not in _COMPILED}
 
     def flatten(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
         return np.concatenate([(), *(point[v.name] for v in (*self.moved, *self.context))], axis=None)
@@ -86,7 +93,11 @@ class Target:
     def unflatten(self, position: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
         """The values of the moved variables and the seeds."""
         flat = np.concatenate([position[: self.size], seeds])
-        return {name: flat[where].reshape(shape).astype(dtype) for name, where, shape, dtype in self._layout}
+        return {name: np.asarray(flat[where], dtype) for name, where, dtype in self._layout}
+
+    def fingerprint(self, point: Mapping[str, np.ndarray]) -> list[bytes]:
+        """Equal for two points just when all that the chain holds of them is."""
+        return [point[name].tobytes() for name in self.shapes]
 
     def leaves_nothing_open(self) -> bool:
         """Whether the user has fixed every filter and its particle count."""
@@ -100,7 +111,8 @@ class Target:
         if not all(
             np.array_equal(*pair, equal_nan=True) for pair in zip(current, self._data_seen, strict=False)
         ):
-            vars(self).pop("_built", None)
+            for name in _COMPILED:
+                vars(self).pop(name, None)
         self._data_seen = current
 
     @property
@@ -110,6 +122,14 @@ class Target:
     @property
     def likelihoods(self) -> list[Likelihood]:
         return self._built[1]
+
+    @cached_property
+    def prior(self) -> FlatFunction | None:
+        """A compiled function whose first output is the log density without the filters, if one is cheap."""
+        prior = self.function
+        if not prior.address or any(lk.covariates.stop > lk.covariates.start for lk in self.likelihoods):
+            prior = FlatFunction(prior.inputs, prior.shapes, [self.log_density])
+        return prior if prior.cost < _COSTLIEST_PRIOR else None
 
     @cached_property
     def _built(self) -> tuple[FlatFunction, list[Likelihood]]:

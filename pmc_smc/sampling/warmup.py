@@ -8,6 +8,7 @@
 """
 
 from collections.abc import Generator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,9 +18,11 @@ from pmc_smc.distributions.safety import needs_comparison
 from pmc_smc.sampling.blocks import ALL_SEEDS, Kernel
 from pmc_smc.sampling.chain import Chain, Samples
 from pmc_smc.sampling.filter_tuning import Pilot, Trial, first_choice
-from pmc_smc.sampling.fitting import HOPELESS_NOISE, Fitter, autocorrelation_time
+from pmc_smc.sampling.fitting import HOPELESS_NOISE, Fitter
+from pmc_smc.sampling.mixing import autocorrelation_time, has_moved
 from pmc_smc.sampling.proposals import Proposal
 from pmc_smc.sampling.starting import find_start
+from pmc_smc.sampling.trial_fitting import MOST_REGRESSED, TrialFitter
 
 # A stage yields how many sweeps it would like to run, and is told how many it may before the next draw.
 type Stage[Result] = Generator[int, int, Result]
@@ -31,6 +34,7 @@ _LEAST_THINNING, _LEAST_THINNING_IF_COSTLY, _COSTLY_SWEEP = 0.7, 0.45, 5e6
 _MOST_SWEEPS, _MOST_SWEEPS_IN_VAIN = 1_000, 30
 _MOST_SEARCHES, _HIDES_A_SLOPE = 6, 2.5
 _STICKY_POINTS = 8
+_SHORTEST_PART, _PART_GROWTH = 400, 5
 _CORRELATION_MUST_SAVE = 0.7
 
 
@@ -67,31 +71,43 @@ class Warmup:
         chain = self.chain
         if not self.fits_proposals or not chain.target.size:
             return (yield from self._with_fixed_proposals(kernel))
+        kernel = self._search_first_rows(kernel)
         for _ in range(_MOST_SEARCHES):
-            kernel, states = yield from self._search(kernel)
+            kernel, states, trials = yield from self._search(kernel)
             before, hidden = chain.choices, chain.blocks["noise"].max()
             kernel = self._choose_filters(kernel, _spread(states.points[len(states.points) // 2 :], 6), False)
             if hidden < _HIDES_A_SLOPE or chain.choices == before:
                 break
-        fitter = Fitter(chain, kernel, states)
+        fixed_target = len(kernel.blocks) == 1 and not chain.target.context
+        regressed = fixed_target and chain.target.size <= MOST_REGRESSED
+        fitter = (
+            TrialFitter(chain, kernel, states, trials, self.rng)
+            if regressed
+            else Fitter(chain, kernel, states)
+        )
         piloted = None
         while not fitter.finished:
             states, trials = yield from self._run(fitter.kernel, fitter.round_length())
             fitter.learn(states, trials, self.noise)
-            if not fitter.refinements or not (
-                piloted is None or _has_moved(piloted, states) or fitter.struggles()
+            if not fitter.located or not (
+                piloted is None or has_moved(piloted, states.points) or fitter.struggles()
             ):
                 continue
-            piloted, twisted, choices = states, self._twisted(), chain.choices
+            piloted, twisted, choices = states.points, self._twisted(), chain.choices
             points = np.concatenate([_spread(states.points, 16), fitter.sticky_points[:_STICKY_POINTS]])
             fitter.kernel = self._choose_filters(fitter.kernel, points, final=True)
             if self._twisted() < twisted:  # What was learnt may be of a posterior with a mode missing.
                 self.may_twist = False
-                return (yield from self.plan(fitter.kernel))
+                return (
+                    yield from self.plan(
+                        fitter.kernel.with_block(surrogate=None) if fixed_target else fitter.kernel
+                    )
+                )
             if any(
                 new.n_particles > 2 * old.n_particles for new, old in zip(chain.choices, choices, strict=True)
             ):
                 fitter.go_on()
+        chain.load(fitter.kernel)
         return self._thinned(fitter.kernel, fitter.slowest)
 
     def _twisted(self) -> int:
@@ -117,13 +133,36 @@ class Warmup:
         states, trials = map(Samples.join, zip(*parts, strict=True))
         return states, trials
 
-    def _search(self, kernel: Kernel) -> Stage[tuple[Kernel, Samples]]:
-        """Gives roots whose columns are steps that the posterior allows, and the last two windows' states."""
+    def _search_first_rows(self, kernel: Kernel) -> Kernel:
+        """On a long series, search on growing parts of it, where runs are cheap and quiet."""
+        chain, parts = self.chain, []
+        n_rows = max(likelihood.estimator.n_rows for likelihood in chain.likelihoods)
+        while (n_rows := n_rows // _PART_GROWTH) >= _SHORTEST_PART:
+            parts.insert(0, n_rows)
+        for n_rows in parts:
+            # This ends within one draw, because other step methods must see the whole series.
+            with ExitStack() as stack:
+                for likelihood in chain.likelihoods:
+                    stack.enter_context(likelihood.estimator.first_rows(n_rows))
+                chain.reseed(chain.choices, self.rng)
+                if np.isfinite(chain.log_density):
+                    kernel, states, _ = _run_through(self._search(kernel))
+                    chain.position[: chain.target.size] = states.points.mean(axis=0)
+            roots = (block.proposal.root / np.sqrt(_PART_GROWTH) for block in kernel.blocks)
+            kernel, self.sweeps_done = kernel.with_proposals(list(map(Proposal, roots))), 0
+        if parts:
+            find_start(chain, chain.choices, self.rng)
+        return kernel
+
+    def _search(self, kernel: Kernel) -> Stage[tuple[Kernel, Samples, Samples]]:
+        """Gives roots whose columns are steps that the posterior allows, and the last states and trials."""
         length = _VISITS_PER_AXIS * (1 + max(len(block.coordinates) for block in kernel.blocks))
         windows: list[Samples] = []
+        trials: list[Samples] = []
         self.chain.blocks["noise"] = 0
         for _ in range(_MOST_WINDOWS):
-            windows.append((yield from self._run(kernel, length, searching=True))[0])
+            states, tried = yield from self._run(kernel, length, searching=True)
+            windows, trials = [*windows[-2:], states], [*trials[-1:], tried]
             changes = np.abs(np.log(np.concatenate(self.chain.axis_scales)))
             pairs = zip(kernel.blocks, self.chain.axis_scales, strict=True)
             kernel = kernel.with_proposals(
@@ -132,11 +171,11 @@ class Warmup:
                     for b, scales in pairs
                 ]
             )
-            levels = [np.median(window.log_densities) for window in windows[-3:]]
+            levels = [np.median(window.log_densities) for window in windows]
             tolerance = 1 + 0.5 * np.sqrt(self.chain.target.size) + self.chain.blocks["noise"].max()
             if len(levels) == 3 and levels[-1] - levels[0] < tolerance and np.quantile(changes, 0.9) < 3:
                 break
-        return kernel, Samples.join(windows[-2:])
+        return kernel, Samples.join(windows[-2:]), Samples.join(trials)
 
     def _choose_filters(self, kernel: Kernel, points: np.ndarray, final: bool) -> Kernel:
         chain, joint = self.chain, len(kernel.blocks) == 1
@@ -162,7 +201,7 @@ class Warmup:
             limit = trials[0].expense / _CORRELATION_MUST_SAVE
             plain = replace(pilots[0], seeds_refreshed=None).tune(trials[0].choices, give_up_above=limit)
             trials, seeds_refreshed = ([plain], ALL_SEEDS) if plain.expense < limit else (trials, 1)
-            kernel = replace(kernel, blocks=(replace(kernel.blocks[0], seeds_refreshed=seeds_refreshed),))
+            kernel = kernel.with_block(seeds_refreshed=seeds_refreshed)
         self.noise = load * float(np.concatenate([trial.variances for trial in trials]).mean())
         find_start(chain, [choice for trial in trials for choice in trial.choices], self.rng)
         return kernel
@@ -174,14 +213,20 @@ class Warmup:
         sweeps = np.arange(int(min(np.ceil(thinning * autocorrelation), most)), most + 1)
         costs = (sweeps + self.sweeps_done / 1_000) * self.chain.sweep_cost() + _DRAW_OVERHEAD
         return replace(
-            kernel, sweeps_per_draw=int(sweeps[np.argmax(np.tanh(sweeps / autocorrelation) / costs)])
+            kernel,
+            sweeps_per_draw=int(
+                sweeps[np.argmax(np.tanh(sweeps * np.arctanh(1 / max(autocorrelation, 1.01))) / costs)]
+            ),
         )
 
 
-def _has_moved(before: Samples, now: Samples) -> bool:
-    """Whether the chain has left the region in which its filter was chosen."""
-    shifts = np.abs(now.points.mean(axis=0) - before.points.mean(axis=0))
-    return bool(np.any(shifts > 0.8 * now.points.std(axis=0)))
+def _run_through[Result](stage: Stage[Result]) -> Result:
+    try:
+        sweeps = next(stage)
+        while True:
+            sweeps = stage.send(sweeps)
+    except StopIteration as finished:
+        return finished.value
 
 
 def _turned(root: np.ndarray, points: np.ndarray) -> Proposal:

@@ -248,3 +248,13 @@ def test_an_interrupt_keeps_the_draws(request):
     idata = sample(phi_model(Y), chains=1, draws=1_000_000, callback=interrupt)
     assert 50 <= idata.posterior.sizes["draw"] < 1_000_000
     assert np.isfinite(idata.posterior.phi).all()
+
+
+def test_a_second_sampler_on_the_seed_leaves_pmh_its_own_filter():
+    with phi_model(Y[:10], filter="bootstrap") as model:
+        steps = [smc.PMH(), pm.Slice([model["y_seed"]])]
+    idata = sample(model, step=steps[::-1], chains=1, tune=30, draws=40)
+    logp, draws = model.compile_logp(model["y"]), idata.posterior.isel(chain=0)
+    points = zip(2 * np.arctanh(draws["phi"].to_numpy()), draws["y_seed"].to_numpy(), strict=True)
+    replayed = [logp({"phi_interval__": phi, "y_seed": seed}) for phi, seed in points]
+    np.testing.assert_allclose(replayed, idata.sample_stats.pmh_loglik[0])
