@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pmc_smc.kernels.interrupts import poll, poll_interval
 from pmc_smc.kernels.jit import helper, inlined, kernel
 from pmc_smc.kernels.strided import Array, broadcasts, for_any_layout, row
 
@@ -91,8 +92,9 @@ def _run_filter(log_emission: Array, P: Array, p0: Array, record: bool) -> tuple
         return -math.inf, 0, tape
     for j in range(states):
         scaled[0, j] = filtered[0, j] = p0[j]
-    total = 0.0
+    total, every = 0.0, poll_interval(states * states)
     for t in range(steps):
+        poll(t, every)
         # Unsigned, so that indexing needs no test for negatives.
         before, now = np.uint64(t if record else t & 1), np.uint64(t + 1 if record else (t + 1) & 1)
         move, peak, faint = np.uint64(row(P, t)), -math.inf, False
@@ -129,7 +131,9 @@ def _add_gradient(tape: _Tape, P: Array, smoothed: Array, for_P: Array, for_p0: 
     steps, states = smoothed.shape
     for j in range(states):
         smoothed[steps - 1, j] = tape.filtered[steps, j]
+    every = poll_interval(states * states)
     for t in range(steps - 1, -1, -1):
+        poll(t, every)
         move, for_move = P[row(P, t)], for_P[row(P, t)]
         for i in range(states):
             origin = 0.0
@@ -159,7 +163,9 @@ def _panel(log_emission: Array, P: Array, p0: Array, with_gradient: bool) -> tup
     loglik, rows = np.zeros(series), series if with_gradient else 0
     for_emission, for_p0 = np.zeros((rows, steps, states)), np.zeros((rows, states))
     for_P = np.zeros((rows, P.shape[1], states, states))
+    every = poll_interval(steps * states * states)
     for s in range(series):
+        poll(s, every)
         loglik[s], _, tape = _run_filter(log_emission[s], P[row(P, s)], p0[row(p0, s)], with_gradient)
         if with_gradient and steps > 0 and loglik[s] > -math.inf:
             _add_gradient(tape, P[row(P, s)], for_emission[s], for_P[s], for_p0[s])

@@ -5,28 +5,26 @@ have length 1. A series whose parameters are not finite, or whose innovation cov
 positive definite, has log-likelihood -inf and gradient zero. So has one whose Q, R or P0 is a matrix
 that is not positive semi-definite.
 
-Both kernels return the log-likelihoods, then the gradients with respect to A, c, Q, C, d, R, m0
+The kernel returns the log-likelihoods, then the gradients with respect to A, c, Q, C, d, R, m0
 and P0 with one row a series. Without `with_gradient` those have no rows, and memory is O(1) in time.
 """
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
+from pmc_smc.kernels.interrupts import poll, poll_interval
 from pmc_smc.kernels.jit import helper, kernel
 from pmc_smc.kernels.kalman_backward import add_gradient
 from pmc_smc.kernels.kalman_forward import run_filter
 from pmc_smc.kernels.kalman_scalar import add_scalar_gradient, run_scalar_filter
+from pmc_smc.kernels.kalman_step import step_operations
 from pmc_smc.kernels.semidefinite import are_semidefinite
 from pmc_smc.kernels.strided import Array, all_finite, broadcasts, for_any_layout, row
 
 KALMAN_NDIMS = (3, 4, 3, 4, 4, 3, 4, 2, 3)
-
-
-def kalman_kernel(scalar: bool) -> Any:
-    """The compiled kernel, to be called with (y, A, c, Q, C, d, R, m0, P0, with_gradient)."""
-    return for_any_layout(_scalar_panel if scalar else _general_panel, KALMAN_NDIMS)
 
 
 @helper
@@ -91,55 +89,46 @@ def _series(arrays: tuple, s: int) -> tuple:
     return moves + (C[row(C, s)], d[row(d, s)], R[row(R, s)], m0[row(m0, s)], P0[row(P0, s)])  # noqa: RUF005
 
 
-@kernel
-def _general_panel(
-    y: Array,
-    A: Array,
-    c: Array,
-    Q: Array,
-    C: Array,
-    d: Array,
-    R: Array,
-    m0: Array,
-    P0: Array,
-    with_gradient: bool,
-) -> tuple[Array, tuple]:
-    _check_shapes(y, A, c, Q, C, d, R, m0, P0)
-    loglik = np.zeros(len(y))
-    gradients = _zero_gradients(len(y) if with_gradient else 0, A, c, Q, C, d, R)
-    for s in range(len(y)):
-        system = _series((A, c, Q, C, d, R, m0, P0), s)
-        loglik[s] = -math.inf
-        if _finite(*system) and _are_covariances(system[2], system[5], system[7]):
-            loglik[s], _, tape = run_filter(y[s, : _length(y[s])], *system, with_gradient)
-            if with_gradient and loglik[s] > -math.inf:
-                add_gradient(tape, system[0], system[3], _series(gradients, s))
-    return loglik, gradients
+@functools.cache
+def kalman_kernel(scalar: bool) -> Any:
+    """The compiled kernel, to be called with (y, A, c, Q, C, d, R, m0, P0, with_gradient).
 
+    Numba drops the branch that `scalar` rules out, so a scalar model never compiles the general filter.
+    """
 
-@kernel
-def _scalar_panel(
-    y: Array,
-    A: Array,
-    c: Array,
-    Q: Array,
-    C: Array,
-    d: Array,
-    R: Array,
-    m0: Array,
-    P0: Array,
-    with_gradient: bool,
-) -> tuple[Array, tuple]:
-    _check_shapes(y, A, c, Q, C, d, R, m0, P0)
-    loglik = np.zeros(len(y))
-    gradients = _zero_gradients(len(y) if with_gradient else 0, A, c, Q, C, d, R)
-    for s in range(len(y)):
-        system = _series((A, c, Q, C, d, R, m0, P0), s)
-        loglik[s] = -math.inf
-        if _finite(*system):
-            steps = _length(y[s])
-            tape = np.empty((steps + 1 if with_gradient else 0, 6))
-            loglik[s] = run_scalar_filter(y[s, :steps], *system, tape)
-            if with_gradient and loglik[s] > -math.inf:
-                add_scalar_gradient(tape, system[0], system[3], _series(gradients, s))
-    return loglik, gradients
+    def panel(
+        y: Array,
+        A: Array,
+        c: Array,
+        Q: Array,
+        C: Array,
+        d: Array,
+        R: Array,
+        m0: Array,
+        P0: Array,
+        with_gradient: bool,
+    ) -> tuple[Array, tuple]:
+        _check_shapes(y, A, c, Q, C, d, R, m0, P0)
+        loglik = np.zeros(len(y))
+        gradients = _zero_gradients(len(y) if with_gradient else 0, A, c, Q, C, d, R)
+        every = poll_interval(y.shape[1] * step_operations(m0.shape[1], y.shape[2]))
+        for s in range(len(y)):
+            poll(s, every)
+            system, steps = _series((A, c, Q, C, d, R, m0, P0), s), _length(y[s])
+            loglik[s] = -math.inf
+            if not _finite(*system):
+                continue
+            if scalar:
+                record = np.empty((steps + 1 if with_gradient else 0, 6))
+                loglik[s] = run_scalar_filter(y[s, :steps], *system, record)
+                if with_gradient and loglik[s] > -math.inf:
+                    add_scalar_gradient(record, system[0], system[3], _series(gradients, s))
+            elif _are_covariances(system[2], system[5], system[7]):
+                loglik[s], _, tape = run_filter(y[s, :steps], *system, with_gradient)
+                if with_gradient and loglik[s] > -math.inf:
+                    add_gradient(tape, system[0], system[3], _series(gradients, s))
+        return loglik, gradients
+
+    # The name tells the two apart in the cache and in the table of symbols.
+    panel.__name__ = panel.__qualname__ = "scalar_panel" if scalar else "general_panel"
+    return for_any_layout(kernel(panel), KALMAN_NDIMS)

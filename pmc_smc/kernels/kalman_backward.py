@@ -13,6 +13,7 @@ Like P, N does not depend on the values of y, and stops being updated at its fix
 
 import numpy as np
 
+from pmc_smc.kernels.interrupts import poll, poll_interval
 from pmc_smc.kernels.jit import helper, kernel
 from pmc_smc.kernels.kalman_forward import Tape, empty_sparse
 from pmc_smc.kernels.kalman_step import (
@@ -20,6 +21,7 @@ from pmc_smc.kernels.kalman_step import (
     has_settled,
     load,
     sandwich,
+    step_operations,
     transform,
     write_total,
 )
@@ -108,8 +110,9 @@ def add_gradient(tape: Tape, A: Array, C: Array, gradients: tuple[Array, ...]) -
     scratch, state, half = np.zeros(n + p), np.zeros(n), np.zeros((n, n))
     correction_A, correction_C = np.zeros((n, n)), np.zeros((p, n))
 
-    steady = False
+    steady, every = False, poll_interval(step_operations(n, p))
     for t in range(steps - 1, -1, -1):
+        poll(t, every)
         source, before = tape.source[t + 1], tape.source[t]
         if t == steps - 1 or len(A) > 1:
             compress(A[row(A, t)].T, transposed)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pmc_smc.kernels.interrupts import poll, poll_interval
 from pmc_smc.kernels.jit import helper, kernel
 from pmc_smc.kernels.kalman_step import (
     Sparse,
@@ -22,6 +23,7 @@ from pmc_smc.kernels.kalman_step import (
     merge_diffuse,
     sandwich,
     split_diffuse,
+    step_operations,
     transform,
     variance_floor,
     write_total,
@@ -116,8 +118,9 @@ def run_filter(
     constant = len(A) == 1 and len(Q) == 1 and len(C) == 1 and len(R) == 1
     steady = comparable = False
     total = log_scale = 0.0
-    source = 0
+    source, every = 0, poll_interval(step_operations(n, p))
     for t in range(steps):
+        poll(t, every)
         now = t + 1 if record else 0
         if t == 0 or len(A) > 1:
             compress(A[t], sparse)

@@ -25,6 +25,12 @@ _DEPENDENT = 1e-8  # A pivot this far below its diagonal entry is too inexact to
 Sparse = tuple[Array, Array, Array]
 
 
+@inlined
+def step_operations(n: int, p: int) -> int:
+    """Roughly what a step costs with n states and p observed components, when nothing is sparse or steady."""
+    return (n + p) ** 3
+
+
 @helper
 def compress(matrix: Array, sparse: Sparse) -> None:
     """List a matrix's nonzero entries: trends, seasons and lags have about two to a row."""
