@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from pytensor.gradient import NullTypeGradError
 
 from pmc_smc.distributions.exact_ops import ExactLoglik, forward_loglik, kalman_loglik
+from pmc_smc.distributions.stationary import SmallSolve
 from pmc_smc.kernels.forward import forward_filter
 from pmc_smc.kernels.kalman_states import kalman_filter
 
@@ -118,3 +119,18 @@ def test_nutpie_recovers_a_conjugate_posterior():
     summary = pm.stats.summary(trace, round_to="none").iloc[0]
     assert abs(summary["mean"] - y.sum() / 4) < 4 * summary["mcse_mean"]
     assert abs(summary["sd"] - 0.5) < 4 * summary["mcse_sd"]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_small_solve_pivots_and_has_gradients_in_compiled_code(transposed):
+    arrays = np.array([[0.0, 2, 1], [1, 0, 3], [4, 1, 0]]), np.array([1.0, -2, 0.5])
+    matrix, right = pt.matrix(), pt.vector()
+
+    def with_gradients(solution, mode):
+        outputs = [solution, *pt.grad((solution**2).sum(), [matrix, right])]
+        return pytensor.function([matrix, right], outputs, mode=mode)(*arrays)
+
+    ours = with_gradients(SmallSolve(transposed)(matrix, right), "NUMBA")
+    theirs = with_gradients(pt.linalg.solve(matrix.T if transposed else matrix, right), "FAST_COMPILE")
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_allclose(found, expected)

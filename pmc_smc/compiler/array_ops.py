@@ -95,6 +95,7 @@ WHOLE_ARRAY: dict[str, Callable[..., np.ndarray]] = {
     "SolveTriangular": _solve_triangular,
     "CholeskySolve": _solve_by_factor,
     "Solve": lambda op, a, b: matrices.solve(a, b)[0],
+    "SmallSolve": lambda op, a, b: matrices.solve(a.T if op.transposed else a, b)[0],
     "MatrixInverse": lambda op, a: matrices.solve(a, matrices.identity(len(a)))[0],
     "Det": lambda op, a: as_array(matrices.solve(a, a[:, :0])[1]),
     "CumOp": _cumulate,

@@ -12,6 +12,7 @@ from pmc_smc.compiler.matrices import as_array, identity, product, substituted, 
 from pmc_smc.kernels.simd.expr import NOISE, Source, exp, log, split_exponential, where
 
 STATE = {Source.STATE}
+AT_THE_START = ("m0", "P0", "p0")  # The arrays of a system that have no axis for time.
 
 
 @dataclass(frozen=True)

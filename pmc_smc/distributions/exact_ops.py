@@ -5,7 +5,6 @@ gradients too, and the first form's pullback weights and sums those. Where a gra
 rewrite reads the log-likelihood from the second, so that NUTS runs the recursion once a step.
 """
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,9 +17,8 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor.tensor.rewriting.basic import register_specialize
 
 from pmc_smc.kernels.forward import FORWARD_NDIMS, forward_kernel
-from pmc_smc.kernels.jit import source_stamp
 from pmc_smc.kernels.kalman import KALMAN_NDIMS, kalman_kernel
-from pmc_smc.kernels.linking import by_symbol, symbol_name
+from pmc_smc.kernels.linking import by_symbol, caller_key
 
 
 def kalman_loglik(
@@ -149,6 +147,5 @@ def _numba_exact_loglik(op: ExactLoglik, node: Apply, **kwargs: Any) -> tuple[An
         value, gradients = call(arrays + (True,))  # noqa: RUF005
         return (value,) + gradients  # noqa: RUF005
 
-    key = repr((symbol_name(kernel), op.with_gradient, source_stamp(Path(__file__))))
     function = loglik_and_gradients if op.with_gradient else loglik
-    return numba_njit(function), hashlib.sha256(key.encode()).hexdigest()
+    return numba_njit(function), caller_key(kernel, Path(__file__), op.with_gradient)

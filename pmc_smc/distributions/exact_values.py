@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pmc_smc.compiler.structure import FiniteSystem
+from pmc_smc.compiler.structure import AT_THE_START, FiniteSystem
 from pmc_smc.distributions.spec import Inputs, Spec
 from pmc_smc.kernels.forward import forward_kernel
 from pmc_smc.kernels.kalman import kalman_kernel
@@ -22,7 +22,7 @@ def exact_arguments(spec: Spec, data: np.ndarray, inputs: Inputs, series: int) -
         columns = evaluate(entries.flat, lambda source, column: tables[source][column])
         over_time = np.stack(np.broadcast_arrays(*columns, np.zeros(1))[:-1], axis=-1)
         over_time = over_time.reshape(-1, *entries.shape)
-        arguments[name] = over_time[0] if name in ("m0", "P0", "p0") else over_time
+        arguments[name] = over_time[0] if name in AT_THE_START else over_time
     if isinstance(system, FiniteSystem):
         return arguments
     values, seen = np.split(tables[Source.DATA][-2 * size :], 2)

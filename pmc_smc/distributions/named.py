@@ -12,6 +12,7 @@ from pmc_smc.compiler.draws import SUM_TOLERANCE
 from pmc_smc.compiler.graphs import Functions, as_tensor, shape_of
 from pmc_smc.distributions.request import Definition
 from pmc_smc.distributions.state_space import StateSpace
+from pmc_smc.distributions.stationary import stationary
 
 _ROUNDING = 1e-10
 
@@ -122,7 +123,7 @@ class HiddenMarkov(StateSpace):
             raise ValueError(f"`P` has shape {shape}. Give a square matrix with a row for each state.")
         _require_unit_sums("P", P)
         initial = (
-            _stationary(P, shape[-1]) if initial is None else _argument("initial", initial, low=0, high=1)
+            stationary(P, shape[-1]) if initial is None else _argument("initial", initial, low=0, high=1)
         )
         if shape_of(initial) != shape[-1:]:
             raise ValueError(
@@ -180,14 +181,3 @@ def _covariance(name: str, given: Any, most_axes: int = 3) -> Variable:
 def _require_unit_sums(name: str, value: Variable) -> None:
     if isinstance(value, Constant) and np.abs(value.data.sum(axis=-1) - 1).max() > SUM_TOLERANCE:
         raise ValueError(f"`{name}` has sums {value.data.sum(axis=-1)}. Make each row sum to 1.")
-
-
-def _stationary(P: Variable, n_states: int) -> Variable:
-    """The p with p P = p and sum 1, for the first P if it varies: the solution of p (I - P + 1) = 1."""
-    first = (0,) * (P.ndim - 2)
-    shift = np.eye(n_states) + 1
-    if isinstance(P, Constant) and np.linalg.matrix_rank(shift - P.data[first]) < n_states:
-        raise ValueError(
-            "`P` has more than one stationary distribution. Give `initial`, the probabilities of x_0."
-        )
-    return pt.maximum(pt.linalg.solve(shift - P[first].T, np.ones(n_states)), 0)

@@ -5,6 +5,7 @@ seconds in every model. A call by symbol costs nothing and, unlike a call by add
 """
 
 import functools
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,15 @@ from numba.extending import intrinsic
 from pmc_smc.kernels.jit import source_stamp
 
 
-def symbol_name(function: Any) -> str:
+def _symbol_name(function: Any) -> str:
     """A name that is the same in every process, and changes with the kernel's source."""
     stamp = source_stamp(Path(function.py_func.__code__.co_filename))
     return f"pmc_smc_{function.__name__}_{stamp}"
+
+
+def caller_key(function: Any, caller: Path, variant: object) -> str:
+    """A key for caching one variant of the code in the file `caller` that calls this kernel."""
+    return hashlib.sha256(repr((_symbol_name(function), source_stamp(caller), variant)).encode()).hexdigest()
 
 
 @functools.cache
@@ -28,7 +34,7 @@ def by_symbol(function: Any) -> Any:
     A process must call this before it loads such a caller from a cache.
     """
     (compiled,) = function.overloads.values()
-    name, returns, takes = symbol_name(function), compiled.signature.return_type, compiled.signature.args
+    name, returns, takes = _symbol_name(function), compiled.signature.return_type, compiled.signature.args
     binding.add_symbol(name, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

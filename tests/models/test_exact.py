@@ -4,7 +4,8 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy import linalg, stats
+from pytensor.graph.traversal import ancestors
+from scipy import linalg, special, stats
 from statsmodels.tsa.statespace.mlemodel import MLEModel
 
 import pmc_smc as smc
@@ -228,3 +229,37 @@ def test_the_exact_model_keeps_the_order_of_the_variables():
     with pm.Model() as model:
         smc.LGSS("y", pm.Uniform("phi", -1, 1), pm.HalfNormal("a"), pm.HalfNormal("b"), observed=[0.1, 0.2])
     assert [rv.name for rv in smc.exact_model(model).free_RVs] == ["phi", "a", "b"]
+
+
+def free_chain(states):
+    y = np.array([0.0, 3.0, np.nan, 1.0, 7.0])
+    with pm.Model() as model:
+        logits, rates = pm.Normal("logits", shape=(states, states)), pm.Normal("rates", shape=states)
+        moves = pt.special.softmax(logits, axis=1)
+        smc.HiddenMarkov("y", moves, lambda k: pm.Poisson.dist(pt.exp(rates[k])), observed=y)
+    return model, y
+
+
+def test_the_stationary_start_of_a_free_matrix_and_its_gradient():
+    (model, y), rng = free_chain(5), np.random.default_rng(0)
+    logits, rates, direction = rng.normal(size=(5, 5)), rng.normal(size=5), rng.normal(size=(5, 5))
+
+    def by_hand(logits):
+        moves = special.softmax(logits, axis=1)
+        mass = np.linalg.matrix_power(moves, 500)[0]
+        for emission in np.nan_to_num(stats.poisson.pmf(y[:, None], np.exp(rates)), nan=1):
+            mass = mass @ moves * emission
+        return np.log(mass.sum())
+
+    loglik = model.datalogp
+    outputs = [loglik, pt.grad(loglik, model.value_vars[0])]
+    value, gradient = model.compile_fn(outputs, mode="FAST_COMPILE")({"logits": logits, "rates": rates})
+    assert value == pytest.approx(by_hand(logits))
+    assert exact(model, logits=logits, rates=rates) == pytest.approx(value)
+    slope = (by_hand(logits + 1e-5 * direction) - by_hand(logits - 1e-5 * direction)) / 2e-5
+    assert np.sum(gradient * direction) == pytest.approx(slope, rel=1e-5)
+
+
+def test_the_graph_of_a_hidden_markov_model_does_not_grow_with_its_states():
+    few, many = (len(list(ancestors([free_chain(states)[0].datalogp]))) for states in (4, 16))
+    assert many == few

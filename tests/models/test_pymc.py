@@ -261,3 +261,35 @@ def test_a_count_series_draws_whole_numbers():
         20,
     )
     assert (draws == np.round(draws)).all() and draws.max() > 0
+
+
+def test_the_exact_graph_checks_counts_and_times_that_are_swapped():
+    with pm.Model() as model:
+        rates, times = pt.constant([1.0, 4.0]), pm.Data("times", [1.0, 2.0, 3.0])
+        smc.HiddenMarkov(
+            "y",
+            np.full((2, 2), 0.5),
+            lambda k, dt: pm.Poisson.dist(dt * rates[k]),
+            times=times,
+            observed=pm.Data("data", [1.0, 2.0, 3.0]),
+        )
+        compiled = model.compile_logp(mode=INTERPRETED)
+        assert np.isfinite(compiled({}))
+        pm.set_data({"data": [1.0, 2.5, 3.0]})
+        with pytest.raises(ValueError, match="must hold counts"):
+            compiled({})
+        with pytest.raises(ValueError, match=r"row 1.*whole numbers"):
+            model.logp()
+        pm.set_data({"data": [1.0, 2.0, 3.0], "times": [1.0, 3.0, 2.0]})
+        with pytest.raises(ValueError, match="no longer increase"):
+            compiled({})
+
+
+def test_draws_follow_swapped_covariates_and_times():
+    with pm.Model() as model:
+        push, times = pm.Data("push", [1.0, 0.0]), pm.Data("times", [1.0, 2.0])
+        sharp = {"transition": lambda x, u, dt: x + u * dt, "observation": lambda x: pm.Normal.dist(x, 1e-9)}
+        series = smc.StateSpace("y", **random_walk(**sharp), covariates={"u": push}, times=times)
+    for swapped, expected in [({}, [1, 1]), ({"push": [0.0, 2.0]}, [0, 2]), ({"times": [1.0, 4.0]}, [0, 6])]:
+        pm.set_data(swapped, model=model)
+        np.testing.assert_allclose(draw(series), expected, atol=1e-7)
