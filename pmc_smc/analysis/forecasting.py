@@ -61,7 +61,7 @@ def forecast(
             results = Results(term, draws, labels.at(index), with_observations=True)
             dynamics = Dynamics(term.spec.description, rng)
             size = draws.batch_size(term, max(steps, len(labels.index)))
-            pasts = draw_paths(term, draws, rng, advance, batch_size=size, backward_sampling=False)
+            pasts = draw_paths(term, draws, rng, advance, batch_size=size, last_row_only=True)
             for batch, (_, paths) in zip(draws.batches(future, size), pasts, strict=True):
                 _continue(paths[:, :, -1], future, batch, dynamics, results)
             predictions[term.name] = results.labelled_observations()
@@ -84,12 +84,9 @@ def _read_covariates(covariates: Any, terms: list[Term]) -> dict[str, Any]:
 
 def _continue(last: np.ndarray, future: Future, batch: Batch, dynamics: Dynamics, results: Results) -> None:
     """Simulate a batch onwards from its `last` states, (draw, series, state)."""
-    substeps, tables = (
-        future.spec.substeps,
-        batch.tables(future.spec.data_table(future.observed, batch.times)),
-    )
+    substeps = future.spec.substeps
+    tables = batch.tables(future.spec.data_table(future.observed, batch.times))
     states, paths = last.transpose(2, 0, 1), results.states[batch.span].transpose(3, 2, 0, 1)
     for step in range(paths.shape[1] * substeps):
         paths[:, step // substeps] = states = dynamics.move(states, tables, step + 1)
-    drawn = dynamics.observe(paths, tables, np.s_[substeps::substeps])
-    results.observations[batch.span] = drawn.transpose(2, 3, 1, 0)
+    results.draw_observations(batch, dynamics, tables, substeps)

@@ -13,7 +13,7 @@ import numpy as np
 from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.marginals import Cloud, Normal
 from pmc_smc.compiler.structure import FiniteSystem
-from pmc_smc.distributions.choice import FITTED_FILTERS, Choice
+from pmc_smc.distributions.choice import FITTED_FILTERS, Choice, Method
 from pmc_smc.distributions.dynamics import Dynamics, Tables
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.exact_values import exact_arguments
@@ -42,10 +42,8 @@ class Course:
 
 def describing_filter(term: Term, draws: Draws, **options: Any) -> tuple[Spec, Choice]:
     """A filter whose particles describe the filtering distribution, which twisted ones hardly cover."""
-    spec, enough = (
-        term.spec_with(**options),
-        PARTICLES_AT_A_POINT if draws.count == 1 else PARTICLES_FOR_A_DRAW,
-    )
+    spec = term.spec_with(**options)
+    enough = PARTICLES_AT_A_POINT if draws.count == 1 else PARTICLES_FOR_A_DRAW
     if spec.options.filter in FITTED_FILTERS:
         count = max(enough, spec.options.n_particles or 0)
         spec = replace(spec, options=replace(spec.options, filter="auto", n_particles=count))
@@ -60,7 +58,7 @@ def each_draw(term: Term, spec: Spec, draws: Draws, rng: np.random.Generator) ->
     for batch in draws.batches(term):
         forward = forward or ForwardPass(Estimator(spec, term.observed, batch.times), batch.inputs(0), rng)
         for draw in range(len(batch)):
-            forward.inputs = batch.inputs(draw)
+            forward.load(batch.inputs(draw))
             yield forward
 
 
@@ -68,6 +66,10 @@ class ForwardPass:
     def __init__(self, estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> None:
         self.estimator, self.spec, self.inputs, self.rng = estimator, estimator.spec, inputs, rng
         self.dynamics = Dynamics(self.spec.description, rng)
+        self._loaded: dict[Method, ParticleFilter] = {}
+
+    def load(self, inputs: Inputs) -> None:
+        self.inputs, self._loaded = inputs, {}
 
     def run(self, series: int, choice: Choice, report: Report | None = None) -> Course:
         """A fresh run. An exact filter takes from `choice` only the number of observations to draw."""
@@ -77,8 +79,12 @@ class ForwardPass:
             )
             unknown = np.full(len(loglik), np.nan)
             return Course(loglik, unknown, np.zeros(len(loglik), bool), unknown)
-        loaded = self.estimator.filter(choice.method, self.inputs)
-        loaded.set_particles(choice.n_particles)
+        # Loading and sizing a filter touch every series, so they are not repeated for each one.
+        if choice.method not in self._loaded:
+            self._loaded[choice.method] = self.estimator.filter(choice.method, self.inputs)
+        loaded = self._loaded[choice.method]
+        if loaded.jobs["n_particles"][series] != choice.n_particles:
+            loaded.set_particles(choice.n_particles)
         loaded.seeds[series] = self.rng.random()
         return self._particles(loaded, series, choice.n_particles, report)
 

@@ -91,7 +91,7 @@ class Mixture:
         pool = np.clip(_POOL_VALUES // math.prod(shape), _SMALLEST_POOL, _LARGEST_POOL)
         self._share = 0 if n_draws == 1 or not len(levels) else max(1, int(pool) // n_draws)
         n_points = self._share * n_draws or len(levels)
-        require_memory(8 * math.prod(shape) * (3 + 5 * n_points), f"Quantiles at {math.prod(shape):,} points")
+        require_memory(8 * math.prod(shape) * (3 + n_points), f"Quantiles at {math.prod(shape):,} points")
         self._levels, self._points = levels, np.full((*shape, n_points), np.nan)
         self._count, self._mean, self._squares = np.zeros((3, *shape))
 
@@ -115,9 +115,18 @@ class Mixture:
         """The mean and sd as (series, row, component), and the quantiles with their level first."""
         count, points = np.where(self._count > 0, self._count, np.nan), self._points
         if self._share:
-            pooled = points.reshape(len(points), -1, points.shape[-1])
-            points = (
-                Cloud(pooled, np.ones(pooled.shape[1:])).quantiles(self._levels).reshape(*count.shape, -1)
-            )
+            points = _pooled_quantiles(points, self._levels)
         mean, sd = np.where(self._count > 0, self._mean, np.nan), np.sqrt(self._squares / count)
         return mean.transpose(1, 2, 0), sd.transpose(1, 2, 0), points.transpose(3, 1, 2, 0)
+
+
+def _pooled_quantiles(points: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Along the last axis, of the points that are not NaN. It sorts them in place."""
+    rows = points.reshape(-1, points.shape[-1])
+    quantiles, at_once = np.empty((len(rows), len(levels))), max(1, _POOL_VALUES // rows.shape[1])
+    for first in range(0, len(rows), at_once):
+        piece = rows[first : first + at_once]
+        piece.sort()  # NaN goes last, so a row that has nothing else gives NaN.
+        ranks = np.ceil(np.outer((~np.isnan(piece)).sum(axis=1), levels)).astype(int) - 1
+        quantiles[first : first + at_once] = np.take_along_axis(piece, ranks, axis=1)
+    return quantiles.reshape(*points.shape[:-1], -1)

@@ -3,7 +3,7 @@
 PMH samples the parameters jointly with the filter's seed. Running that seed again and drawing a path
 from its particles therefore gives the joint posterior exactly, with any number of particles. Where
 there is no seed, an exact smoother serves if the model has one. Otherwise a seed is found anew, by a
-short Metropolis chain over runs of a filter with particles to spare.
+short Metropolis chain over runs of a quiet filter.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ import numpy as np
 from pmc_smc.analysis.draws import Batch, Draws
 from pmc_smc.compiler.backward import backward
 from pmc_smc.compiler.structure import FiniteSystem
-from pmc_smc.distributions.choice import MAX_TUNED_PARTICLES, Choice, low_bits
+from pmc_smc.distributions.choice import Choice, low_bits
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.exact_values import exact_arguments
 from pmc_smc.distributions.spec import Inputs, Spec
@@ -24,12 +24,14 @@ from pmc_smc.distributions.terms import Term
 from pmc_smc.kernels.forward import forward_sample_path
 from pmc_smc.kernels.kalman_states import kalman_sample_path
 from pmc_smc.kernels.particle_filter import ParticleFilter
-from pmc_smc.kernels.smoother import Smoother
-from pmc_smc.sampling.filter_tuning import choose_at_point
+from pmc_smc.kernels.smoother import Smoother, draw_last_state
+from pmc_smc.sampling.filter_tuning import choose_at_point, particles_for
 from pmc_smc.sampling.progress import Advance
 
-# These bring the log-likelihood's sd to 0.5 or less, at which most proposals are accepted.
-_SPARE_PARTICLES, _ITERATIONS, _MOST_ITERATIONS = 4, 10, 100
+# At this variance of the log-likelihood, so many Metropolis iterations leave the seed within 0.4% of its
+# target in total variation, if the noise is Gaussian. Fewer of more particles, or the reverse, cost no less.
+_QUIET_VARIANCE, _ITERATIONS, _MOST_ITERATIONS = 0.12, 5, 100
+_RUNS_MEASURED, _FEWEST_PARTICLES, _LARGEST_GROWTH = 24, 64, 8
 _BATCHES_IN_FLIGHT = 256
 
 
@@ -41,7 +43,7 @@ class PathTask:
     observed: np.ndarray
     entropy: int
     choices: list[Choice] | None  # The filters to run, where there is neither a seed nor an exact smoother.
-    backward_sampling: bool
+    last_row_only: bool
 
     def __call__(self, batch: Batch) -> np.ndarray:
         return _PathSampler(self, batch).draw(batch, lambda _: None)
@@ -54,20 +56,17 @@ def draw_paths(
     advance: Advance,
     *,
     batch_size: int | None = None,
-    backward_sampling: bool = True,
+    last_row_only: bool = False,
     client: Any = None,
 ) -> Iterator[tuple[Batch, np.ndarray]]:
-    """Each batch, with its paths as (draw, series, row, state)."""
+    """Each batch, with its paths as (draw, series, row, state). A forecast needs the `last_row_only`."""
     batches, spec, choices = draws.batches(term, batch_size), term.spec, None
     first = next(batches)
     batches = chain([first], batches)
     if first.seeds is None and not spec.derived.exact:
         spec = replace(spec, options=replace(spec.options, n_particles=None))
-        tuned = choose_at_point(Estimator(spec, term.observed, first.times), first.inputs(0), rng)
-        choices = [
-            Choice(c.method, min(_SPARE_PARTICLES * c.n_particles, MAX_TUNED_PARTICLES)) for c in tuned
-        ]
-    task = PathTask(spec, term.observed, int(rng.integers(2**62)), choices, backward_sampling)
+        choices = _quiet_filters(Estimator(spec, term.observed, first.times), first.inputs(0), rng)
+    task = PathTask(spec, term.observed, int(rng.integers(2**62)), choices, last_row_only)
     if client is None:
         sampler = _PathSampler(task, first)
         yield from ((batch, sampler.draw(batch, advance)) for batch in batches)
@@ -76,6 +75,20 @@ def draw_paths(
         for batch, future in zip(wave, client.map(task, wave, pure=False), strict=True):
             yield batch, client.gather([future])[0]
             advance(len(batch))
+
+
+def _quiet_filters(estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> list[Choice]:
+    """Each series settles its own seed, so each needs only its own noise to be small."""
+    tuned, quiet = choose_at_point(estimator, inputs, rng), []
+    with np.errstate(invalid="ignore"):
+        variances = estimator.replicate(inputs, tuned, _RUNS_MEASURED, rng).var(axis=0, ddof=1)
+    for choice, variance in zip(tuned, np.nan_to_num(variances, nan=1e6), strict=True):
+        needed = particles_for(variance, choice.n_particles, choice.method, _QUIET_VARIANCE)
+        count = np.clip(
+            needed, _FEWEST_PARTICLES, max(_FEWEST_PARTICLES, _LARGEST_GROWTH * choice.n_particles)
+        )
+        quiet.append(Choice(choice.method, int(count)))
+    return quiet
 
 
 class _PathSampler:
@@ -89,9 +102,9 @@ class _PathSampler:
 
     def draw(self, batch: Batch, advance: Advance) -> np.ndarray:
         estimator, substeps = self.estimator, self.spec.substeps
-        paths = np.empty(
-            (len(batch), estimator.n_series, estimator.n_rows, self.spec.description.layout.size)
-        )
+        rows = np.s_[-1:] if self.task.last_row_only else np.s_[substeps - 1 :: substeps]
+        n_rows = 1 if self.task.last_row_only else estimator.n_rows
+        paths = np.empty((len(batch), estimator.n_series, n_rows, self.spec.description.layout.size))
         for draw, out in enumerate(paths):
             number, inputs = batch.first + draw, batch.inputs(draw)
             if batch.seeds is not None:
@@ -101,7 +114,7 @@ class _PathSampler:
             else:
                 drawn = self._exactly(inputs, self._generator(number))
             for series, path in enumerate(drawn):
-                out[series] = path[substeps - 1 :: substeps]
+                out[series] = path[rows]
             advance(1)
         return paths
 
@@ -122,27 +135,25 @@ class _PathSampler:
         if bits != self._bits:
             self._bits, self._filters = bits, self.estimator.loaded(inputs, seeds)
         for loaded in set(self._filters):
-            loaded.parameters[:], loaded.covariates[:], loaded.seeds[:] = (
-                inputs.parameters,
-                inputs.covariates,
-                seeds,
-            )
+            loaded.parameters[:], loaded.covariates[:] = inputs.parameters, inputs.covariates
+            loaded.seeds[:] = seeds
         return self._filters
 
     def _from_runs(self, filters: list[ParticleFilter], number: int) -> Iterator[np.ndarray]:
         for series, loaded in enumerate(filters):
-            smoother = self._smoother_for(loaded)
-            if smoother.replay(loaded, series) == -np.inf:
+            draw = draw_last_state if self.task.last_row_only else self._smoother_for(loaded).draw_path
+            path = draw(loaded, series, self.task.entropy + number * len(filters) + series)
+            if path is None:
                 raise ValueError(
                     f"Draw {number} has no path: {self.estimator.explain_failure(loaded, series)}. "
                     "Give the model and the data that the trace was sampled from."
                 )
-            yield smoother.draw(series, self.task.entropy + number * len(filters) + series).T[1:]
+            yield path.T if self.task.last_row_only else path.T[1:]
 
     def _smoother_for(self, loaded: ParticleFilter) -> Smoother:
         logged = loaded.program.logged_states
         if logged not in self._smoothers:
-            program = backward(self.spec.description, logged, self.task.backward_sampling)
+            program = backward(self.spec.description, logged)
             self._smoothers[logged] = Smoother(program, self.estimator.data, loaded.covariates)
         return self._smoothers[logged]
 

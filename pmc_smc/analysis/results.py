@@ -5,8 +5,9 @@ import math
 import numpy as np
 import xarray as xr
 
-from pmc_smc.analysis.draws import Draws
+from pmc_smc.analysis.draws import Batch, Draws
 from pmc_smc.analysis.trace import SAMPLE_DIMS
+from pmc_smc.distributions.dynamics import Dynamics, Tables
 from pmc_smc.distributions.labels import Axes, Labels
 from pmc_smc.distributions.terms import Term
 from pmc_smc.kernels.limits import require_memory
@@ -25,6 +26,13 @@ class Results:
         sizes = self._description.layout.size, self._description.n_observed * with_observations
         require_room(math.prod(shape) * sum(sizes), draws.count, shape[2])
         self.states, self.observations = (np.empty((*shape, size)) for size in sizes)
+
+    def draw_observations(self, batch: Batch, dynamics: Dynamics, tables: Tables, substeps: int) -> None:
+        """One at each of the batch's states, which must be filled already."""
+        drawn = dynamics.observe(
+            self.states[batch.span].transpose(3, 2, 0, 1), tables, np.s_[substeps::substeps]
+        )
+        self.observations[batch.span] = drawn.transpose(2, 3, 1, 0)
 
     def labelled_states(self) -> xr.DataArray:
         return self._labelled(self.states, self._labels.state, all(self._description.layout.integer))

@@ -43,19 +43,14 @@ def sample_states(
     rng, states, replicates = np.random.default_rng(random_seed), {}, {}
     with progress("Sampling states", draws.count * len(terms), progressbar) as advance:
         for term in terms:
-            spec, results = (
-                term.spec,
-                Results(term, draws, Labels.of(term, len(terms) > 1), posterior_predictive),
-            )
+            spec = term.spec
+            results = Results(term, draws, Labels.of(term, len(terms) > 1), posterior_predictive)
             dynamics = Dynamics(spec.description, np.random.default_rng(rng.integers(2**63)))
             for batch, paths in draw_paths(term, draws, rng, advance, client=client):
                 results.states[batch.span] = paths
                 if posterior_predictive:
                     tables = batch.tables(spec.data_table(term.observed, batch.times))
-                    drawn = dynamics.observe(
-                        paths.transpose(3, 2, 0, 1), tables, np.s_[spec.substeps :: spec.substeps]
-                    )
-                    results.observations[batch.span] = drawn.transpose(2, 3, 1, 0)
+                    results.draw_observations(batch, dynamics, tables, spec.substeps)
             states[f"{term.name}_state"] = results.labelled_states()
             if posterior_predictive:
                 replicates[term.name] = _like_observed(results.labelled_observations(), term.name, idata)

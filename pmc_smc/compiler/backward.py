@@ -10,13 +10,13 @@ from pmc_smc.kernels.program import Program
 from pmc_smc.kernels.simd.expr import Expr, Source
 
 
-def backward(model: Description, logged: tuple[int, ...], use_density: bool = True) -> Program:
+def backward(model: Description, logged: tuple[int, ...]) -> Program:
     """For particles that hold the `logged` states as logarithms. Without a density it has no routine.
 
     The path drawn so far is read as the `TWIST` columns.
     """
     size = model.layout.size
-    density = _log_move(on_log_scale(model)[0] if logged else model) if use_density else None
+    density = _log_move(on_log_scale(model)[0] if logged else model)
     routines = {} if density is None else {"look": looking(LOG_WEIGHT + density)}
     return Program(routines, model.n_parameters, model.n_data, size, logged_states=logged)
 

@@ -63,6 +63,35 @@ def trace_back(address: int, seed: int, chosen: int, first: int, stop: int) -> i
     return chosen
 
 
+def pick_last(address: int, seed: int, out: int) -> None:
+    """Write to `out` one particle of a finished run, drawn by its weight."""
+    job, frame = job_at(address), integers(address)
+    chosen = _pick(job, floats(frame[_WEIGHT]), hashed(seed))
+    for row in range(job.n_states):
+        floats(out)[row] = floats(frame[_STATE])[row * job.width + chosen]
+
+
+def _run_to_the_end(loaded: ParticleFilter, series: int) -> float:
+    """Through any missing rows at the end too, which the likelihood does not need."""
+    loaded.jobs["last_step"][series] = loaded.n_steps - 1
+    return loaded.run(series)
+
+
+def _on_natural_scale(states: np.ndarray, program: Program) -> np.ndarray:
+    for component in program.logged_states:
+        np.exp(states[component], out=states[component])
+    return states
+
+
+def draw_last_state(loaded: ParticleFilter, series: int, seed: int) -> np.ndarray | None:
+    """Run a filter and draw its path's end, as (state, 1), storing no history. None if the run fails."""
+    if _run_to_the_end(loaded, series) == -np.inf:
+        return None
+    state = np.empty((loaded.program.n_states, 1))
+    native(pick_last, "void(i8, i8, i8)").ctypes(int(loaded.addresses[series]), seed, state.ctypes.data)
+    return _on_natural_scale(state, loaded.program)
+
+
 class Smoother:
     """Paths from runs on these tables. `program` is the compiler's `backward` for the filter that runs."""
 
@@ -72,18 +101,25 @@ class Smoother:
         tables.frames[:, Source.TWIST] = self._path.ctypes.data, tables.n_steps
         self._trace_back = native(trace_back, "i8(i8, i8, i8, i8, i8)").ctypes
 
-    def replay(self, loaded: ParticleFilter, series: int) -> float:
-        """Run a filter through all its steps and keep its particles. Gives the log-likelihood estimate."""
+    def draw_path(self, loaded: ParticleFilter, series: int, seed: int) -> np.ndarray | None:
+        """Run a filter and draw a path as (state, step), valid until the next call. None if it fails."""
+        if self._replay(loaded, series) == -np.inf:
+            return None
+        address, chosen = int(self._tables.addresses[series]), 0
+        for stop in range(self._tables.n_steps, 0, -self._steps_per_call):
+            chosen = self._trace_back(address, seed, chosen, max(0, stop - self._steps_per_call), stop)
+        return _on_natural_scale(self._path, self._tables.program)
+
+    def _replay(self, loaded: ParticleFilter, series: int) -> float:
+        """Run a filter and keep its particles. Gives the log-likelihood estimate."""
         tables, job = self._tables, loaded.jobs[series]
         if job["n_particles"] != tables.jobs["n_particles"][series]:
             self._make_room(int(job["n_particles"]), int(job["width"]))
-        tables.parameters[series], tables.covariates[series] = (
-            loaded.parameters[series],
-            loaded.covariates[series],
-        )
-        job["history"], job["history_origin"], job["last_step"] = self._history_address, 0, tables.n_steps - 1
+        tables.parameters[series] = loaded.parameters[series]
+        tables.covariates[series] = loaded.covariates[series]
+        job["history"], job["history_origin"] = self._history_address, 0
         try:
-            return loaded.run(series)
+            return _run_to_the_end(loaded, series)
         finally:
             job["history"] = 0
 
@@ -96,12 +132,3 @@ class Smoother:
         tables.set_particles(n_particles)
         tables.jobs["history"] = self._history_address = self._history.ctypes.data
         self._steps_per_call = max(1, _PARTICLE_STEPS_PER_CALL // (width * len(self._path)))
-
-    def draw(self, series: int, seed: int) -> np.ndarray:
-        """A path through the latest replay, as (state, step). The next call overwrites it."""
-        address, chosen = int(self._tables.addresses[series]), 0
-        for stop in range(self._tables.n_steps, 0, -self._steps_per_call):
-            chosen = self._trace_back(address, seed, chosen, max(0, stop - self._steps_per_call), stop)
-        for component in self._tables.program.logged_states:
-            np.exp(self._path[component], out=self._path[component])
-        return self._path
