@@ -67,6 +67,13 @@ class TestCalendars:
         CALENDARS["D in spring"].astype(str),
         CALENDARS["hourly in autumn"].astype(str),
         pd.RangeIndex(30),
+        *(
+            DAYS.strftime(form)
+            for form in ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y %H:%M", "%Y/%m/%d", " %d %b %Y")
+        ),
+        CALENDARS["MS"].strftime("%B %Y"),
+        CALENDARS["Q periods"].astype(str),
+        pd.Index(np.round(1990 + np.arange(30) / 12, 3), name="Year"),
     ],
 )
 def test_one_missing_row_is_seen_however_dates_are_held(index):
@@ -75,9 +82,40 @@ def test_one_missing_row_is_seen_however_dates_are_held(index):
         read_timeline(None, None, index.delete(7))
 
 
-@pytest.mark.parametrize("labels", [["b", "a", "a"], [3, 1, 2], [101, 205, 317], [0.1, 0.2, 0.7], DAYS[:1]])
+@pytest.mark.parametrize(
+    "labels",
+    [["b", "a", "a"], ["market 1", "market 3"], [3, 1, 2], [101, 205, 317], [0.1, 0.2, 0.7], DAYS[:1]],
+)
 def test_other_labels_are_only_labels(labels):
     assert read_timeline(None, None, pd.Index(labels)).times is None
+
+
+@pytest.mark.parametrize(
+    "labels, message",
+    [
+        (CALENDARS["MS"].strftime("%d/%m/%Y"), "fit both '%d/%m/%Y' and '%m/%d/%Y'"),
+        ([*DAYS.strftime("%F"), "Total"], r"row 30 \(Total\) is not one"),
+        (["level", *DAYS.strftime("%F")], "'level', in a date format that cannot be inferred"),
+        (["Jan-20", "Feb-20", "Apr-20"], "cannot be inferred"),
+    ],
+)
+def test_text_that_looks_like_dates_is_not_left_unchecked(labels, message):
+    with pytest.raises(ValueError, match=f'{message}.*to_datetime.*times="rows"'):
+        read_timeline(None, None, pd.Index(labels))
+    assert read_timeline("rows", None, pd.Index(labels)).times is None
+
+
+@pytest.mark.parametrize(
+    "years, message",
+    [
+        ([2003, 2002, 2001], "not in order"),
+        ([2001, 2002, 2002], "repeats"),
+        ([2000, 2002, 2004, 2007], "from row 2"),
+    ],
+)
+def test_numbers_in_an_index_that_is_named_as_time_are_times(years, message):
+    with pytest.raises(ValueError, match=message):
+        read_timeline(None, None, pd.Index(years, name="year"))
 
 
 def test_trading_days_warn_once_at_the_users_line():
@@ -104,6 +142,7 @@ def test_three_days_a_week_are_not_trading_days():
     [
         (DAYS[::-1], r"row 1 \(2020-01-29\) is earlier.*sort_index"),
         (DAYS[[0, 2, 1]].strftime("%F"), r"row 2 \(2020-01-02\) is earlier"),
+        (DAYS[::-1].strftime("%d/%m/%Y"), r"row 1 \(29/01/2020\) is earlier"),
         (DAYS[[0, 1, 1]], r"repeats a time: row 2 \(2020-01-02\)"),
         (DAYS.insert(4, pd.NaT), "missing.*row 4"),
     ],

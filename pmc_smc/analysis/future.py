@@ -13,6 +13,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
 from pmc_smc.compiler.parameters import Input
+from pmc_smc.distributions.dates import as_dates
 from pmc_smc.distributions.observed import read_covariate
 from pmc_smc.distributions.spec import Spec
 from pmc_smc.distributions.terms import Term
@@ -48,6 +49,8 @@ class Future(Term):
 def future_times(term: Term, index: pd.Index, steps: int, times: Any) -> tuple[np.ndarray, pd.Index]:
     """The last observed time and the `steps` after it, and the labels of those."""
     n_rows = len(index)
+    if not isinstance(index, pd.PeriodIndex) and (dates := as_dates(index)) is not None:
+        index = dates
     labels = continue_index(index, n_rows, steps) if times is None else pd.Index(times)
     if len(labels) != steps:
         raise ValueError(f"steps={steps} but `times` has {len(labels)} values. Give one time for each step.")
@@ -79,21 +82,24 @@ def _of_kind(labels: pd.Index, index: pd.Index) -> pd.Index:
     return pd.DatetimeIndex(labels, tz=index.tz) if isinstance(index, pd.DatetimeIndex) else labels
 
 
+def _past_covariates(term: Term) -> dict[str, Variable]:
+    names = term.spec.description.covariates
+    return dict(zip(names, term.arguments[len(term.arguments) - len(names) :], strict=True))
+
+
 def covariate_sources(term: Term) -> dict[str, dict[str, Variable]]:
     """For each covariate, the `pm.Data` that it is computed from."""
-    names, data = term.spec.description.covariates, set(term.model.data_vars)
-    values = term.arguments[len(term.arguments) - len(names) :]
+    data = set(term.model.data_vars)
     return {
         name: {v.name: v for v in ancestors([value], blockers=term.model.basic_RVs) if v in data}
-        for name, value in zip(names, values, strict=True)
+        for name, value in _past_covariates(term).items()
     }
 
 
 def future_covariates(term: Term, given: Mapping[str, Any], steps: int) -> list[Variable]:
     """Each covariate's future rows: as given, or computed from the future rows of its `pm.Data`."""
     columns, (n_series, n_rows, _) = term.spec.description.covariates, term.observed.shape
-    past = dict(zip(columns, term.arguments[len(term.arguments) - len(columns) :], strict=True))
-    covariates = []
+    past, covariates = _past_covariates(term), []
     for name, sources in covariate_sources(term).items():
         over_time = {key for key, data in sources.items() if n_rows in np.shape(data.get_value())}
         if over_time and over_time <= set(given):

@@ -74,18 +74,16 @@ class Arranger:
             )
         if len(shape) == 1:
             return self._single(shape)
-        single, panel, other = (
-            partial(self._single, shape),
-            partial(self._panel, shape),
-            (*shape[1::-1], *shape[2:]),
-        )
+        single, panel = partial(self._single, shape), partial(self._panel, shape)
+        swapped = (shape[1], shape[0], *shape[2:])
         if time_axis == 0:
-            return _fits([single, partial(self._panel, other, turned=True)], most=1)[0]
+            return _fits([single, partial(self._panel, swapped, turned=True)], most=1)[0]
         if time_axis == 1:
-            return _fits([panel, partial(self._single, other, turned=True)], most=1)[0]
+            return _fits([panel, partial(self._single, swapped, turned=True)], most=1)[0]
         if len(shape) == 3:
             return _fits([panel, single], most=1)[0]
-        chosen, *others = _fits([single, panel], most=1 + (shape[0] == shape[1] > 1))
+        is_square = shape[0] == shape[1] > 1
+        chosen, *others = _fits([single, panel], most=2 if is_square else 1)
         pooled = chosen.n_series and not chosen.broadcast
         if others or (pooled and not named_axes and shape[1] < min(shape[0], _FEWEST_STEPS_TAKEN_ON_TRUST)):
             raise ValueError(
@@ -159,8 +157,10 @@ def _fits(readings: list[Callable[[], Arrangement]], most: int) -> list[Arrangem
     """The first `most` readings that fit. Under a wrong one the user's functions may raise anything."""
     fits, errors = list[Arrangement](), list[Exception]()
     for reading in readings:
+        if len(fits) == most:
+            break
         try:
-            fits += [reading()] if len(fits) < most else []
+            fits.append(reading())
         except Exception as error:
             errors.append(error)
     if fits:

@@ -20,7 +20,8 @@ from pmc_smc.compiler.graphs import evaluate_once, shape_of
 from pmc_smc.distributions.arrange import Arrangement, Arranger
 from pmc_smc.distributions.choice import FilterOptions, require_count
 from pmc_smc.distributions.covariates import read_covariates
-from pmc_smc.distributions.observed import Labelled, read_array
+from pmc_smc.distributions.dates import as_dates
+from pmc_smc.distributions.observed import Labelled, has_labels, read_array
 from pmc_smc.distributions.request import Definition, Request
 from pmc_smc.distributions.spec import Derived, Spec
 from pmc_smc.distributions.timeline import Timeline, read_timeline
@@ -42,10 +43,12 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
     require_count(request.substeps, "substeps")
     model = pm.Model.get_context(error_if_none=False)
     data = None if request.observed is None else read_array(_current(request.observed), "`observed`")
-    timeline = read_timeline(_current(request.times), request.t0, data and data.index)
-    covariates = read_covariates(definition.covariates, data, request.name)
+    timeline = read_timeline(_current(request.times), request.t0, _row_labels(request, data))
+    is_dated = timeline.index is not None and as_dates(timeline.index) is not None
+    rows_to_match = replace(data, index=timeline.index) if data and is_dated else data
+    covariates = read_covariates(definition.covariates, rows_to_match, request.name)
     if request.covariates is not None:
-        covariates |= read_covariates(request.covariates, data, request.name)
+        covariates |= read_covariates(request.covariates, rows_to_match, request.name)
     if data:
         _require_fitting_parameters(definition, data, model)
 
@@ -76,7 +79,7 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
         Derived(description), options, request.substeps, is_panel, row_shape, timeline.index, arranger.timed
     )
     spec.require_suitable()
-    spec.row_of_step(n_rows)
+    spec.row_of_step(n_rows)  # Refuses a series that is past the limit.
     _warn_of_ignored_times(description, timeline)
 
     observed, columns = _observed(spec, request, data, arranged) if data else (None, None)
@@ -92,6 +95,13 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
 def _current(value: Any) -> Any:
     """What `pm.Data`, a dimension's length or an expression of them holds now."""
     return evaluate_once(value) if isinstance(value, Variable) else value
+
+
+def _row_labels(request: Request, data: Labelled | None) -> pd.Index | None:
+    """The data's own, or else the model's coords, unless `times` gives the rows' times itself."""
+    index = None if data is None else data.index
+    gives_times = request.times is not None and not isinstance(request.times, str)
+    return index if has_labels(index) or gives_times or request.time_labels is None else request.time_labels
 
 
 def _is_draw(variable: Variable) -> bool:
@@ -150,7 +160,8 @@ def _arrange(
     else:
         rows = _rows_without_data(arranger, request, timeline)
         return arranger.without_data(int(_current(rows)), _size(request)), rows
-    return arranged, shape[(arranged.n_series is not None) != arranged.turned]
+    is_panel = arranged.n_series is not None
+    return arranged, shape[1 if is_panel != arranged.turned else 0]
 
 
 def _rows_without_data(arranger: Arranger, request: Request, timeline: Timeline) -> Any:

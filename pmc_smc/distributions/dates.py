@@ -1,33 +1,37 @@
-"""Dates in an index, and the calendar that they keep.
+"""The labels of rows: which of them are dates, and how to speak of one.
 
-Month ends, business days and midnights across a change of the clocks are evenly spaced to the people
-who hold the data, though not in seconds. A `Spacing` is the calendar step that the rows follow, with
-the number of such steps between each row and the next.
+Text is read as dates only where it has one reading. "01/02/2024" alone could be in January or February.
 """
 
-from dataclasses import dataclass
+import calendar
+import re
+import warnings
+from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
+from pandas.tseries.api import guess_datetime_format
 
 _ISO_DATE = r"\d{4}-\d{2}(-\d{2}([T ]\d{2}.*)?)?"
-# Exchanges close for up to seven weekdays at the lunar new year.
-_LONGEST_HOLIDAY = 7
-_LARGEST_HOLIDAY_SHARE = 0.25
+_MONTH = f"({'|'.join(calendar.month_name[1:] + calendar.month_abbr[1:])})"
+_LIKE_A_DATE = re.compile(
+    rf"""
+      \d+[-/.]\d+[-/.]\d+                   # 31/1/24
+    | \d{{4}}([-/]\d|\W?[QMW]\d)            # 2024/01, 2024Q1
+    | (\d/|Q\d\W?)\d{{4}}                   # 1/2024, Q1 2024
+    | \b{_MONTH}\W+\d | \d\W?{_MONTH}\b     # Jan-24, 31 January
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+# Forms for which pandas guesses no format.
+_MONTH_AND_YEAR, _QUARTER = re.compile(rf"{_MONTH}\W\d{{4}}", re.IGNORECASE), r"\d{4}-?Q[1-4]"
 DAY = pd.Timedelta(days=1)
-
-
-@dataclass(frozen=True)
-class Spacing:
-    """The usual `step` between rows, and each gap as a multiple of it."""
-
-    step: pd.offsets.BaseOffset
-    gaps: np.ndarray
+_TIME_NAMES = ("t", "time", "date", "year", "quarter", "month", "week", "day", "hour", "step")
 
 
 def as_dates(index: pd.Index) -> pd.DatetimeIndex | None:
-    """The index as timestamps if it holds dates of any kind, ISO strings included."""
+    """The index as timestamps if it holds dates of any kind, or text that has one reading as dates."""
     if isinstance(index, pd.DatetimeIndex):
         return index
     if isinstance(index, pd.PeriodIndex):
@@ -38,13 +42,54 @@ def as_dates(index: pd.Index) -> pd.DatetimeIndex | None:
     kind = infer_dtype(labels.dropna())
     if kind == "period":
         return pd.PeriodIndex(labels).to_timestamp()
-    is_iso = kind == "string" and labels.dropna().str.fullmatch(_ISO_DATE).all()
-    if not is_iso and kind not in ("date", "datetime", "datetime64"):
+    if kind == "string" and labels.dropna().str.fullmatch(_QUARTER).all():
+        return pd.PeriodIndex(labels, freq="Q").to_timestamp()
+    if kind not in ("string", "date", "datetime", "datetime64"):
         return None
+    if kind == "string" and not labels.dropna().str.fullmatch(_ISO_DATE).all():
+        whole = [dates for dates in _readings(labels).values() if np.array_equal(dates.isna(), labels.isna())]
+        return whole[0] if whole and whole[0].equals(whole[-1]) else None
     try:
         return pd.DatetimeIndex(pd.to_datetime(labels, format="ISO8601"))
     except ValueError:
         return _with_mixed_offsets(labels)
+
+
+def _readings(labels: pd.Index) -> dict[str, pd.DatetimeIndex]:
+    """Text as dates, in each format that the first label could have. A label that does not fit is NaT."""
+    text = labels.str.strip()
+    first = text.dropna()[0]
+    if not _LIKE_A_DATE.search(first):
+        return {}
+    if _MONTH_AND_YEAR.fullmatch(first):
+        return {"mixed": pd.to_datetime(text, format="mixed", errors="coerce")}
+    with warnings.catch_warnings(action="ignore"):  # pandas warns when the day cannot be where it was told.
+        day_may_lead = (False,) if first[:4].isdigit() else (True, False)
+        forms = [guess_datetime_format(first, dayfirst) for dayfirst in day_may_lead]
+    return {
+        form: pd.to_datetime(text, format=form, errors="coerce", utc="%z" in form) for form in forms if form
+    }
+
+
+def refuse_unread_dates(index: pd.Index, subject: str) -> None:
+    """For an index that `as_dates` could not read: labels that look like dates cannot go unchecked."""
+    labels = index.astype(object)
+    if infer_dtype(labels.dropna()) != "string" or not any(map(_LIKE_A_DATE.search, labels.dropna()[:3])):
+        return
+    first = labels.dropna()[0]
+    unread = {form: dates.isna() & labels.notna() for form, dates in _readings(labels).items()}
+    best = min(unread, key=lambda form: unread[form].sum(), default=None)
+    if best is None:
+        problem = f"has text such as {first!r}, in a date format that cannot be inferred"
+    elif unread[best].any():
+        row = describe_row(int(unread[best].argmax()), index)
+        problem = f"has dates such as {first!r}, but {row} is not one"
+    else:
+        problem = f"has dates such as {first!r}, which fit both {' and '.join(map(repr, unread))}"
+    raise ValueError(
+        f"{subject} {problem}. Convert the labels with pd.to_datetime and their format, "
+        'or pass times="rows" to take each row as one step.'
+    )
 
 
 def _with_mixed_offsets(labels: pd.Index) -> pd.DatetimeIndex | None:
@@ -68,66 +113,6 @@ def on_steady_clock(dates: pd.DatetimeIndex) -> pd.DatetimeIndex:
     return local if _keeps_time_of_day(local) else dates.tz_convert(None)
 
 
-def find_spacing(dates: pd.DatetimeIndex) -> Spacing:
-    """The calendar that best explains these increasing dates."""
-    even = np.ones(len(dates) - 1)
-    if dates.freq is not None or len(dates) == 1:
-        return Spacing(dates.freq or pd.offsets.Day(), even)
-    local = dates.tz_localize(None)
-    # Months come first, as July, August and September also start 31 days apart.
-    if monthly := _monthly_spacing(local):
-        return monthly
-    if (frequency := pd.DatetimeIndex(dates, freq="infer", copy=True).freq) is not None:
-        return Spacing(frequency, even)
-    if weekdays := _weekday_spacing(local):
-        return weekdays
-    gaps = on_steady_clock(dates).diff()[1:]
-    usual = pd.Series(gaps).mode()[0]
-    step = (
-        pd.offsets.Day(usual.days) if usual == usual.days * DAY else pd.tseries.frequencies.to_offset(usual)
-    )
-    return Spacing(step, np.asarray(gaps / usual))
-
-
-def _monthly_spacing(local: pd.DatetimeIndex) -> Spacing | None:
-    months = np.diff(12 * local.year + local.month)
-    day = 31 if local.is_month_end.all() else int(local.day.max())
-    if months.min() < 1 or not np.array_equal(local.day, np.minimum(day, local.days_in_month)):
-        return None
-    usual = int(pd.Series(months).mode()[0])
-    anchored = {1: pd.offsets.MonthBegin(usual), 31: pd.offsets.MonthEnd(usual)}
-    return Spacing(anchored.get(day, pd.DateOffset(months=usual, day=day)), months / usual)
-
-
-def _weekday_spacing(local: pd.DatetimeIndex) -> Spacing | None:
-    days = local.to_numpy().astype("datetime64[D]")
-    gaps = np.busday_count(days[:-1], days[1:])
-    skips_a_weekend = np.any(gaps < np.diff(days).astype(int))
-    if np.is_busday(days).all() and skips_a_weekend and gaps.min() == 1 and np.median(gaps) < 2:
-        return Spacing(pd.offsets.BusinessDay(), gaps)
-    return None
-
-
-def find_holidays(spacing: Spacing) -> np.ndarray:
-    """Which gaps are the short and occasional closures of trading data."""
-    short = (spacing.gaps > 1) & (spacing.gaps <= 1 + _LONGEST_HOLIDAY)
-    occasional = short.sum() <= max(2, _LARGEST_HOLIDAY_SHARE * short.size)
-    return short & occasional & isinstance(spacing.step, pd.offsets.BusinessDay)
-
-
-def following_dates(dates: pd.DatetimeIndex, steps: int) -> pd.DatetimeIndex:
-    """The next `steps` dates on the calendar that these increasing dates keep."""
-    step = find_spacing(dates).step
-    is_elapsed_time = isinstance(step, pd.offsets.Tick) and not isinstance(step, pd.offsets.Day)
-    if dates.tz is None or is_elapsed_time:
-        return pd.date_range(dates[-1] + step, periods=steps, freq=step)
-    local = pd.date_range(dates[-1].tz_localize(None) + step, periods=steps, freq=step)
-    zoned = local.tz_localize(dates.tz, ambiguous=np.ones(steps, bool), nonexistent="shift_forward")
-    # A skipped hour moves its date off the calendar, and pandas rejects a frequency across a repeated one.
-    meets_clock_change = local.tz_localize(dates.tz, ambiguous="NaT", nonexistent="NaT").hasnans
-    return zoned if meets_clock_change else pd.date_range(zoned[0], periods=steps, freq=step)
-
-
 def describe_row(position: int, index: pd.Index | None) -> str:
     """A row for an error message, by position and by label: 'row 3 (2020-01-04)'."""
     if index is None or is_default(index):
@@ -138,3 +123,8 @@ def describe_row(position: int, index: pd.Index | None) -> str:
 def is_default(index: pd.Index) -> bool:
     """Whether this is the 0, 1, 2, ... that pandas gives to rows without labels."""
     return isinstance(index, pd.RangeIndex) and index.start == 0 and index.step == 1
+
+
+def names_time(name: Hashable) -> bool:
+    """Whether this name for an index or a dimension says that it is time."""
+    return str(name).strip().lower().removesuffix("s") in _TIME_NAMES

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pmc_smc.compiler.description import StateLayout
-from pmc_smc.distributions.state_space import storable
+from pmc_smc.distributions.state_space import axis_roles, storable
 from pmc_smc.distributions.terms import Term
 
 TIME_DIM = "time_dim"  # The attribute that names a result's time dimension.
@@ -30,11 +30,7 @@ class Labels:
     @classmethod
     def of(cls, term: Term, among_several: bool = False) -> "Labels":
         model, spec, (n_series, n_rows, _) = term.model, term.spec, term.observed.shape
-        roles = (
-            ["series"] * spec.is_panel
-            + ["time"]
-            + [f"component{i or ''}" for i in range(len(spec.row_shape))]
-        )
+        roles = axis_roles(spec)
         given = model.named_vars_to_dims.get(term.name) or [None] * len(roles)
         prefix = f"{term.name}_" * among_several
         dims = [dim or prefix + role for dim, role in zip(given, roles, strict=True)]
@@ -65,6 +61,15 @@ class Labels:
         coords = {dim: (dim, np.asarray(labels)) for dim, labels in axes.items()}
         shape = [len(labels) for labels in axes.values()]
         return xr.DataArray(values.reshape(shape), coords, tuple(axes), attrs={TIME_DIM: self.time})
+
+
+def as_one_dataset(results: Mapping[str, xr.Dataset]) -> xr.Dataset:
+    """The results for each variable, whose names are prefixed if there are several."""
+    if len(results) == 1:
+        return next(iter(results.values()))
+    return xr.Dataset(
+        {f"{name}_{key}": array for name, each in results.items() for key, array in each.items()}
+    )
 
 
 def _state_axes(dim: str, layout: StateLayout) -> Axes:

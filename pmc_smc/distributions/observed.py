@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pmc_smc.distributions.cells import as_floats
-from pmc_smc.distributions.dates import as_dates, describe_row, is_default
+from pmc_smc.distributions.dates import as_dates, describe_row, is_default, names_time
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,8 @@ def read_array(data: Any, argument: str) -> Labelled:
     """A copy of `data` as floats, with its labels. Errors call it `argument`."""
     if hasattr(data, "data_vars"):
         raise TypeError(f"{argument} is a whole Dataset. Select one of its variables, {list(data)}.")
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        data = pd.DataFrame(data)
     if isinstance(data, pd.Series | pd.DataFrame) and data.index.nlevels > 1:
         data = _split_series(data, argument)
     if isinstance(data, Mapping):
@@ -74,13 +76,22 @@ def read_covariate(data: Any, name: str, observed_index: pd.Index | None, observ
 
 def require_aligned(covariate: Labelled, name: str, observed_index: pd.Index | None, observed: str) -> None:
     argument = f"covariate {name!r}"
-    if _has_labels(covariate.index) and _has_labels(observed_index):
+    if _should_agree(covariate.index, observed_index):
         _require_same_rows(covariate.index, observed_index, argument, observed)
     if (missing := np.isnan(covariate.values)).any():
         raise ValueError(
             f"{argument} is missing at {_locate(covariate, missing)}. "
             "The state moves at every row, so fill it in, for example with .interpolate()."
         )
+
+
+def _should_agree(index: pd.Index | None, other: pd.Index | None) -> bool:
+    """Pandas' default 0, 1, 2, ... says nothing, except beside the same numbers in another order."""
+    if index is None or other is None:
+        return False
+    if has_labels(index) and has_labels(other):
+        return True
+    return index.dtype.kind == other.dtype.kind == "i" and np.array_equal(np.sort(index), np.sort(other))
 
 
 def _unwrap(data: Any) -> Labelled:
@@ -103,9 +114,10 @@ def _unwrap(data: Any) -> Labelled:
 
 def _unwrap_data_array(data: Any) -> Labelled:
     indexes = [data.indexes.get(dim) for dim in data.dims]
-    named = [axis for axis, dim in enumerate(data.dims) if str(dim).lower() == "time"]
+    called_time = [axis for axis, dim in enumerate(data.dims) if str(dim).lower() == "time"]
     dated = [axis for axis, index in enumerate(indexes) if index is not None and _is_temporal(index)]
-    axis = next(iter(named + dated), 0 if data.ndim == 1 else None)
+    called_a_period = [axis for axis, dim in enumerate(data.dims) if names_time(dim)]
+    axis = next(iter(called_time + dated + called_a_period), 0 if data.ndim == 1 else None)
     if axis is None:
         return Labelled(data.to_numpy())
     index = indexes.pop(axis)
@@ -132,6 +144,11 @@ def _split_series(data: pd.Series | pd.DataFrame, argument: str) -> dict[Any, An
         raise ValueError(
             f"{argument} has an index of {data.index.nlevels} levels. Give two, (series, time), or one."
         )
+    if all(map(names_time, data.index.names)):
+        raise ValueError(
+            f"{argument} is indexed by {list(data.index.names)}, which are both times. Join them into one "
+            "with pd.to_datetime or, if the first tells separate series apart, rename it."
+        )
     level = int(_is_temporal(data.index.levels[0]) and not _is_temporal(data.index.levels[1]))
     if (unnamed := data.index.get_level_values(level).isna()).any():
         row = describe_row(int(unnamed.argmax()), data.index)
@@ -156,7 +173,7 @@ def _read_panel(series: list[Any], keys: pd.Index | None, argument: str) -> Labe
         return Labelled(np.stack(blocks))  # These may as well be the rows of a table.
 
     index, rows = None, [np.arange(length) for length in lengths]
-    if any(_has_labels(member.index) for member in members):
+    if any(has_labels(member.index) for member in members):
         index, rows = _align([member.index for member in members], names)
     values = np.full(
         (len(blocks), max(lengths) if index is None else len(index), *blocks[0].shape[1:]), np.nan
@@ -204,7 +221,7 @@ def _kind_of_time(index: pd.Index) -> str:
     return {"i": "numbers", "u": "numbers", "f": "numbers", "m": "durations"}.get(index.dtype.kind, "text")
 
 
-def _has_labels(index: pd.Index | None) -> bool:
+def has_labels(index: pd.Index | None) -> bool:
     return index is not None and not is_default(index)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import pandas as pd
 from pytensor.graph.basic import Variable
 
 from pmc_smc.compiler.graphs import Functions
@@ -33,3 +34,4 @@ class Request:
     steps: Any = None
     size: Any = None
     time_axis: int | None = None  # Where `dims` say which it is.
+    time_labels: pd.Index | None = None  # The model's coords for that axis.

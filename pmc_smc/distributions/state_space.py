@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pandas.api.types import infer_dtype
 from pymc.distributions.shape_utils import convert_dims, convert_shape
 from pymc.printing import str_for_dist
 from pytensor.graph.basic import Variable
@@ -17,14 +18,16 @@ from pytensor.graph.traversal import ancestors
 from pmc_smc.compiler.graphs import Functions
 from pmc_smc.distributions.build import Built, build
 from pmc_smc.distributions.choice import FilterOptions
+from pmc_smc.distributions.dates import as_dates, describe_row, names_time
 from pmc_smc.distributions.ops import NO_SEED, SeedRV, StateSpaceRV
 from pmc_smc.distributions.request import Definition, Request
+from pmc_smc.distributions.spec import Spec
 from pmc_smc.kernels.job import Noise
 
-_TIME_NAMES = ("time", "date", "year", "month", "week", "day", "step")
 _GUIDES = ("proposal", "lookahead")
 _OPTIONS = tuple(field.name for field in fields(FilterOptions))
 _REQUESTS = tuple(field.name for field in fields(Request) if field.name not in ("name", "shape"))
+_FROM_DIMS = ("time_axis", "time_labels")
 _LONG_SERIES, _SEED_BLOCKS = 2_000, 16
 
 
@@ -91,7 +94,11 @@ class StateSpace:
         if (dims := convert_dims(dims)) is not None:
             temporal = [axis for axis, dim in enumerate(dims) if _is_time(dim, model)]
             kwargs.setdefault("shape", tuple(model.dim_lengths.get(dim) for dim in dims))
-            kwargs["time_axis"] = temporal[0] if len(temporal) == 1 else None
+            if len(temporal) == 1:
+                kwargs["time_axis"], time = temporal[0], dims[temporal[0]]
+                kwargs["time_labels"] = (
+                    pd.Index(model.coords[time], name=time) if model.coords.get(time) else None
+                )
         built = cls._build(name, *args, observed=observed, **kwargs)
         dims = _labelled_dims(model, name, dims, built)
         seed = NO_SEED if built.spec.options.filter == "exact" else _add_seed(model, name, built, dims)
@@ -121,9 +128,8 @@ class StateSpace:
         try:
             (signature := inspect.signature(cls._define)).bind(*args, **kwargs)
         except TypeError as error:
-            keywords = ", ".join(
-                [*signature.parameters, *_GUIDES, *_OPTIONS, *_REQUESTS[:-1], "shape", "dims"]
-            )
+            known = [*signature.parameters, *_GUIDES, *_OPTIONS, *_REQUESTS, "shape", "dims"]
+            keywords = ", ".join(keyword for keyword in known if keyword not in _FROM_DIMS)
             raise TypeError(f"{cls.__name__}: {error}. It takes {keywords}.") from None
         definition = cls._define(*args, **kwargs)
         return build(replace(definition, functions=replace(definition.functions, **guides)), options, request)
@@ -131,8 +137,8 @@ class StateSpace:
 
 def _is_time(dim: str, model: pm.Model) -> bool:
     labels = model.coords.get(dim)
-    dated = bool(labels) and isinstance(pd.Index(labels[:1]), pd.DatetimeIndex | pd.PeriodIndex)
-    return dated or str(dim).lower().removesuffix("s") in _TIME_NAMES
+    dated = bool(labels) and as_dates(pd.Index(labels[:1])) is not None
+    return dated or names_time(dim)
 
 
 def _labelled_dims(
@@ -148,47 +154,64 @@ def _labelled_dims(
     if dims is None:
         if all(index is None or isinstance(index, pd.RangeIndex) for index in labels):
             return None
-        roles = (
-            ["series"] * spec.is_panel
-            + ["time"]
-            + [f"component{i or ''}" for i in range(len(spec.row_shape))]
-        )
-        dims = [f"{model.name_for(name)}_{role}" for role in roles]
-    elif built.turned and len(dims) > 1 and _names_time(dims[not spec.is_panel], model, built):
+        dims = [f"{model.name_for(name)}_{role}" for role in axis_roles(spec)]
+    elif built.turned and len(dims) > 1 and _holds_the_rows(dims[not spec.is_panel], model, built):
         dims = [dims[1], dims[0], *dims[2:]]
     if len(dims) != len(labels):
         raise ValueError(
             f"`dims` has {len(dims)} names, but {name} has {len(labels)} axes. Give one name an axis."
         )
     for dim, index in zip(dims, labels, strict=True):
-        _require_same_order(dim, model.coords.get(dim), index)
+        if index is not None and (coords := model.coords.get(dim)) is not None:
+            _require_same_order(dim, coords, index)
+            _require_same_dates(dim, pd.Index(coords), index)
     for dim, index in zip(dims, labels, strict=True):
         if dim not in model.dim_lengths and index is not None:
             model.add_coord(dim, storable(index))
     return tuple(dims)
 
 
-def _names_time(dim: str, model: pm.Model, built: Built) -> bool:
+def axis_roles(spec: Spec) -> list[str]:
+    """A plain name for each axis of the observations."""
+    components = [f"component{i or ''}" for i in range(len(spec.row_shape))]
+    return ["series"] * spec.is_panel + ["time", *components]
+
+
+def _holds_the_rows(dim: str, model: pm.Model, built: Built) -> bool:
     return _is_time(dim, model) or len(model.coords.get(dim) or ()) == built.n_rows != built.n_series
 
 
-def _require_same_order(dim: str, coords: Sequence[Any] | None, index: pd.Index | None) -> None:
+def _require_same_order(dim: str, coords: Sequence[Any], index: pd.Index) -> None:
     """Parameters along `dim` meet the data by position, so labels in another order would cross them."""
-    if coords is not None and index is not None and set(coords) == set(index) and list(coords) != list(index):
+    if set(coords) == set(index) and list(coords) != list(index):
         raise ValueError(
             f"`observed` has the labels of dim {dim!r} in another order. Put them in the model's order, "
             f"as observed[list(model.coords[{dim!r}])] does for a DataFrame's columns."
         )
 
 
+def _require_same_dates(dim: str, coords: pd.Index, index: pd.Index) -> None:
+    """The results carry the dimension's labels, which would then misdate them."""
+    ours, theirs = as_dates(coords), as_dates(index)
+    if ours is None or theirs is None or len(ours) != len(theirs) or isinstance(index, pd.PeriodIndex):
+        return
+    if (differs := storable(ours) != storable(theirs)).any():
+        row = int(differs.argmax())
+        raise ValueError(
+            f"`observed` has {describe_row(row, index)} where dim {dim!r} has {describe_row(row, coords)}. "
+            "Give the dim the data's dates, or pass .to_numpy() to match the rows by position."
+        )
+
+
 def storable(index: pd.Index) -> pd.Index:
-    """Labels in a form that netCDF can hold: periods as their starts, and times on the local clock."""
-    if isinstance(index, pd.PeriodIndex):
-        return index.to_timestamp()
-    if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
-        local = index.tz_localize(None)
-        return local if local.is_unique else index.tz_convert(None)
-    return index
+    """Labels in a form that netCDF can hold: numbers, text, or timestamps on the local clock."""
+    if index.dtype.kind in "biufm" or infer_dtype(index.astype(object)) in ("string", "integer", "floating"):
+        return index
+    dates = as_dates(index)
+    if dates is None:
+        return pd.Index([str(label) for label in index], name=index.name)
+    local = dates.tz_localize(None)
+    return local if dates.tz is None or local.is_unique else dates.tz_convert(None)
 
 
 def _add_seed(model: pm.Model, name: str, built: Built, dims: tuple[str, ...] | None) -> Variable:
@@ -199,10 +222,10 @@ def _add_seed(model: pm.Model, name: str, built: Built, dims: tuple[str, ...] | 
         shape, seed_dims = (built.n_series,), dims and dims[:1]
     elif built.n_rows >= _LONG_SERIES and spec.methods()[0].noise is not Noise.INDEPENDENT:
         shape = (_SEED_BLOCKS + 1,)
+    # PMH reads this tag to claim the variable. One panel among its children is enough to make it "panel".
     for variable in set(ancestors(built.values)).intersection(model.free_RVs):
-        variable.tag.feeds_filter = getattr(variable.tag, "feeds_filter", "") or "series"
-        if spec.is_panel:
-            variable.tag.feeds_filter = "panel"
+        if getattr(variable.tag, "feeds_filter", "") != "panel":
+            variable.tag.feeds_filter = "panel" if spec.is_panel else "series"
     rng = pt.random.shared_rng(seed=None)
     _, seed = SeedRV()(0.0, 1.0, size=shape or None, rng=rng, dtype="float64", return_next_rng=True)
     return model.register_rv(seed, f"{name}_seed", dims=seed_dims, default_transform=None)

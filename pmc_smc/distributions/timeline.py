@@ -19,11 +19,11 @@ from pmc_smc.distributions.dates import (
     DAY,
     as_dates,
     describe_row,
-    find_holidays,
-    find_spacing,
-    following_dates,
+    names_time,
     on_steady_clock,
+    refuse_unread_dates,
 )
+from pmc_smc.distributions.spacing import find_holidays, find_spacing, following_dates
 
 _PACKAGE = str(Path(__file__).parents[1])
 _INDEX = "The data's index"
@@ -203,7 +203,16 @@ def _require_even_rows(index: pd.Index) -> None:
                 UserWarning,
                 skip_file_prefixes=(_PACKAGE,),
             )
-    elif index.dtype.kind in "ium" and len(index) > 2 and _is_increasing(index):
+    elif index.dtype.kind not in "iufm":
+        refuse_unread_dates(index, _INDEX)
+    elif index.dtype.kind == "m" or names_time(index.name):
+        times = _as_numbers(index, _INDEX)
+        _require_increasing(pd.Index(times), index, _INDEX)
+        gaps = np.diff(times) / _median_gap(times)
+        # Decimal years such as 1990.083, 1990.167 are even, though they were printed rounded.
+        _require_no_holes(np.round(gaps, 1 if index.dtype.kind == "f" else 6), index)
+    elif index.dtype.kind != "f" and len(index) > 2 and _is_increasing(index):
+        # Other integers may be mere labels, unless they look like a count with rows dropped.
         gaps = np.diff(index.to_numpy())
         if not np.any(gaps % gaps.min()):
             _require_no_holes(gaps / gaps.min(), index)

@@ -9,6 +9,7 @@ import xarray as xr
 
 import pmc_smc as smc
 from tests import oracles
+from tests.analysis.references import trace_of
 from tests.building import INTERPRETED, data_logp, estimates, exact, model_of, random_walk
 
 WHOLE = np.array([3, 1, 4, 1, 5, 9, 2])
@@ -78,3 +79,68 @@ def test_scaling_the_series_only_shifts_the_log_likelihood(name, scale):
         return estimates(model, replicates=3, filter=name) + 6 * np.log(scale)
 
     np.testing.assert_allclose(run(scale), run(1.0), atol=1e-6)
+
+
+def test_a_structured_array_is_a_table():
+    table = np.rec.fromarrays([Y], names="cases")
+    assert exact(model_of(smc.LGSS, 0.5, 2, 1, observed=table)) == pytest.approx(
+        oracles.lgss(Y, 0.5, 2, 1).loglik
+    )
+
+
+def test_the_coords_of_a_time_dim_are_checked_like_an_index():
+    holed, walk = (
+        pd.Series(Y, DAYS).dropna(),
+        random_walk(transition=lambda x, dt: pm.Normal.dist(x, dt**0.5)),
+    )
+    with pm.Model(coords={"obs": holed.index}) as model:
+        data = pm.Data("data", holed.to_numpy(), dims="obs")
+        with pytest.raises(ValueError, match=r"jumps from row 1 \(2020-01-02\)"):
+            smc.StateSpace("y", **walk, observed=data, dims="obs")
+        with pytest.raises(
+            ValueError, match=r"row 2 \(2020-01-03\) where dim 'obs' has row 2 \(2020-01-04\)"
+        ):
+            smc.StateSpace("y", **walk, observed=pd.Series(WHOLE, DAYS)[:6], dims="obs")
+        smc.StateSpace("y", **walk, observed=data, dims="obs", times="index")
+    assert exact(model) == pytest.approx(oracles.lgss(Y, 1, 1, 1).loglik)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"observed": pd.Series(Y), "covariates": {"u": pd.Series(WHOLE)[::-1]}}, r"'u' has row 0 \(6\)"),
+        (
+            {"observed": Y, "times": DAYS, "covariates": {"u": pd.Series(WHOLE, DAYS[::-1])}},
+            r"row 0 \(2020-01-07",
+        ),
+        (
+            {
+                "observed": pd.Series(
+                    1.0, pd.MultiIndex.from_product([[2020, 2021], [1, 2]], names=["year", "month"])
+                )
+            },
+            "both times",
+        ),
+    ],
+)
+def test_rows_that_would_be_misread_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        model_of(**random_walk(), **arguments)
+
+
+@pytest.mark.parametrize("index", [DAYS.strftime("%F"), DAYS.strftime("%d %b %Y"), pd.Index(DAYS.date)])
+def test_dates_held_as_text_or_objects_are_forecast_and_saved(index, tmp_path):
+    clock = random_walk(transition=lambda x, dt: x + dt)
+    model = model_of(**clock, observed=pd.Series(Y, index).dropna(), times="index")
+    trace = smc.forecast(smc.sample_states(trace_of(2), model=model), 2, model=model)
+    ahead = trace.predictions["y_state"].isel(chain=0, draw=0).to_series()
+    assert ahead.to_dict() == {pd.Timestamp("2020-01-08"): 8, pd.Timestamp("2020-01-09"): 9}
+    trace.to_netcdf(tmp_path / "trace.nc")
+
+
+@pytest.mark.parametrize("labels", [pd.interval_range(0, 2), pd.MultiIndex.from_tuples([("a", 1), ("a", 2)])])
+def test_labels_that_netcdf_cannot_hold_become_text(labels, tmp_path):
+    model = model_of(**random_walk(), observed=pd.DataFrame(np.ones((7, 2)), columns=labels))
+    states = smc.sample_states(trace_of(2), model=model).states
+    assert states["y_series"].values.tolist() == [str(label) for label in labels]
+    states.to_dataset().to_netcdf(tmp_path / "states.nc")
