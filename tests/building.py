@@ -24,6 +24,17 @@ def random_walk(**changes):
     } | changes
 
 
+def queue_model(y, **options):
+    """Counts that the tilted filter suits. `oracles.queue` filters them exactly."""
+    return model_of(
+        initial=3,
+        transition=lambda n: pm.Binomial.dist(n, 0.6) + pm.Poisson.dist(1.5),
+        observation=lambda n: pm.Poisson.dist(n + 0.5),
+        observed=y,
+        **options,
+    )
+
+
 def estimates(model, point=None, replicates=400, n_particles=64, **options):
     return smc.estimate_loglik(
         point or {}, model=model, replicates=replicates, n_particles=n_particles, random_seed=1, **options

@@ -77,6 +77,19 @@ def quadrature(y, grid, initial, transition, observation):
     return _collect(rows)
 
 
+QUEUE_LENGTHS = np.arange(40)
+
+
+def queue_moves(new, old):
+    """Each of `old` stays with chance 0.6, and Poisson(1.5) arrive."""
+    return sum(stats.binom.pmf(kept, old, 0.6) * stats.poisson.pmf(new - kept, 1.5) for kept in QUEUE_LENGTHS)
+
+
+def queue(y):
+    """A queue that starts with 3 and is counted as Poisson(length + 0.5)."""
+    return quadrature(y, QUEUE_LENGTHS, 3, queue_moves, lambda y_t, n, _: stats.poisson.pmf(y_t, n + 0.5))
+
+
 def assert_unbiased(estimates, exact, most_error=0.1):
     """The mean of exp(estimate - exact) is 1 within four standard errors, which must be small."""
     ratios = np.exp(estimates - exact)

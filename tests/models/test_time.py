@@ -9,10 +9,10 @@ from scipy import stats
 
 import pmc_smc as smc
 from tests import oracles
-from tests.building import data_logp, draw, estimates, exact, model_of, random_walk
+from tests.building import data_logp, draw, estimates, exact, model_of, queue_model, random_walk
 
 NAN = np.nan
-FILTERS = ["bootstrap", "adapted", "twisted", "guided", "auxiliary"]
+FILTERS = ["bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive"]
 
 
 def halfway(x, y):
@@ -41,6 +41,11 @@ def test_a_series_with_nothing_observed_has_likelihood_one():
     assert data_logp(smc.exact_model(model)) == 0
     for name in (*FILTERS, "exact"):
         np.testing.assert_allclose(estimates(model, replicates=3, filter=name), 0, atol=1e-12)
+
+
+@pytest.mark.parametrize("y", [[NAN, NAN, 1, 2], [1, 2, NAN, NAN], [NAN] * 4])
+def test_missing_rows_are_skipped_by_the_tilted_filter(y):
+    oracles.assert_unbiased(estimates(queue_model(y), filter="tilted"), oracles.queue(y).loglik)
 
 
 def test_the_first_observation_follows_one_move():
@@ -153,7 +158,7 @@ def test_a_count_above_every_particle_has_likelihood_zero():
         observation=lambda n: pm.Binomial.dist(n, 0.5),
         observed=[2, 6, 1],
     )
-    for name in ("bootstrap", "auxiliary"):
+    for name in ("bootstrap", "auxiliary", "tilted"):
         for threshold in (0, 1):
             assert (estimates(model, replicates=5, filter=name, ess_threshold=threshold) == -np.inf).all()
     assert data_logp(model) == -np.inf

@@ -10,9 +10,9 @@ from scipy import stats
 
 import pmc_smc as smc
 from tests import oracles
-from tests.building import estimates, exact, model_of, random_walk
+from tests.building import estimates, exact, model_of, queue_model, random_walk
 
-FILTERS = ["bootstrap", "adapted", "twisted", "guided", "auxiliary"]
+FILTERS = ["bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive", "tilted"]
 SCHEMES = ["systematic", "stratified", "multinomial", "residual"]
 Y = np.array([0.9, -0.6, np.nan, 1.6])
 COUNTS = np.array([2, 0, 5, np.nan, 3, 1])
@@ -25,6 +25,11 @@ def counts_density(y, x, _):
 
 def counts(x):
     return pm.Poisson.dist(pt.exp(x))
+
+
+@cache
+def queue_case():
+    return queue_model(COUNTS[2:]), oracles.queue(COUNTS[2:]).loglik
 
 
 @cache
@@ -63,7 +68,7 @@ def test_the_two_oracles_agree():
 @pytest.mark.parametrize("noise", ["auto", "independent", "lattice"])
 @pytest.mark.parametrize("name", FILTERS)
 def test_every_filter_noise_scheme_and_threshold_is_unbiased(name, noise, scheme):
-    model, expected = bent_model()
+    model, expected = queue_case() if name == "tilted" else bent_model()
     for threshold in (0, 0.5, 1):
         for n_particles, replicates in ((2, 4000), (11, 1000)):
             options = {"filter": name, "noise": noise, "resampling": scheme, "ess_threshold": threshold}
