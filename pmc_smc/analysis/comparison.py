@@ -36,9 +36,9 @@ def compare_posteriors(
     `z`: mean_a - mean_b in Monte Carlo standard errors. Fits of one posterior rarely give |z| above 3.
     """
     first, second = (summary(each, round_to="none") for each in shared_parameters([a, b], var_names))
-    second = (
-        second.loc[first.index] if set(first.index) == set(second.index) else second.set_axis(first.index)
-    )
+    # Rows meet by label where the fits share their labels, and otherwise by position.
+    same_labels = set(first.index) == set(second.index)
+    second = second.loc[first.index] if same_labels else second.set_axis(first.index)
 
     def both(column: str, label: str) -> dict[str, pd.Series]:
         return {f"{label}_a": first[column], f"{label}_b": second[column]}

@@ -23,9 +23,14 @@ from pmc_smc.distributions.terms import Term
 from pmc_smc.sampling.filter_tuning import particles_for
 from pmc_smc.sampling.progress import progress
 
-_NOISY_VARIANCE, _CORRELATED_ALLOWANCE = 2.25, 12.0
-_LONG_RUN, _STUCK_DRAWS, _LOW_ACCEPTANCE, _FEWEST_EFFECTIVE_DRAWS = 60, 50, 0.05, 100
-_MOST_MEASURED, _ROWS_NAMED, _FAILURES_TOLERATED = 10_000, 3, 0.05
+_NOISY_VARIANCE = 2.25  # Of the log-likelihood estimate.
+_CORRELATED_ALLOWANCE = 12.0  # How much more of it a chain bears if it renews only a few of its seeds.
+_QUIET_ENOUGH, _VARIANCE_OF_A_FAILURE = 1.3, 10.0
+_LONG_RUN, _STUCK_DRAWS = 60, 50  # Rejections in a row, in iterations and in draws.
+_LOW_ACCEPTANCE, _FEWEST_EFFECTIVE_DRAWS = 0.05, 100
+_MOST_MEASURED = 10_000  # A larger particle count is advised without being tried.
+_ROWS_NAMED = 3
+_FAILURES_TOLERATED = 0.05  # The share of runs that may give -inf without comment.
 _ROW_ADVICE = {
     "impossible": "No particle can explain {name} at {rows}, so runs of the filter give -inf. Check those "
     "data, widen the observation's distribution, or use more particles.",
@@ -83,14 +88,16 @@ def diagnose(
     acceptance, longest_run, iterations = _chain_figures(idata)
     times = _autocorrelation_times(idata) if probed.posterior is not None else pd.Series(dtype=float)
     unchecked = probed.posterior is not None and (model or pm.Model.get_context(error_if_none=False)) is None
-    terms, variances, rows, advice = [] if unchecked else select_terms(model, None), [], [], list[str]()
+    terms = [] if unchecked else select_terms(model, None)
+    variances, rows, advice = [], [], list[str]()
     with progress("Diagnosing", probed.count * len(terms), progressbar) as advance:
         for term in terms:
             noise = None if term.seed is None else measure_noise(term, probed, replicates, rng, advance)
             variances.append(np.zeros(probed.count) if noise is None else noise.variance.sum(axis=1))
             if noise and _is_noisy(term, probed, noise, longest_run or 0):
                 advice.append(_noise_advice(term, Draws(idata, min(draws, 4)), noise, longest_run, rng))
-            rows += (found := find_hard_rows(term, idata, noise, rng))
+            found = find_hard_rows(term, idata, noise, rng)
+            rows += found
             advice += _row_advice(term, found)
     if longest_run is not None:
         advice += _chain_advice(acceptance, longest_run, iterations)
@@ -142,13 +149,15 @@ def _noise_advice(term: Term, draws: Draws, noise: Noise, longest_run: int | Non
     """The count is measured again, because a variance far above 1 says little about how fast it falls."""
 
     def variance_of(measured: Noise) -> float:
-        return float(np.ma.masked_invalid(measured.variance).mean(axis=0).filled(10.0).sum())
+        return float(
+            np.ma.masked_invalid(measured.variance).mean(axis=0).filled(_VARIANCE_OF_A_FAILURE).sum()
+        )
 
     used = noise.choices[int(np.argmax(noise.variance.mean(axis=0)))]
     enough = particles_for(variance_of(noise), used.n_particles, used.method)
     while enough < _MOST_MEASURED:
         larger = measure_noise(term, draws, 12, rng, n_particles=enough)
-        if variance_of(larger) < 1.3:
+        if variance_of(larger) < _QUIET_ENOUGH:
             break
         enough = particles_for(variance_of(larger), enough, used.method)
     run = "" if longest_run is None else f", and the longest rejection run was {longest_run:,} iterations"

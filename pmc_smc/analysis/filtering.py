@@ -14,7 +14,7 @@ from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.forward_pass import describing_filter, each_draw
 from pmc_smc.analysis.marginals import Cloud, Mixture, Normal
 from pmc_smc.compiler.structure import FiniteSystem
-from pmc_smc.distributions.labels import Labels
+from pmc_smc.distributions.labels import Labels, as_one_dataset
 from pmc_smc.distributions.terms import Term
 from pmc_smc.sampling.progress import Advance, progress
 
@@ -60,24 +60,13 @@ def filter_states(
     options: dict[str, Any] = {"filter": filter, "n_particles": n_particles, "resampling": resampling}
     options |= {"ess_threshold": ess_threshold, "noise": noise}
     rng, results = np.random.default_rng(random_seed), {}
-    with progress(
-        "Filtering", kept.count * sum(len(term.observed) for term in terms), progressbar
-    ) as advance:
+    n_runs = kept.count * sum(len(term.observed) for term in terms)
+    with progress("Filtering", n_runs, progressbar) as advance:
         for term in terms:
-            results[term.name] = summarise(
-                term, kept, Labels.of(term, len(terms) > 1), levels, options, rng, advance
-            )
+            labels = Labels.of(term, len(terms) > 1)
+            results[term.name] = summarise(term, kept, labels, levels, options, rng, advance)
             _warn_of_failure(term, results[term.name]["loglik"].values)
-    return merged(results)
-
-
-def merged(results: Mapping[str, xr.Dataset]) -> xr.Dataset:
-    """One Dataset, whose names are prefixed if there are several variables."""
-    if len(results) == 1:
-        return next(iter(results.values()))
-    return xr.Dataset(
-        {f"{name}_{key}": array for name, each in results.items() for key, array in each.items()}
-    )
+    return as_one_dataset(results)
 
 
 def _levels(quantiles: Sequence[float] | None) -> np.ndarray:
@@ -108,8 +97,7 @@ def summarise(
 ) -> xr.Dataset:
     """The result of `filter_states` for one variable."""
     spec, choice = describing_filter(term, draws, **options)
-    (*shape, n_observed), n_states = term.observed.shape, spec.description.layout.size
-    n_series, n_rows = shape
+    (n_series, n_rows, n_observed), n_states = term.observed.shape, spec.description.layout.size
     sizes = {"predicted": n_states, "filtered": n_states, "forecast": n_observed}
     mixtures = {name: Mixture((size, n_series, n_rows), draws.count, levels) for name, size in sizes.items()}
     n_values = len(spec.derived.exact.p0) if isinstance(spec.derived.exact, FiniteSystem) else 0
@@ -125,7 +113,7 @@ def summarise(
             indicators = part.values == np.arange(n_values)[:, None, None]
             chances[name].add(draw, series, first_row, Cloud(indicators.astype(float), part.weights), rng)
 
-    totals = {name: np.zeros(shape) for name in ("loglik", "ess", "resampled")}
+    totals = {name: np.zeros((n_series, n_rows)) for name in ("loglik", "ess", "resampled")}
     for draw, forward in enumerate(each_draw(term, spec, draws, rng)):
         for series in range(n_series):
             course = forward.run(series, choice, partial(report, draw, series))
@@ -135,10 +123,8 @@ def summarise(
 
     result = xr.Dataset()
     for name, mixture in mixtures.items():
-        axes, (mean, sd, points) = (
-            labels.observation if name == "forecast" else labels.state,
-            mixture.summary(),
-        )
+        axes = labels.observation if name == "forecast" else labels.state
+        mean, sd, points = mixture.summary()
         result[f"{name}_mean"], result[f"{name}_sd"] = labels.array(mean, axes), labels.array(sd, axes)
         result[f"{name}_quantile"] = labels.array(points, axes, {"quantile": levels})
     for name, mixture in chances.items():

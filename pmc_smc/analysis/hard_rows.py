@@ -13,9 +13,8 @@ from pmc_smc.distributions.labels import Labels
 from pmc_smc.distributions.terms import Term
 
 _COLLAPSED_SHARE, _COLLAPSED_COUNTS = 0.05, (1.5, 10)  # The share, held within these numbers of particles.
-_SURPRISE_MARGIN = (
-    3.0  # Past the log of the number of rows: about one sound Gaussian series in 100 gets there.
-)
+# Past the log of the number of rows: about one sound Gaussian series in 100 gets there.
+_SURPRISE_MARGIN = 3.0
 _SD_OF_A_CERTAIN_COUNT = 0.4  # A Gaussian this narrow has a peak density of 1.
 _DRAWS_FOR_SURPRISE = 8
 

@@ -14,9 +14,8 @@ import pymc as pm
 import xarray as xr
 
 from pmc_smc.analysis.draws import Draws, select_terms
-from pmc_smc.analysis.filtering import merged
 from pmc_smc.analysis.forward_pass import describing_filter, each_draw
-from pmc_smc.distributions.labels import Labels
+from pmc_smc.distributions.labels import Labels, as_one_dataset
 from pmc_smc.distributions.terms import Term
 from pmc_smc.sampling.progress import Advance, progress
 
@@ -46,7 +45,7 @@ def predictive_scores(
     terms, kept = select_terms(model, var_names), Draws(point_or_idata, draws)
     rng, options = np.random.default_rng(random_seed), {"filter": filter, "n_particles": n_particles}
     with progress("Scoring", kept.count * len(terms), progressbar) as advance:
-        return merged(
+        return as_one_dataset(
             {
                 term.name: _score(term, kept, Labels.of(term, len(terms) > 1), options, rng, advance)
                 for term in terms

@@ -68,9 +68,8 @@ class RandomMap:
             for marks, covariance in noise.correlated
             if (kept := [i for i, mark in enumerate(marks) if mark.args[1] in packed])
         ]
-        return cls(values, tuple(blocks), noise.choices.get(values[0]) if len(values) == 1 else None).given(
-            packed
-        )
+        probabilities = noise.choices.get(values[0]) if len(values) == 1 else None
+        return cls(values, tuple(blocks), probabilities).given(packed)
 
     def given(self, replacements: dict[Expr, Any]) -> "RandomMap":
         return RandomMap(

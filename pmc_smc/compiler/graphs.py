@@ -179,14 +179,11 @@ def trace(functions: Functions, arguments: dict[str, Variable]) -> Graphs:
     shape = (sum(int(np.prod(part)) for part in shapes),) if several else shapes[0]
 
     arguments = arguments | {"y": pt.tensor(dtype="float64", shape=shape)}
-    proposal = (
-        _components(called("proposal", arguments), names, "proposal")
-        if functions.proposal is not None
-        else []
-    )
-    lookahead = (
-        [_tensor(called("lookahead", arguments), "lookahead")] if functions.lookahead is not None else []
-    )
+    proposal, lookahead = [], []
+    if functions.proposal is not None:
+        proposal = _components(called("proposal", arguments), names, "proposal")
+    if functions.lookahead is not None:
+        lookahead = [_tensor(called("lookahead", arguments), "lookahead")]
     return Graphs(
         names,
         observation_names,

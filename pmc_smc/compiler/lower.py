@@ -108,7 +108,8 @@ class Lowering:
             or _has_inner_graph(node)
         ):
             return []
-        return [source for source in node.inputs[_takes_only_shape(node) :] if source.owner is not None]
+        read = node.inputs[1:] if _takes_only_shape(node) else node.inputs
+        return [source for source in read if source.owner is not None]
 
     def _lower(self, variable: Variable) -> None:
         node = variable.owner
@@ -258,6 +259,7 @@ def _reduce(op: Any, function: Callable[..., Expr], row: np.ndarray) -> Expr:
 
 
 def _move(op: Any, inputs: list[Variable], values: list[Any]) -> list[np.ndarray]:
+    """An Op that only moves entries about: run it on their serial numbers, and look the entries up."""
     count = _MOVES[type(op).__name__] or len(values)
     for position in range(count, len(values)):
         if _is_symbolic(values[position]):
@@ -271,6 +273,7 @@ def _move(op: Any, inputs: list[Variable], values: list[Any]) -> list[np.ndarray
         return _perform(op, placeholders + inputs[count:], [*numbers, *values[count:]])
 
     if count == 2 and not getattr(op, "set_instead_of_inc", True):
+        # An increment is linear, so a unit in each place shows where that entry is added.
         base, added = arrays
         for unit, entry in zip(np.eye(added.size), added.flat, strict=True):
             base = as_array(base + as_array(run(np.zeros(base.shape), unit.reshape(added.shape))[0]) * entry)

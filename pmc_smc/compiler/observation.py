@@ -41,7 +41,8 @@ def lower_observation(parts: list[Variable], binding: Binding, size: int) -> Obs
     terms, counted, inseparable = list[Expr](), list[bool](), list[range]()
     for part in parts:
         shape = () if binding.n_broadcast else shape_of(part)
-        span = range(first, first := first + math.prod(shape))
+        span = range(first, first + math.prod(shape))
+        first = span.stop
         counted += [_is_count(part)] * len(span)
         if len(shape) == 1 and part.owner and getattr(part.owner.op, "name", None) == "multivariate_normal":
             terms.append(_gaussian_margin(part, binding, observed[span], seen[span]))
