@@ -23,6 +23,9 @@ from pmc_smc.distributions.labels import Labels
 from pmc_smc.distributions.terms import Term
 from pmc_smc.sampling.progress import progress
 
+# Each step of a batch is a call from Python, so batches must not shrink as the forecast grows.
+_FEWEST_MOVED_AT_ONCE = 256
+
 
 def forecast(
     idata: xr.DataTree,
@@ -60,10 +63,12 @@ def forecast(
             future = Future(term.model, term.rv, clock, future_covariates(term, given, steps))
             results = Results(term, draws, labels.at(index), with_observations=True)
             dynamics = Dynamics(term.spec.description, rng)
-            size = draws.batch_size(term, max(steps, len(labels.index)))
-            pasts = draw_paths(term, draws, rng, advance, batch_size=size, last_row_only=True)
-            for batch, (_, paths) in zip(draws.batches(future, size), pasts, strict=True):
-                _continue(paths[:, :, -1], future, batch, dynamics, results)
+            last = np.concatenate(
+                [ends[:, :, -1] for _, ends in draw_paths(term, draws, rng, advance, last_row_only=True)]
+            )
+            size = max(draws.batch_size(term, steps), _FEWEST_MOVED_AT_ONCE // len(term.observed))
+            for batch in draws.batches(future, size):
+                _continue(last[batch.span], future, batch, dynamics, results)
             predictions[term.name] = results.labelled_observations()
             predictions[f"{term.name}_state"] = results.labelled_states()
     return with_groups(idata, {"predictions": predictions})

@@ -55,12 +55,11 @@ def draw_paths(
     rng: np.random.Generator,
     advance: Advance,
     *,
-    batch_size: int | None = None,
     last_row_only: bool = False,
     client: Any = None,
 ) -> Iterator[tuple[Batch, np.ndarray]]:
     """Each batch, with its paths as (draw, series, row, state). A forecast needs the `last_row_only`."""
-    batches, spec, choices = draws.batches(term, batch_size), term.spec, None
+    batches, spec, choices = draws.batches(term), term.spec, None
     first = next(batches)
     batches = chain([first], batches)
     if first.seeds is None and not spec.derived.exact:
