@@ -16,7 +16,8 @@ from pmc_smc.analysis.trace import SAMPLE_DIMS, has_group, posterior_of
 from pmc_smc.compiler.parameters import Input
 from pmc_smc.distributions.choice import Choice, require_count
 from pmc_smc.distributions.dynamics import Tables
-from pmc_smc.distributions.spec import Derived, Inputs
+from pmc_smc.distributions.exact_values import ExactValues
+from pmc_smc.distributions.spec import Derived, Inputs, Spec
 from pmc_smc.distributions.terms import INTERPRETED, Term, find_terms
 
 _VALUES_PER_BATCH, _LARGEST_BATCH, _FEWEST_BATCHES = 2**21, 256, 16
@@ -63,6 +64,9 @@ class Batch:
 
     def inputs(self, draw: int) -> Inputs:
         return Inputs(self.parameters[draw], self.covariates[draw], self.times)
+
+    def exact_values(self, spec: Spec, data: np.ndarray) -> ExactValues:
+        return ExactValues(spec, data, self.parameters, self.covariates)
 
     def tables(self, data: np.ndarray) -> Tables:
         """For states that end in the axes (draw, series)."""

@@ -6,6 +6,7 @@ and "filtered", p(x_t | y_1..y_t).
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from pmc_smc.compiler.structure import FiniteSystem
 from pmc_smc.distributions.choice import FITTED_FILTERS, Choice, Method
 from pmc_smc.distributions.dynamics import Dynamics, Tables
 from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.exact_values import exact_arguments
 from pmc_smc.distributions.spec import Inputs, Spec
 from pmc_smc.distributions.terms import Term
 from pmc_smc.kernels.forward import forward_filter
@@ -25,6 +25,8 @@ from pmc_smc.kernels.particle_filter import ParticleFilter, Recording
 
 type Report = Callable[[str, int, Cloud | Normal], None]
 """Takes the name of a distribution, the first row that it covers, and its values over some rows."""
+
+type System = Callable[[int], dict[str, np.ndarray]]
 
 PARTICLES_AT_A_POINT, PARTICLES_FOR_A_DRAW = 4_000, 500
 _VALUES_AT_ONCE = 2**16
@@ -53,30 +55,31 @@ def describing_filter(term: Term, draws: Draws, **options: Any) -> tuple[Spec, C
 
 
 def each_draw(term: Term, spec: Spec, draws: Draws, rng: np.random.Generator) -> Iterator["ForwardPass"]:
-    """One `ForwardPass`, set to each of the draws in turn."""
-    forward = None
+    estimator, dynamics = None, Dynamics(spec.description, rng)
     for batch in draws.batches(term):
-        forward = forward or ForwardPass(Estimator(spec, term.observed, batch.times), batch.inputs(0), rng)
+        estimator = estimator or Estimator(spec, term.observed, batch.times)
+        exact = batch.exact_values(spec, estimator.data) if spec.options.filter == "exact" else None
         for draw in range(len(batch)):
-            forward.load(batch.inputs(draw))
-            yield forward
+            yield ForwardPass(
+                estimator, dynamics, batch.inputs(draw), partial(exact.arguments, draw) if exact else None
+            )
 
 
 class ForwardPass:
-    def __init__(self, estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> None:
-        self.estimator, self.spec, self.inputs, self.rng = estimator, estimator.spec, inputs, rng
-        self.dynamics = Dynamics(self.spec.description, rng)
-        self._loaded: dict[Method, ParticleFilter] = {}
+    """The filters at one draw. Under the exact filter, `system` gives its arguments for a series."""
 
-    def load(self, inputs: Inputs) -> None:
-        self.inputs, self._loaded = inputs, {}
+    def __init__(
+        self, estimator: Estimator, dynamics: Dynamics, inputs: Inputs, system: System | None
+    ) -> None:
+        self.estimator, self.spec, self.inputs = estimator, estimator.spec, inputs
+        self.dynamics, self._system = dynamics, system
+        self._loaded: dict[Method, ParticleFilter] = {}
 
     def run(self, series: int, choice: Choice, report: Report | None = None) -> Course:
         """A fresh run. An exact filter takes from `choice` only the number of observations to draw."""
-        if self.spec.options.filter == "exact":
-            loglik = (
-                self._exact(series, choice.n_particles, report).reshape(-1, self.spec.substeps).sum(axis=1)
-            )
+        if self._system:
+            by_step = self._exact(self._system(series), series, choice.n_particles, report)
+            loglik = by_step.reshape(-1, self.spec.substeps).sum(axis=1)
             unknown = np.full(len(loglik), np.nan)
             return Course(loglik, unknown, np.zeros(len(loglik), bool), unknown)
         # Loading and sizing a filter touch every series, so they are not repeated for each one.
@@ -85,7 +88,7 @@ class ForwardPass:
         loaded = self._loaded[choice.method]
         if loaded.jobs["n_particles"][series] != choice.n_particles:
             loaded.set_particles(choice.n_particles)
-        loaded.seeds[series] = self.rng.random()
+        loaded.seeds[series] = self.dynamics.rng.random()
         return self._particles(loaded, series, choice.n_particles, report)
 
     def _tables(self, series: int) -> Tables:
@@ -134,8 +137,9 @@ class ForwardPass:
             report("predicted", time, Cloud(states, weights))
             report("forecast", time, Cloud(self.dynamics.observe(states, tables, before + substeps), weights))
 
-    def _exact(self, series: int, n_draws: int, report: Report | None) -> np.ndarray:
-        system = exact_arguments(self.spec, self.estimator.data, self.inputs, series)
+    def _exact(
+        self, system: dict[str, np.ndarray], series: int, n_draws: int, report: Report | None
+    ) -> np.ndarray:
         rows = np.s_[self.spec.substeps - 1 :: self.spec.substeps]
         if isinstance(self.spec.derived.exact, FiniteSystem):
             finite = forward_filter(**system)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pmc_smc.distributions.choice import Choice, require_count
+from pmc_smc.distributions.choice import require_count
 from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.exact_values import exact_logliks
+from pmc_smc.distributions.exact_values import ExactValues
 from pmc_smc.distributions.terms import find_terms
 from pmc_smc.kernels.limits import require_memory
 from pmc_smc.sampling.filter_tuning import choose_at_point
@@ -45,8 +45,9 @@ def estimate_loglik(
         inputs = term.inputs_at(point)
         estimator = Estimator(spec, term.observed, inputs.times)
         if spec.options.filter == "exact":
-            total += exact_logliks(spec, estimator.data, inputs).sum()
+            values = ExactValues(spec, estimator.data, inputs.parameters[None], inputs.covariates[None])
+            total += values.logliks(draw=0).sum()
         else:
-            choices: list[Choice] = choose_at_point(estimator, inputs, rng)
+            choices = choose_at_point(estimator, inputs, rng)
             total += estimator.replicate(inputs, choices, replicates, rng).sum(axis=1)
     return total

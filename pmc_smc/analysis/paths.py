@@ -15,10 +15,9 @@ import numpy as np
 
 from pmc_smc.analysis.draws import Batch, Draws
 from pmc_smc.compiler.backward import backward
-from pmc_smc.compiler.structure import FiniteSystem
 from pmc_smc.distributions.choice import Choice, low_bits
 from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.exact_values import exact_arguments
+from pmc_smc.distributions.exact_values import ExactValues
 from pmc_smc.distributions.spec import Inputs, Spec
 from pmc_smc.distributions.terms import Term
 from pmc_smc.kernels.forward import forward_sample_path
@@ -104,14 +103,19 @@ class _PathSampler:
         rows = np.s_[-1:] if self.task.last_row_only else np.s_[substeps - 1 :: substeps]
         n_rows = 1 if self.task.last_row_only else estimator.n_rows
         paths = np.empty((len(batch), estimator.n_series, n_rows, self.spec.description.layout.size))
+        exact = (
+            None
+            if batch.seeds is not None or self.task.choices
+            else batch.exact_values(self.spec, estimator.data)
+        )
         for draw, out in enumerate(paths):
             number, inputs = batch.first + draw, batch.inputs(draw)
             if batch.seeds is not None:
                 drawn = self._from_runs(self._replayed(inputs, batch.seeds[draw]), number)
-            elif self.task.choices:
-                drawn = self._from_runs(self._settled(inputs, self._generator(number)), number)
+            elif exact:
+                drawn = self._exactly(exact, draw, self._generator(number))
             else:
-                drawn = self._exactly(inputs, self._generator(number))
+                drawn = self._from_runs(self._settled(inputs, self._generator(number)), number)
             for series, path in enumerate(drawn):
                 out[series] = path[rows]
             advance(1)
@@ -120,12 +124,10 @@ class _PathSampler:
     def _generator(self, number: int) -> np.random.Generator:
         return np.random.default_rng([self.task.entropy, number])
 
-    def _exactly(self, inputs: Inputs, rng: np.random.Generator) -> Iterator[np.ndarray]:
-        sample = (
-            forward_sample_path if isinstance(self.spec.derived.exact, FiniteSystem) else kalman_sample_path
-        )
+    def _exactly(self, exact: ExactValues, draw: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        sample = forward_sample_path if exact.is_finite else kalman_sample_path
         for series in range(self.estimator.n_series):
-            path = sample(**exact_arguments(self.spec, self.estimator.data, inputs, series), rng=rng)
+            path = sample(**exact.arguments(draw, series), rng=rng)
             yield path.reshape(len(path), -1)
 
     def _replayed(self, inputs: Inputs, seeds: np.ndarray) -> list[ParticleFilter]:

@@ -1,39 +1,65 @@
 """The exact filters' matrices as numbers, for use outside a PyTensor graph."""
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 
 from pmc_smc.compiler.structure import AT_THE_START, FiniteSystem
-from pmc_smc.distributions.spec import Inputs, Spec
+from pmc_smc.distributions.spec import Spec
 from pmc_smc.kernels.forward import forward_kernel
 from pmc_smc.kernels.kalman import kalman_kernel
+from pmc_smc.kernels.limits import require_memory
 from pmc_smc.kernels.simd.expr import Source, evaluate
 
 
-def exact_arguments(spec: Spec, data: np.ndarray, inputs: Inputs, series: int) -> dict[str, np.ndarray]:
-    """The arguments of `kalman_filter` or `forward_filter` for one series, with a row for each sub-step."""
-    system, size = spec.derived.exact, spec.description.n_observed
-    tables = {
-        Source.PARAMETER: inputs.parameters[series, :, None],
-        Source.DATA: data[series, :, 1:],
-        Source.COVARIATE: inputs.covariates[min(series, len(inputs.covariates) - 1), :, 1:],
-    }
-    arguments = {}
-    for name, entries in vars(system).items():
-        columns = evaluate(entries.flat, lambda source, column: tables[source][column])
-        over_time = np.stack(np.broadcast_arrays(*columns, np.zeros(1))[:-1], axis=-1)
-        over_time = over_time.reshape(-1, *entries.shape)
-        arguments[name] = over_time[0] if name in AT_THE_START else over_time
-    if isinstance(system, FiniteSystem):
-        return arguments
-    values, seen = np.split(tables[Source.DATA][-2 * size :], 2)
-    return {"y": np.where(seen, values, np.nan).T} | arguments
+class ExactValues:
+    """The systems of many draws and series at once, since Python visits each entry of each matrix.
+
+    `parameters` is (draw, series, column), `covariates` (draw, series or 1, column, step) and `data`
+    (series, column, step).
+    """
+
+    def __init__(self, spec: Spec, data: np.ndarray, parameters: np.ndarray, covariates: np.ndarray) -> None:
+        self._spec, self.is_finite = spec, isinstance(spec.derived.exact, FiniteSystem)
+        tables = {
+            Source.PARAMETER: parameters[..., None],
+            Source.DATA: data[None, ..., 1:],
+            Source.COVARIATE: covariates[..., 1:],
+        }
+        self._arrays = {}
+        if not self.is_finite:
+            values, seen = np.split(tables[Source.DATA][:, :, -2 * spec.description.n_observed :], 2, axis=2)
+            self._arrays["y"] = np.where(seen, values, np.nan).swapaxes(2, 3)
+        for name, entries in vars(spec.derived.exact).items():
+            array = _evaluated(entries, lambda source, column: tables[source][:, :, column])
+            self._arrays[name] = array[:, :, 0] if name in AT_THE_START else array
+
+    def arguments(self, draw: int, series: int) -> dict[str, np.ndarray]:
+        """Those of `kalman_filter` or `forward_filter`, with a row for each sub-step."""
+        return {name: _at(_at(array, draw), series) for name, array in self._arrays.items()}
+
+    def logliks(self, draw: int) -> np.ndarray:
+        """The log-likelihood of each series."""
+        description = self._spec.description
+        is_scalar = description.layout.size == description.n_observed == 1
+        kernel = forward_kernel() if self.is_finite else kalman_kernel(scalar=is_scalar)
+        return kernel(*(_at(array, draw) for array in self._arrays.values()), False)[0]
 
 
-def exact_logliks(spec: Spec, data: np.ndarray, inputs: Inputs) -> np.ndarray:
-    """The exact log-likelihood of each series."""
-    if isinstance(spec.derived.exact, FiniteSystem):
-        kernel = forward_kernel()
-    else:
-        kernel = kalman_kernel(scalar=spec.description.layout.size == spec.description.n_observed == 1)
-    arguments = (exact_arguments(spec, data, inputs, series).values() for series in range(len(data)))
-    return np.array([kernel(*(array[None] for array in arrays), False)[0][0] for arrays in arguments])
+def _evaluated(entries: np.ndarray, read: Callable[[Source, int], np.ndarray]) -> np.ndarray:
+    """An array of expressions as (draw, series, step, *shape), where an axis that it ignores has length 1."""
+    flat = entries.ravel()
+    varying = [position for position, entry in enumerate(flat) if entry.op != "constant"]
+    columns = evaluate(flat[varying], read)
+    leading = np.broadcast_shapes((1, 1, 1), *{column.shape for column in columns})
+    require_memory(8 * math.prod(leading) * flat.size, f"An array of shape {entries.shape} at every step")
+    array = np.empty((*leading, flat.size))
+    array[:] = [entry.value if entry.op == "constant" else 0.0 for entry in flat]
+    for position, column in zip(varying, columns, strict=True):
+        array[..., position] = column
+    return array.reshape(*leading, *entries.shape)
+
+
+def _at(array: np.ndarray, index: int) -> np.ndarray:
+    return array[0 if len(array) == 1 else index]
