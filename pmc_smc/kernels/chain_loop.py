@@ -21,6 +21,7 @@ from pmc_smc.kernels.chain_records import (
     chain_at,
     unit_at,
 )
+from pmc_smc.kernels.charts import to_chart
 from pmc_smc.kernels.jit import helper, inlined
 from pmc_smc.kernels.job import CHOICE_BITS, coarsen, job_at
 from pmc_smc.kernels.proposing import choose_move, next_word, propose, uniform
@@ -61,10 +62,22 @@ def _load(unit: Any, output: Any) -> None:
 
 
 @helper
+def _set_level(chain: Any, block: Any) -> None:
+    """Give the only unit the particle count that a `ParticleRule` asks for at the proposal."""
+    level = chain.level_intercept
+    for i in range(chain.size):
+        level += floats(chain.level_slopes)[i] * to_chart(floats(chain.proposal)[i], floats(block.rates)[i])[0]
+    index, unit = int(min(level, chain.n_levels - 1)) if level > 0 else 0, unit_at(chain.units)
+    unit.job, unit.choice = integers(chain.level_jobs)[index], integers(chain.level_choices)[index]
+
+
+@helper
 def _stage(chain: Any, block: Any) -> None:
     """Mark and load the filters that the proposal affects."""
     held, output = integers(chain.output), integers(chain.proposed_output)
     possible = abs(floats(chain.proposed_output)[0]) < math.inf
+    if chain.n_levels:
+        _set_level(chain, block)
     for index in range(chain.n_units):
         unit = unit_at(chain.units + index * UNIT_BYTES)
         job = job_at(unit.job)

@@ -1,7 +1,7 @@
 """The Python side of the filter loop: it owns the memory that jobs point to."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -124,6 +124,16 @@ class ParticleFilter:
         if self.settings.noise is Noise.LATTICE:
             jobs["lattice_step"] = [lattice_step(int(count)) for count in counts]
 
+    def resized_jobs(self, counts: Sequence[int]) -> np.ndarray:
+        """Copies of the first series' job, one for each count. They point into today's `workspace`."""
+        before, copies = self.jobs["n_particles"].copy(), np.zeros(len(counts), JOB)
+        self.set_particles(max(counts))
+        for index, count in enumerate(counts):
+            self.set_particles(count)
+            copies[index] = self.jobs[0]
+        self.set_particles(before)
+        return copies
+
     def _allocate(self, n_particles: int) -> None:
         n_states, noise = self.program.n_states, self._noise_rows
         rows = {Source.STATE: n_states, Source.WEIGHT: 1, Source.OTHER: 1}
@@ -134,11 +144,11 @@ class ParticleFilter:
         require_memory(8 * sum(sizes), f"A filter of {n_particles:,} particles", n_particles, MAX_PARTICLES)
         self._capacity, memory = padded(n_particles), np.zeros(sum(sizes) + WIDTH)
         aligned = memory[-memory.ctypes.data // 8 % WIDTH :]
-        self._workspace = dict(zip((*rows, *named), np.split(aligned, np.cumsum(sizes))[:-1], strict=True))
+        self.workspace = dict(zip((*rows, *named), np.split(aligned, np.cumsum(sizes))[:-1], strict=True))
         for source in rows:
-            self.frames[:, source, 0] = self._workspace[source].ctypes.data
+            self.frames[:, source, 0] = self.workspace[source].ctypes.data
         for name in named:
-            self.jobs[name] = self._workspace[name].ctypes.data
+            self.jobs[name] = self.workspace[name].ctypes.data
 
     def _cost_model(self) -> tuple[float, float]:
         program, settings = self.program, self.settings

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pmc_smc.sampling.particle_rule import ParticleRule
 from pmc_smc.sampling.proposals import Proposal
 from pmc_smc.sampling.surrogate import Surrogate
 from pmc_smc.sampling.target import Target
@@ -40,6 +41,7 @@ class Kernel:
     shared: np.ndarray
     shear: np.ndarray
     sweeps_per_draw: int = 1
+    particle_rule: ParticleRule | None = None
 
     def with_proposals(self, proposals: list[Proposal]) -> "Kernel":
         blocks = (replace(block, proposal=new) for block, new in zip(self.blocks, proposals, strict=True))

@@ -15,6 +15,7 @@ from pmc_smc.kernels.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter
 from pmc_smc.kernels.proposing import scratch_size
 from pmc_smc.kernels.simd.intrinsics import CALL_SIGNATURE
 from pmc_smc.sampling.blocks import Block, Kernel, joint_kernel
+from pmc_smc.sampling.particle_rule import ParticleRule
 from pmc_smc.sampling.proposals import Mixture
 from pmc_smc.sampling.surrogate import Surrogate
 from pmc_smc.sampling.target import Target
@@ -205,6 +206,18 @@ class Chain:
             sheared_by=kernel.shared,
             n_sheared_by=kernel.shear.shape[1],
         )
+        self._set(n_levels=0)
+        if rule := kernel.particle_rule:
+            self._follow_rule(rule)
+
+    def _follow_rule(self, rule: ParticleRule) -> None:
+        (likelihood,), self.choices = self.likelihoods, [rule.typical]
+        loaded = likelihood.estimator.filter(rule.typical.method, likelihood.inputs(self.output))
+        jobs = loaded.resized_jobs([choice.n_particles for choice in rule.choices])
+        tables = {"level_jobs": row_addresses(jobs), "level_choices": np.array([c.bits() for c in rule.choices])}
+        self._arrays += [jobs, *tables.values(), *loaded.workspace.values()]
+        self._set(**tables, n_levels=len(jobs), level_slopes=rule.slopes, level_intercept=rule.intercept)
+        self.run_costs = np.array([loaded.cost(rule.typical.n_particles)])
 
     def _fill(self, record: np.void, block: Block, axis_scales: np.ndarray) -> None:
         proposal = block.proposal

@@ -95,7 +95,7 @@ class Pilot:
         """The best counts for the method of `choices`, measured again while the answer lies far off."""
         for _ in range(8 if self.final else 1):
             measured = self.variances(choices)
-            trial = self._best(choices, measured)
+            trial = self.best(choices, measured)
             growth = np.array(
                 [new.n_particles / old.n_particles for new, old in zip(trial.choices, choices, strict=True)]
             )
@@ -106,7 +106,7 @@ class Pilot:
             choices = trial.choices
         return trial
 
-    def _best(self, choices: list[Choice], measured: np.ndarray) -> Trial:
+    def best(self, choices: list[Choice], measured: np.ndarray) -> Trial:
         method, fixed = choices[0].method, self.estimator.spec.options.n_particles
         loaded = self.estimator.filter(method, self.points[0])
         best, variances, expense = [], [], 0.0

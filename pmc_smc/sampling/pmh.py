@@ -118,6 +118,7 @@ class PMH(BlockedStep):
         self.kernel: Kernel | None = None
         self.longest_rejection = 0
         self._chain: Chain | None = None
+        self._is_shared = False
         self._left_at: list[bytes] = []
         self._plan: Stage[Kernel] | None = None
         self.target.follow_data()
@@ -130,6 +131,9 @@ class PMH(BlockedStep):
                 self._warm_up(chain)
             message = self.kernel and SamplerWarning(WarningType.BAD_PARAMS, describe_tuning(chain), "info")
         else:
+            if self._is_shared and self.kernel.particle_rule:
+                # Another step moves the parameters or the seed alone, and would not keep to the rule.
+                self.kernel = replace(self.kernel, particle_rule=None)
             if chain.kernel is not self.kernel:
                 chain.load(self.kernel)
             idle = self.tune and not self.target.context and not self.iterations
@@ -162,7 +166,7 @@ class PMH(BlockedStep):
         if self._chain is not None and self.target.fingerprint(point) == self._left_at:
             self._chain.reclaim_filters()
             return self._chain
-        position = self.target.flatten(point)
+        position, self._is_shared = self.target.flatten(point), self._chain is not None
         if self._chain is None:
             self._chain = Chain(self.target, position)
             if self.kernel is None:

@@ -20,6 +20,7 @@ from pmc_smc.sampling.chain import Chain, Samples
 from pmc_smc.sampling.filter_tuning import Pilot, Trial, first_choice
 from pmc_smc.sampling.fitting import HOPELESS_NOISE, Fitter
 from pmc_smc.sampling.mixing import autocorrelation_time, has_moved
+from pmc_smc.sampling.particle_rule import ParticleRule, fit_rule
 from pmc_smc.sampling.proposals import Proposal
 from pmc_smc.sampling.starting import find_start
 from pmc_smc.sampling.trial_fitting import MOST_REGRESSED, TrialFitter
@@ -34,6 +35,7 @@ _LEAST_THINNING, _LEAST_THINNING_IF_COSTLY, _COSTLY_SWEEP = 0.7, 0.45, 5e6
 _MOST_SWEEPS, _MOST_SWEEPS_IN_VAIN = 1_000, 30
 _MOST_SEARCHES, _HIDES_A_SLOPE = 6, 2.5
 _STICKY_POINTS = 8
+_COSTLIEST_RULED, _MOST_RULED, _QUIET = 2e7, 6, 0.05  # Nanoseconds, coordinates, and a variance.
 _SHORTEST_PART, _PART_GROWTH = 400, 5
 _CORRELATION_MUST_SAVE = 0.7
 
@@ -107,8 +109,23 @@ class Warmup:
                 new.n_particles > 2 * old.n_particles for new, old in zip(chain.choices, choices, strict=True)
             ):
                 fitter.go_on()
-        chain.load(fitter.kernel)
-        return self._thinned(fitter.kernel, fitter.slowest)
+        kernel = fitter.kernel
+        if regressed and kernel.blocks[0].seeds_refreshed == ALL_SEEDS:
+            points = np.concatenate([_spread(fitter.recent_points(), 12), fitter.sticky_points[:4]])
+            kernel = replace(kernel, particle_rule=self._particle_rule(kernel, points))
+        chain.load(kernel)
+        return self._thinned(kernel, fitter.slowest)
+
+    def _particle_rule(self, kernel: Kernel, points: np.ndarray) -> ParticleRule | None:
+        chain, (likelihood, *_), mixture = self.chain, self.chain.likelihoods, kernel.blocks[0].proposal.mixture
+        is_open = len(chain.units) == 1 and not likelihood.estimator.spec.options.n_particles
+        is_quick = chain.run_costs.sum() < _COSTLIEST_RULED and chain.target.size <= _MOST_RULED
+        if not (is_open and is_quick and mixture and mixture.chart) or self.noise < _QUIET:
+            return None
+        inputs = [likelihood.inputs(chain.target.function(point)) for point in points]
+        rule = fit_rule(Pilot(likelihood.estimator, inputs, self.rng), chain.choices[0], mixture.chart(points)[0])
+        chain.reclaim_filters()
+        return rule
 
     def _twisted(self) -> int:
         return sum(choice.method.filter in FITTED_FILTERS for choice in self.chain.choices)
@@ -135,7 +152,7 @@ class Warmup:
 
     def _search_first_rows(self, kernel: Kernel) -> Kernel:
         """On a long series, search on growing parts of it, where runs are cheap and quiet."""
-        chain, parts = self.chain, []
+        chain, parts = self.chain, list[int]()
         n_rows = max(likelihood.estimator.n_rows for likelihood in chain.likelihoods)
         while (n_rows := n_rows // _PART_GROWTH) >= _SHORTEST_PART:
             parts.insert(0, n_rows)
