@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmc_smc.kernels.interrupts import poll, poll_interval
+from pmc_smc.kernels.interrupts import poll, poll_interval, poll_now
 from pmc_smc.kernels.jit import helper, inlined, kernel
 from pmc_smc.kernels.strided import Array, broadcasts, for_any_layout, row
 
@@ -122,6 +122,8 @@ def _run_filter(log_emission: Array, P: Array, p0: Array, record: bool) -> tuple
             filtered[now, j] /= mass
             exponent[now, j] -= increment
         total += increment
+    if record:
+        poll_now()
     return total, steps, tape
 
 
@@ -169,6 +171,7 @@ def _panel(log_emission: Array, P: Array, p0: Array, with_gradient: bool) -> tup
         loglik[s], _, tape = _run_filter(log_emission[s], P[row(P, s)], p0[row(p0, s)], with_gradient)
         if with_gradient and steps > 0 and loglik[s] > -math.inf:
             _add_gradient(tape, P[row(P, s)], for_emission[s], for_P[s], for_p0[s])
+    poll_now()
     return loglik, (for_emission, for_P, for_p0)
 
 
@@ -224,6 +227,7 @@ def _draw_backwards(tape: _Tape, P: Array, uniforms: Array) -> Array:
                 left -= chance
                 if left < 0:
                     break
+    poll_now()
     return path
 
 

@@ -2,6 +2,9 @@
 
 The kernel runs Python's signal handlers now and then, and passes on whatever they raise. As with any
 exception, Numba does not free the arrays of the call that it ends.
+
+A kernel that returns arrays also polls just before it does. Numba runs Python to wrap them, and would turn a
+Ctrl-C that arrived there into a SystemError.
 """
 
 from typing import Any
@@ -18,7 +21,7 @@ _OPERATIONS_IN_ANY_STEP = 64
 
 
 @intrinsic
-def _run_signal_handlers(typing_context: Any) -> Any:
+def poll_now(typing_context: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         python = context.get_python_api(builder)
 
@@ -49,4 +52,4 @@ def poll_interval(operations: int) -> int:
 @inlined
 def poll(step: int, every: int) -> None:
     if step & (every - 1) == 0 and step > 0:
-        _run_signal_handlers()
+        poll_now()

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from pmc_smc.kernels.interrupts import poll, poll_interval
+from pmc_smc.kernels.interrupts import poll, poll_interval, poll_now
 from pmc_smc.kernels.jit import helper, kernel
 from pmc_smc.kernels.kalman_backward import add_gradient
 from pmc_smc.kernels.kalman_forward import run_filter
@@ -127,6 +127,7 @@ def kalman_kernel(scalar: bool) -> Any:
                 loglik[s], _, tape = run_filter(y[s, :steps], *system, with_gradient)
                 if with_gradient and loglik[s] > -math.inf:
                     add_gradient(tape, system[0], system[3], _series(gradients, s))
+        poll_now()
         return loglik, gradients
 
     # The name tells the two apart in the cache and in the table of symbols.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmc_smc.kernels.interrupts import poll, poll_interval
+from pmc_smc.kernels.interrupts import poll, poll_interval, poll_now
 from pmc_smc.kernels.jit import helper, kernel
 from pmc_smc.kernels.kalman_step import (
     Sparse,
@@ -179,4 +179,6 @@ def run_filter(
         if record:
             _copy(mean, tape.filtered_mean[now])
             tape.source[now], tape.loglik[now] = source, increment
+    if record:
+        poll_now()
     return total, steps, tape

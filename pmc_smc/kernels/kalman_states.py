@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmc_smc.kernels.interrupts import poll_now
 from pmc_smc.kernels.jit import kernel
 from pmc_smc.kernels.kalman_backward import smooth, unwind_score
 from pmc_smc.kernels.kalman_forward import Tape, empty_sparse, run_filter, update_mean
@@ -112,6 +113,7 @@ def _correct_simulation(
             path[t, i] += correction[i]
             scores[t, i] = score[i]
         transform(sparse, score, scratch)
+    poll_now()
     return path, scores
 
 

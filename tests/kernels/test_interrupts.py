@@ -65,3 +65,11 @@ def test_a_handler_runs_part_way_and_what_it_raises_ends_the_call(problem, sizes
     )
     with pytest.raises(KeyboardInterrupt):
         call_with_ctrl_c_pending(signal.default_int_handler, kernel, data, *system, False)
+
+
+@pytest.mark.parametrize("problem", [kalman, forward])
+def test_ctrl_c_in_a_short_call_is_no_system_error(problem, call_with_ctrl_c_pending):
+    kernel, data, system = problem(1, 3, 2)
+    kernel(data, *system, False)
+    with pytest.raises(KeyboardInterrupt):
+        call_with_ctrl_c_pending(signal.default_int_handler, kernel, data, *system, False)
