@@ -1,11 +1,10 @@
 """Every public call at two sizes, and how long each leaves Ctrl-C unanswered on a very large input."""
 
-import contextlib
 import ctypes
 import os
 import re
 import signal
-import threading
+import subprocess
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -142,7 +141,7 @@ def longest_wait(call: Call, seconds: float) -> float:
     A real SIGINT is sent every 20 ms. The handler notes when it gets to run, and at the end raises. It raises
     again every half second, because Numba drops an exception that lands while it generates machine code.
     """
-    answered, done = [time.monotonic()], threading.Event()
+    answered, done = [time.monotonic()], False
     due = answered[0] + seconds
 
     def handle(*_) -> None:
@@ -150,20 +149,19 @@ def longest_wait(call: Call, seconds: float) -> float:
         now = time.monotonic()
         if answered[-1] - answered[0] < seconds:
             answered.append(now)
-        if now >= due and not done.is_set():
+        if now >= due and not done:
             due = now + 0.5
             raise KeyboardInterrupt
 
-    def send() -> None:
-        while not done.wait(0.02):
-            os.kill(os.getpid(), signal.SIGINT)
-
     signal.signal(signal.SIGINT, handle)
-    sender = threading.Thread(target=send, daemon=True)
-    sender.start()
-    with contextlib.suppress(KeyboardInterrupt):
-        call()
-    done.set()
-    answered.append(time.monotonic())
-    sender.join()
+    # From another process, as a terminal does. A thread could not send while compiled code holds the GIL.
+    with subprocess.Popen(["sh", "-c", f"while kill -INT {os.getpid()}; do sleep 0.02; done"]) as sender:
+        try:
+            call()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            done = True
+            answered.append(time.monotonic())
+            sender.kill()
     return float(np.diff(answered).max())
