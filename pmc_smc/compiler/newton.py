@@ -139,7 +139,10 @@ def backward_pass(
     psi = bend + lagged(later_bend, -1), pull + lagged(later_pull, -1)
     tilt, gap = tilt_noise(*psi, loading), -product(loading, shocks)
     newton = tilt.shift + product(tilt.feedback, gap) - shocks
-    table.assign("backward", later_bend, symmetric(product(product(dynamics.T, tilt.curvature), dynamics)))
+    earlier_bend = symmetric(product(product(dynamics.T, tilt.curvature), dynamics))
+    if n_states == 1:  # The same, in fewer operations that must wait for the step before.
+        earlier_bend = dynamics * dynamics * psi[0] / (1 + dot(loading[0], loading[0]) * psi[0])
+    table.assign("backward", later_bend, earlier_bend)
     table.assign("backward", later_pull, product(dynamics.T, tilt.slope - product(tilt.curvature, gap)))
     table.assign("backward", reference, path)
     table.assign(

@@ -23,8 +23,10 @@ from pmc_smc.kernels.program import Program
 from pmc_smc.kernels.simd.expr import ZERO
 
 UNTUNED_PARTICLES = 1_000
-_ADAPTED_THRESHOLD = 0.9
 _TWISTED_CHECK_EVERY = 12  # Twisted weights drift slowly, and a check costs as much as a step.
+_ADAPTED_CHECK_EVERY = (
+    3  # For a scalar state. Where its weights drift fast, tuning prefers the sorted filter.
+)
 
 
 class Derived:
@@ -174,14 +176,10 @@ class Spec:
         if threshold is None:
             # Negatively correlated noise cancels only between particles of equal weight.
             always = method.noise is not Noise.INDEPENDENT or method.filter in ("adapted", "auxiliary")
-            threshold = (
-                _ADAPTED_THRESHOLD
-                if method == Method("adapted", Noise.ANTITHETIC)
-                else 1.0
-                if always
-                else 0.5
-            )
-            check_every *= max(1, _TWISTED_CHECK_EVERY // self.substeps) if method.filter == "twisted" else 1
+            threshold, steps = 1.0 if always else 0.5, _TWISTED_CHECK_EVERY * (method.filter == "twisted")
+            if method == Method("adapted", Noise.ANTITHETIC) and self.description.layout.size == 1:
+                steps = _ADAPTED_CHECK_EVERY
+            check_every *= max(1, steps // self.substeps)
         return LoopSettings(method.noise, Scheme[self.options.resampling.upper()], threshold, check_every)
 
     def as_panel(self, observed: np.ndarray) -> np.ndarray:

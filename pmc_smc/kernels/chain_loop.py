@@ -66,7 +66,9 @@ def _set_level(chain: Any, block: Any) -> None:
     """Give the only unit the particle count that a `ParticleRule` asks for at the proposal."""
     level = chain.level_intercept
     for i in range(chain.size):
-        level += floats(chain.level_slopes)[i] * to_chart(floats(chain.proposal)[i], floats(block.rates)[i])[0]
+        level += (
+            floats(chain.level_slopes)[i] * to_chart(floats(chain.proposal)[i], floats(block.rates)[i])[0]
+        )
     index, unit = int(min(level, chain.n_levels - 1)) if level > 0 else 0, unit_at(chain.units)
     unit.job, unit.choice = integers(chain.level_jobs)[index], integers(chain.level_choices)[index]
 

@@ -20,6 +20,7 @@ from pmc_smc.kernels.simd.emit import WIDTH
 from pmc_smc.kernels.simd.expr import Expr, Source, where
 from pmc_smc.kernels.simd.intrinsics import address_of, blockwise, call, floats, integers, offset
 from pmc_smc.kernels.simd.maths import exp_of_negative
+from pmc_smc.kernels.simd.routine import NEXT_STEP
 
 _STATE, _NORMAL, _UNIFORM, _WEIGHT, _LOOK = (
     2 * source for source in (Source.STATE, Source.NORMAL, Source.UNIFORM, Source.WEIGHT, Source.OTHER)
@@ -167,10 +168,8 @@ def advance(address: int, first: int, stop: int) -> None:
         for i in range(job.width):
             log_weights[i] = 0.0 if i < n else -math.inf
     until_check = (1 - first) % job.check_every if first else 1
-    key, supplied = 0, first
-    for step in range(first, stop):
-        if job.failed_step >= 0:
-            break
+    key, supplied, step = 0, first, first
+    while step < stop and job.failed_step < 0:
         if step == supplied:
             key, supplied = _supply_noise(job, frame, step, stop)
         resampled = False
@@ -184,12 +183,14 @@ def advance(address: int, first: int, stop: int) -> None:
             if resampled:
                 job.settled_loglik += top + math.log(total / n)
                 _select(job, frame, total, derive(key, -step))
-        until_check -= 1
-        call(job.move if step else job.start, address, step, job.width)
-        frame[_NORMAL] += 8 * job.normals * job.width
-        frame[_UNIFORM] += 8 * job.uniforms * job.width
-        if job.summary or job.history:
+        is_recorded = job.summary or job.history
+        steps = 1 if is_recorded else min(until_check, supplied - step)
+        call(job.move if step else job.start, address, step, job.width + (steps - 1) * NEXT_STEP)
+        frame[_NORMAL] += 8 * steps * job.normals * job.width
+        frame[_UNIFORM] += 8 * steps * job.uniforms * job.width
+        if is_recorded:
             _record(job, frame, step, resampled)
+        step, until_check = step + steps, until_check - steps
     if job.failed_step >= 0:
         job.loglik = -math.inf
     elif _estimate(job, frame) == 0:

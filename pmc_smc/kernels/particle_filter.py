@@ -158,10 +158,11 @@ class ParticleFilter:
         ) / settings.check_every
         noise = 3.2 * program.columns(Source.NORMAL, "move") + 1.0 * program.columns(Source.UNIFORM, "move")
         noise *= 0.5 if settings.noise is Noise.ANTITHETIC else 1
-        twist = 3 * (program.cost("expand") + 5 * (program.cost("backward") + program.cost("forward")))
+        serial = 2 * program.cost("guess") + 3 * (program.cost("backward") + program.cost("forward"))
+        twist = 3 * (program.cost("expand") + serial)
         per_particle = program.cost("move") + noise + check + selection * settings.ess_threshold**2
         per_check = 150 if settings.noise is Noise.LATTICE else 55
-        return 15 + per_check / settings.check_every + twist, per_particle
+        return (15 + per_check) / settings.check_every + twist, per_particle
 
     def cost(self, n_particles: Any, series: int = 0) -> Any:
         """Rough nanoseconds for a run of a series, from operation counts."""

@@ -214,7 +214,10 @@ class Chain:
         (likelihood,), self.choices = self.likelihoods, [rule.typical]
         loaded = likelihood.estimator.filter(rule.typical.method, likelihood.inputs(self.output))
         jobs = loaded.resized_jobs([choice.n_particles for choice in rule.choices])
-        tables = {"level_jobs": row_addresses(jobs), "level_choices": np.array([c.bits() for c in rule.choices])}
+        tables = {
+            "level_jobs": row_addresses(jobs),
+            "level_choices": np.array([c.bits() for c in rule.choices]),
+        }
         self._arrays += [jobs, *tables.values(), *loaded.workspace.values()]
         self._set(**tables, n_levels=len(jobs), level_slopes=rule.slopes, level_intercept=rule.intercept)
         self.run_costs = np.array([loaded.cost(rule.typical.n_particles)])

@@ -148,11 +148,12 @@ class Pilot:
                 excess = estimates([Choice(referee(self.estimator), count)] * len(choices)) - twisted
             # Both are unbiased, so the log of their ratio has a mean of at most zero, and is rarely large.
             excess = np.clip(np.nan_to_num(excess), -1e3, 1e3)
-            large = min(3 + 6 * np.median(np.abs(excess - np.median(excess))), 6.5)
+            spread = 1.5 * np.median(np.abs(excess - np.median(excess)))
+            large = min(3 + 4 * spread, 6.5)
             excess = np.maximum(excess, -1.5)
             if excess.max() > large or excess.mean() > 0.05 + 2.5 * excess.std() / np.sqrt(len(excess)):
                 return False
-            if excess.mean() > -0.6 and excess.std() < 0.9:
+            if excess.mean() > -0.6 and spread < 1.1:
                 break  # The robust filter was quiet enough to have shown a difference.
         return True
 

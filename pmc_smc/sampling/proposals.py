@@ -10,7 +10,7 @@ from pmc_smc.kernels.chain_records import MOST_DEGREES
 from pmc_smc.sampling.charts import Chart
 
 _GUARD_DEGREES, _WIDE_STRETCH, _AXIS_STRETCH, _MOST_GUARDED_AXES = 2, 1.5, 3.0, 30
-_MOST_COMPONENTS, _EM_PASSES = 5, 10
+_MOST_COMPONENTS, _EM_PASSES = 5, 7
 _LEAN = 0.6  # 1 would minimise the variance of the importance weights, but noisily.
 _TO_THE_EDGE, _WIDEST = 0.7, 0.3  # Shares of the way to a chart's edge, and of its range.
 _LARGEST_CHANGE = 3.0  # Of a standard deviation, in one regression.

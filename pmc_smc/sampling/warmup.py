@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pmc_smc.distributions.choice import FITTED_FILTERS, Choice
-from pmc_smc.distributions.safety import needs_comparison
 from pmc_smc.sampling.blocks import ALL_SEEDS, Kernel
 from pmc_smc.sampling.chain import Chain, Samples
 from pmc_smc.sampling.filter_tuning import Pilot, Trial, first_choice
@@ -29,7 +28,7 @@ from pmc_smc.sampling.trial_fitting import MOST_REGRESSED, TrialFitter
 type Stage[Result] = Generator[int, int, Result]
 
 _VISITS_PER_AXIS, _MOST_WINDOWS = 10, 80
-_DRAW_OVERHEAD = 2.5e5  # Nanoseconds that PyMC spends on a draw, its set-up included.
+_DRAW_OVERHEAD = 1.4e5  # Nanoseconds that PyMC spends on a draw, its set-up included.
 # In autocorrelation times. They give about 1,200 and 800 effective draws from PyMC's default 2,000.
 _LEAST_THINNING, _LEAST_THINNING_IF_COSTLY, _COSTLY_SWEEP = 0.7, 0.45, 5e6
 _MOST_SWEEPS, _MOST_SWEEPS_IN_VAIN = 1_000, 30
@@ -41,17 +40,13 @@ _CORRELATION_MUST_SAVE = 0.7
 
 
 def first_choices(chain: Chain, rng: np.random.Generator) -> list[Choice]:
-    """The twisted filter where it cannot miss a mode, and else the robust one."""
+    """The twisted filter if it may be safe, which the final pilot decides, and else the robust one."""
     choices = []
     for likelihood in chain.likelihoods:
         estimator = likelihood.estimator
         method, fastest = estimator.spec.methods()[0], estimator.spec.methods()[-1]
         pilot = Pilot(estimator, [likelihood.inputs(chain.output)], rng)
-        if (
-            fastest.filter in FITTED_FILTERS
-            and not needs_comparison(estimator)
-            and pilot.twisting_may_be_safe()
-        ):
+        if fastest.filter == "twisted" and pilot.twisting_may_be_safe():
             method = fastest
         choices += [first_choice(estimator, method)] * estimator.n_series
     return choices
@@ -117,13 +112,19 @@ class Warmup:
         return self._thinned(kernel, fitter.slowest)
 
     def _particle_rule(self, kernel: Kernel, points: np.ndarray) -> ParticleRule | None:
-        chain, (likelihood, *_), mixture = self.chain, self.chain.likelihoods, kernel.blocks[0].proposal.mixture
+        chain, (likelihood, *_), mixture = (
+            self.chain,
+            self.chain.likelihoods,
+            kernel.blocks[0].proposal.mixture,
+        )
         is_open = len(chain.units) == 1 and not likelihood.estimator.spec.options.n_particles
         is_quick = chain.run_costs.sum() < _COSTLIEST_RULED and chain.target.size <= _MOST_RULED
         if not (is_open and is_quick and mixture and mixture.chart) or self.noise < _QUIET:
             return None
         inputs = [likelihood.inputs(chain.target.function(point)) for point in points]
-        rule = fit_rule(Pilot(likelihood.estimator, inputs, self.rng), chain.choices[0], mixture.chart(points)[0])
+        rule = fit_rule(
+            Pilot(likelihood.estimator, inputs, self.rng), chain.choices[0], mixture.chart(points)[0]
+        )
         chain.reclaim_filters()
         return rule
 

@@ -24,11 +24,13 @@ from numba.core.registry import cpu_target
 
 from pmc_smc.kernels.jit import cache_root, source_stamp
 from pmc_smc.kernels.simd.emit import DOUBLE, WIDTH, WORD, Emitter, link
-from pmc_smc.kernels.simd.expr import PER_PARTICLE, PER_STEP, Expr, Source, leaf, walk
+from pmc_smc.kernels.simd.expr import NOISE, PER_PARTICLE, PER_STEP, Expr, Source, leaf, walk
 
 
 class Loop(Enum):
-    PARTICLES = "`count` particles at one step, in lanes"
+    PARTICLES = (
+        "`count` particles at one step, in lanes; and at a further step for each `NEXT_STEP` in `count`"
+    )
     STEPS = "steps 0 to `count` - 1, in lanes"
     FORWARDS = "steps 0 to `count` - 1, one at a time"
     BACKWARDS = "steps `count` - 1 to 0, one at a time"
@@ -42,6 +44,7 @@ class Routine:
     assignments: Mapping[Expr, Expr]
 
 
+NEXT_STEP = 2**32  # With few particles, a call costs as much as their step.
 FRAME_LENGTH = 2 * len(Source)
 _PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 _libraries: dict[str, Any] = {}
@@ -101,23 +104,44 @@ def _define(module: ir.Module, name: str, routine: Routine) -> set[tuple[str, in
     """Add one routine to `module`, and return the outside functions that it calls."""
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD] * 3), name)
     builder = ir.IRBuilder(function.append_basic_block())
-    frame_address, step, count = function.args
+    frame_address, first_step, count = function.args
     frame = builder.inttoptr(frame_address, WORD.as_pointer())
-    over_particles = routine.loop is Loop.PARTICLES
-    in_lanes = routine.loop in (Loop.PARTICLES, Loop.STEPS)
-    varying = PER_PARTICLE if over_particles else PER_STEP
-    roots = list(routine.assignments.values())
-    nodes = list(walk([*routine.assignments, *roots]))
+    roots = [*routine.assignments, *routine.assignments.values()]
+    leaves = [node for node in walk(roots) if node.op == "leaf"]
+
+    def stride(source: Source) -> Any:
+        return builder.load(builder.gep(frame, [WORD(2 * source + 1)]))
 
     starts = {}
-    for node in nodes:
-        if node.op == "leaf":
-            source, column, lag = node.value
-            base, stride = (builder.load(builder.gep(frame, [WORD(2 * source + i)])) for i in (0, 1))
-            offset = builder.sub(builder.mul(stride, WORD(column)), WORD(lag))
-            if over_particles and source in PER_STEP:
-                offset = builder.add(offset, step)
-            starts[node] = builder.gep(builder.inttoptr(base, DOUBLE.as_pointer()), [offset])
+    for node in leaves:
+        source, column, lag = node.value
+        base = builder.inttoptr(builder.load(builder.gep(frame, [WORD(2 * source)])), DOUBLE.as_pointer())
+        starts[node] = builder.gep(base, [builder.sub(builder.mul(stride(source), WORD(column)), WORD(lag))])
+    if routine.loop is Loop.PARTICLES:
+        # A step's noise follows that of the step before.
+        rows = {
+            s: 1 + max((n.value[1] for n in leaves if n.value[0] is s), default=-1) for s in sorted(NOISE)
+        }
+        noise_per_step = {source: builder.mul(stride(source), WORD(n)) for source, n in rows.items()}
+        n_steps = builder.add(builder.udiv(count, WORD(NEXT_STEP)), WORD(1))
+        with cgutils.for_range(builder, n_steps) as steps:
+            shifts = dict.fromkeys(PER_STEP, builder.add(first_step, steps.index))
+            shifts |= {source: builder.mul(size, steps.index) for source, size in noise_per_step.items()}
+            starts = {n: builder.gep(start, [shifts.get(n.value[0], WORD(0))]) for n, start in starts.items()}
+            calls = _emit_loop(builder, routine, starts, builder.urem(count, WORD(NEXT_STEP)))
+    else:
+        calls = _emit_loop(builder, routine, starts, count)
+    builder.ret_void()
+    return calls
+
+
+def _emit_loop(
+    builder: ir.IRBuilder, routine: Routine, starts: Mapping[Expr, Any], count: Any
+) -> set[tuple[str, int]]:
+    """The loop over particles or steps. `starts` points to each leaf's first value."""
+    in_lanes = routine.loop in (Loop.PARTICLES, Loop.STEPS)
+    varying = PER_PARTICLE if routine.loop is Loop.PARTICLES else PER_STEP
+    roots = list(routine.assignments.values())
 
     def place(node: Expr) -> tuple[Any, bool]:
         if node.value[0] in varying:
@@ -145,5 +169,4 @@ def _define(module: ir.Module, name: str, routine: Routine) -> set[tuple[str, in
             emitter.write(value, *place(target))
             if target in registers:
                 emitter.write(value, registers[target], False)
-    builder.ret_void()
     return emitter.calls
