@@ -9,10 +9,13 @@ import pytest
 from numpy.testing import assert_allclose
 from pytensor.gradient import NullTypeGradError
 
+from pmc_smc.compiler.description import leaves
+from pmc_smc.compiler.lower import Lowering
 from pmc_smc.distributions.exact_ops import ExactLoglik, forward_loglik, kalman_loglik
-from pmc_smc.distributions.stationary import SmallSolve
+from pmc_smc.distributions.stationary import SmallSolve, stationary
 from pmc_smc.kernels.forward import forward_filter
 from pmc_smc.kernels.kalman_states import kalman_filter
+from pmc_smc.kernels.simd.expr import Source, evaluate
 
 pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode", "error:Cannot cache")
 
@@ -134,3 +137,9 @@ def test_a_small_solve_pivots_and_has_gradients_in_compiled_code(transposed):
     theirs = with_gradients(pt.linalg.solve(matrix.T if transposed else matrix, right), "FAST_COMPILE")
     for found, expected in zip(ours, theirs, strict=True):
         assert_allclose(found, expected)
+
+
+def test_the_compiler_lowers_a_stationary_start_for_pmh():
+    moves, values = pt.tensor(shape=(2, 2)), np.array([[0.9, 0.1], [0.3, 0.7]])
+    start = Lowering({moves: leaves(Source.PARAMETER, (2, 2))})(stationary(moves, 2))
+    assert_allclose(evaluate(start, lambda _, column: values.flat[column]), [0.75, 0.25])
