@@ -26,6 +26,8 @@ NUTS_FORMS = {
     "student": {"centred": 2000, "noncentred": 2000},
     "binomial": {"centred": 2000, "noncentred": 2000},
 }
+# Where the race is close, both sides also run one longer job: a short run is good to only a quarter.
+EQUAL_WORKLOADS, EQUAL_CHAINS, EQUAL_DRAWS = ("w1", "w3", "student"), 4, 2000
 PMH_SECONDS = {"w1": 15, "w2": 20, "w3": 20, "student": 25, "influenza": 40}
 STOCHVOL_DRAWS = {"w2": 30_000, "pound_dollar": 30_000}
 
@@ -33,10 +35,19 @@ STOCHVOL_DRAWS = {"w2": 30_000, "pound_dollar": 30_000}
 def measurements(quick: bool) -> Iterator[Measurement]:
     budget = QUICK_BUDGET if quick else {}
 
-    def run(workload: str, sampler: str, module: str, arguments: dict, **options) -> Measurement:
+    def run(
+        workload: str, sampler: str, module: str, arguments: dict, group: str = "", **options
+    ) -> Measurement:
         target, arguments = f"benchmarks.{module}:sample", {"workload": workload} | arguments
-        return Measurement(f"{workload}/{sampler}", target, arguments, digest=posterior.summarise, **options)
+        return Measurement(
+            f"{group}{workload}/{sampler}", target, arguments, digest=posterior.summarise, **options
+        )
 
+    equal = {"chains": EQUAL_CHAINS, "budget": {"draws": EQUAL_DRAWS} | budget}
+    for workload in EQUAL_WORKLOADS:
+        form = {"form": next(iter(NUTS_FORMS[workload]))}
+        yield run(workload, PRODUCT, "product.sampling", equal, "equal-", expected_seconds=20)
+        yield run(workload, "nutpie", "peers.nutpie_nuts", equal | form, "equal-", expected_seconds=15)
     for workload in COMPARED:
         yield run(workload, PRODUCT, "product.sampling", {"chains": 2, "budget": budget}, expected_seconds=40)
         for form, draws in NUTS_FORMS.get(workload, {}).items():
@@ -121,6 +132,14 @@ def _peer_rows(results: Results) -> Iterator[list]:
             ]
 
 
+def _equal_rows(results: Results) -> Iterator[list]:
+    for workload in EQUAL_WORKLOADS:
+        runs = _runs(results, f"equal-{workload}")
+        if (own := runs.get(PRODUCT)) and (peer := runs.get("nutpie")):
+            rates = (ess_per_second(own), ess_per_second(own, "call_seconds"), ess_per_second(peer))
+            yield [COMPARED[workload].title, *rates, *_ratios(own, peer), peer["setting"]]
+
+
 _METHOD = """
 The measure is the smallest bulk ESS over the parameters, per CPU second, with warm-up counted and
 compilation apart. pmc_smc runs `pm.sample(chains=2, cores=1)` with its defaults, after a tiny call that
@@ -136,6 +155,19 @@ particles) start at the posterior mean and get the proposal covariance and parti
 pay no warm-up. The two ratios are pmc_smc's ESS per second over the peer's. † marks R-hat above
 {posterior.MAX_RHAT} or ESS below {posterior.MIN_ESS}: read that rate as an order of magnitude.
 """
+_EQUAL = f"""
+Above, nutpie has longer chains than a bare `pm.sample()`, which spreads its warm-up further. Here both
+run {EQUAL_CHAINS} chains of {EQUAL_DRAWS:,} draws, on the workloads where nutpie comes closest.
+"""
+_EQUAL_HEADER = (
+    "Workload",
+    "ESS/s, loop",
+    "ESS/s, call",
+    "nutpie",
+    "Ratio, loop",
+    "Ratio, call",
+    "nutpie's run",
+)
 _QUALITY = ("Compile, s", "ESS", "R-hat")
 _OWN_HEADER = (
     "Workload",
@@ -157,6 +189,8 @@ def render(results: Results) -> str:
         table(_OWN_HEADER, _own_rows(results)),
         _PEERS,
         table(_PEER_HEADER, _peer_rows(results)),
+        _EQUAL,
+        table(_EQUAL_HEADER, _equal_rows(results)),
     )
 
 

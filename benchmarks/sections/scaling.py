@@ -10,11 +10,12 @@ from benchmarks.sections.sampling import QUICK_BUDGET
 
 TITLE = "Long series"
 
-BUDGETS = {1_000: {}, 10_000: {}, 100_000: {"draws": 300}}
+LENGTHS = (1_000, 10_000, 100_000)
 
 
 def measurements(quick: bool) -> Iterator[Measurement]:
-    for length, budget in ({1_000: QUICK_BUDGET} if quick else BUDGETS).items():
+    budget = QUICK_BUDGET if quick else {}
+    for length in LENGTHS[: 1 if quick else None]:
         yield Measurement(
             str(length),
             "benchmarks.product.sampling:sample",
@@ -43,8 +44,7 @@ def _rows(runs: dict[str, dict]) -> Iterator[list]:
 
 _METHOD = """
 CPU milliseconds for each effective draw, warm-up counted, on simulated volatility with phi = 0.95. The
-longest series gets fewer draws, so warm-up weighs more there. The exponent is the power of T by which the
-loop's cost grew from the row above: 1 is linear.
+exponent is the power of T by which the loop's cost grew from the row above: 1 is linear.
 """
 
 

@@ -17,7 +17,7 @@ from benchmarks.workloads import WORKLOADS
 TITLE = "Start-up and cores"
 
 NUTS_FORM = next(iter(NUTS_FORMS["w2"]))
-PARALLEL_WORKLOADS = ("w2", "influenza")
+PARALLEL_WORKLOADS = ("w2", "influenza", "volatility_10000")
 
 
 def measurements(quick: bool) -> Iterator[Measurement]:

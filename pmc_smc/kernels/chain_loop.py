@@ -193,7 +193,7 @@ def iterate(address: int, phases: int, count: int) -> None:
     for done in range(count):
         block = block_at(chain.blocks + integers(chain.schedule)[chain.slot] * BLOCK_BYTES)
         if phases & Phase.REHEARSE.value:
-            log_q, correction = weigh_proposal(chain, block, count > 0)
+            log_q, correction = weigh_proposal(chain, block, done + 1)
             _record(chain, chain.trials, done, chain.proposal, log_q, correction)
         if phases & Phase.PROPOSE.value:
             choose_move(chain, block)

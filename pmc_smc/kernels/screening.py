@@ -53,10 +53,10 @@ def _correction(screen: Any, point: Any, size: int, log_q: float) -> float:
 
 
 @helper
-def weigh_proposal(chain: Any, block: Any, drawn: bool) -> tuple[float, float]:
-    """log q and log s - log q at the chain's proposal, which is first `drawn` from q if asked."""
+def weigh_proposal(chain: Any, block: Any, step: int) -> tuple[float, float]:
+    """log q and log s - log q at the chain's proposal, which is a new draw from q unless `step` is 0."""
     proposal, charted = floats(chain.proposal), offset(floats(chain.scratch), chain.size)
-    if drawn:
+    if step:
         draw_independent(chain, block, proposal, charted)
     log_q = log_mixture(block, proposal, charted)
     return log_q, _correction(screen_at(block.screen), charted, chain.size, log_q)
@@ -69,7 +69,7 @@ def propose_screened(chain: Any, block: Any) -> None:
     held, first, last = -math.inf, 0.0, 0.0
     _copy(proposal, position, chain.size)
     for step in range(1 + screen_at(block.screen).steps):
-        log_q, correction = weigh_proposal(chain, block, step > 0)
+        log_q, correction = weigh_proposal(chain, block, step)
         if correction >= held or uniform(chain) < math.exp(correction - held):
             held, last = correction, log_q + correction
             _copy(current, proposal, chain.size)

@@ -1,61 +1,25 @@
-"""The Python side of the compiled chain: it owns the memory, and loads states, filters and proposals."""
+"""The Python side of the compiled chain: it owns the state, and loads filters and kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from pmc_smc.distributions.choice import FITTED_FILTERS, Choice
 from pmc_smc.distributions.safety import needs_comparison, referee
 from pmc_smc.kernels.chain_loop import iterate
-from pmc_smc.kernels.chain_records import BLOCK, CHAIN, N_COUNTERS, SAMPLE_TAIL, SCREEN, UNIT, Move, Phase
+from pmc_smc.kernels.chain_records import CHAIN, N_COUNTERS, SAMPLE_TAIL, UNIT, Phase
 from pmc_smc.kernels.jit import native
 from pmc_smc.kernels.job import N_STREAMS
 from pmc_smc.kernels.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter, row_addresses
 from pmc_smc.kernels.proposing import scratch_size
 from pmc_smc.kernels.simd.intrinsics import CALL_SIGNATURE
-from pmc_smc.sampling.blocks import Block, Kernel, joint_kernel
-from pmc_smc.sampling.particle_rule import ParticleRule
-from pmc_smc.sampling.proposals import Mixture
-from pmc_smc.sampling.surrogate import Surrogate
+from pmc_smc.sampling.blocks import Kernel, joint_kernel
+from pmc_smc.sampling.kernel_records import KernelRecords, screening, store
+from pmc_smc.sampling.samples import Samples
 from pmc_smc.sampling.target import Target
 
 _LONGEST_SILENT_MOVE = 5 * NANOSECONDS_PER_CALL
 _MOVE_COST, _PYTHON_MOVE_COST = 1e3, 2e4
-_SCREENING_SHARE, _FEWEST_STEPS, _MOST_STEPS = 0.12, 5, 60  # The share is of a filter run's cost.
-
-
-@dataclass(frozen=True)
-class Samples:
-    """States or proposals of a chain, a row each."""
-
-    table: np.ndarray
-
-    @classmethod
-    def join(cls, parts: Sequence["Samples"]) -> "Samples":
-        return cls(np.concatenate([part.table for part in parts]))
-
-    @property
-    def points(self) -> np.ndarray:
-        return self.table[:, :-SAMPLE_TAIL]
-
-    @property
-    def log_densities(self) -> np.ndarray:
-        return self.table[:, -3]
-
-    @property
-    def logliks(self) -> np.ndarray:
-        return self.table[:, -2]
-
-    def independent(self) -> "Samples":
-        """The proposals that came from the mixture."""
-        return Samples(self.table[self.table[:, -1] == Move.INDEPENDENT])
-
-
-def _store(record: np.void, **fields: float | np.ndarray) -> None:
-    """Arrays go in as their addresses."""
-    for name, value in fields.items():
-        record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
 
 
 class Chain:
@@ -108,7 +72,7 @@ class Chain:
         self.filters: list[tuple[ParticleFilter, int]] = []
 
     def _set(self, **fields: float | np.ndarray) -> None:
-        _store(self.record, **fields)
+        store(self.record, **fields)
 
     def by_term(self, per_unit: Sequence | np.ndarray) -> list:
         return [per_unit[first:last] for first, last in zip(self.unit_ends, self.unit_ends[1:], strict=False)]
@@ -157,10 +121,7 @@ class Chain:
             units["choice"] = [choice.bits() for choice in choices]
             self.choices += choices
             self.filters += [(loaded, series) for series, loaded in enumerate(filters)]
-        self.record["loglik"], self.record["advance"] = (
-            self.units["loglik"].sum(),
-            self.filters[0][0].advance.address,
-        )
+        self._set(loglik=self.units["loglik"].sum(), advance=self.filters[0][0].advance.address)
         self.run_costs = np.array(
             [f.cost(c.n_particles, s) for (f, s), c in zip(self.filters, self.choices, strict=True)]
         )
@@ -192,82 +153,20 @@ class Chain:
 
     def load(self, kernel: Kernel, searching: bool = False) -> None:
         """Use `kernel` from here on, with its counters at zero."""
-        self.kernel, self.blocks = kernel, np.zeros(len(kernel.blocks), BLOCK)
-        self.axis_scales = [np.ones(len(block.coordinates)) for block in kernel.blocks]
-        self._schedule = np.repeat(np.arange(len(kernel.blocks)), [block.repeats for block in kernel.blocks])
-        self._arrays: list[np.ndarray] = []  # What the records point to.
-        self._screening_cost = 0.0
-        for record, block, scales in zip(self.blocks, kernel.blocks, self.axis_scales, strict=True):
-            self._fill(record, block, scales)
-        self._set(blocks=self.blocks, schedule=self._schedule, n_slots=len(self._schedule), slot=0)
-        self._set(
-            searching=searching,
-            shear=kernel.shear,
-            sheared_by=kernel.shared,
-            n_sheared_by=kernel.shear.shape[1],
-        )
-        self._set(n_levels=0)
+        self.kernel, self._loaded = kernel, KernelRecords(kernel, self.record)
+        self.blocks, self.axis_scales = self._loaded.blocks, self._loaded.axis_scales
+        self.record["searching"], self._screening_cost = searching, 0.0
         if rule := kernel.particle_rule:
-            self._follow_rule(rule)
-
-    def _follow_rule(self, rule: ParticleRule) -> None:
-        (likelihood,), self.choices = self.likelihoods, [rule.typical]
-        loaded = likelihood.estimator.filter(rule.typical.method, likelihood.inputs(self.output))
-        jobs = loaded.resized_jobs([choice.n_particles for choice in rule.choices])
-        tables = {
-            "level_jobs": row_addresses(jobs),
-            "level_choices": np.array([c.bits() for c in rule.choices]),
-        }
-        self._arrays += [jobs, *tables.values(), *loaded.workspace.values()]
-        self._set(**tables, n_levels=len(jobs), level_slopes=rule.slopes, level_intercept=rule.intercept)
-        self.run_costs = np.array([loaded.cost(rule.typical.n_particles)])
-
-    def _fill(self, record: np.void, block: Block, axis_scales: np.ndarray) -> None:
-        proposal = block.proposal
-        root, table = (
-            np.ascontiguousarray(proposal.root),
-            proposal.mixture.table() if proposal.mixture else np.empty(0),
-        )
-        self._arrays += [root, table]
-        record["coordinates"], record["size"] = block.coordinates.ctypes.data, len(block.coordinates)
-        record["first_unit"], record["n_units"] = block.units.start, len(block.units)
-        record["seeds_refreshed"], record["shears"] = block.seeds_refreshed, block.shears
-        record["root"], record["axis_scales"] = root.ctypes.data, axis_scales.ctypes.data
-        record["components"], record["n_components"] = table.ctypes.data, len(table)
-        record["walk_scale"], record["independent_share"] = proposal.walk_scale, proposal.independent_share
-        chart, n_charted = (
-            (mixture.chart, len(mixture.weights)) if (mixture := proposal.mixture) else (None, 0)
-        )
-        self._arrays.append(rates := chart.rates if chart else np.zeros(len(root)))
-        _store(record, rates=rates, n_charted=n_charted if chart else 0)
-        if mixture and block.surrogate:
-            _store(record, screen=self._screen(mixture, block.surrogate))
-
-    def _screen(self, mixture: Mixture, surrogate: Surrogate) -> np.ndarray:
-        screen, n_terms = np.zeros(1, SCREEN), len(surrogate.coefficients)
-        memory = {"terms": np.zeros(n_terms + self.target.size)}
-        if prior := self.target.prior:
-            log_prior = prior(self.position)
-            memory |= {"log_prior": log_prior, "prior_frame": prior.frame(self._proposal, log_prior)}
-            screen["prior"] = prior.address
-        steps, self._screening_cost = self.screening(mixture, surrogate)
-        self._arrays += [screen, *memory.values()]
-        _store(screen[0], **vars(surrogate), **memory, n_terms=n_terms, steps=steps)
-        return screen
-
-    def screening(self, mixture: Mixture, surrogate: Surrogate) -> tuple[int, float]:
-        """How many steps to take on a surrogate, and rough nanoseconds for them all."""
-        size, prior = self.target.size, self.target.prior
-        step = (
-            200
-            + 60 * size
-            + (len(mixture.weights) + 3) * (30 + size**2 / 2)
-            + 2 * len(surrogate.coefficients)
-        )
-        step += prior.cost if prior else 0
-        fewest = min(_FEWEST_STEPS + size, 2.5 * _FEWEST_STEPS)
-        steps = int(np.clip(_SCREENING_SHARE * self.run_costs.sum() / step, fewest, _MOST_STEPS))
-        return steps, steps * step
+            (likelihood,), self.choices = self.likelihoods, [rule.typical]
+            loaded = likelihood.estimator.filter(rule.typical.method, likelihood.inputs(self.output))
+            self.run_costs = np.array([loaded.cost(rule.typical.n_particles)])
+            self._loaded.add_rule(rule, loaded)
+        mixture, surrogate = kernel.blocks[0].proposal.mixture, kernel.blocks[0].surrogate
+        if mixture and surrogate:
+            steps, self._screening_cost = screening(
+                mixture, surrogate, self.target.prior, self.run_costs.sum()
+            )
+            self._loaded.add_screen(surrogate, steps, self.target.prior, self._proposal)
 
     def sweep_cost(self) -> float:
         """Rough nanoseconds for one move of every block."""
@@ -281,7 +180,7 @@ class Chain:
     def run(self, sweeps: int, rng: np.random.Generator) -> None:
         record, address = self.record, self._address
         record["key"] = rng.bit_generator.random_raw() >> 1
-        moves = sweeps * len(self._schedule)
+        moves = sweeps * len(self._loaded.schedule)
         if self._is_compiled and self._costliest_move < _LONGEST_SILENT_MOVE:
             at_once = int(NANOSECONDS_PER_CALL / self._costliest_move) + 1
             for done in range(0, moves, at_once):
@@ -311,14 +210,11 @@ class Chain:
             self._set(states=0, trials=0)
         return Samples(states), Samples(trials)
 
-    def rehearse(self, kernel: Kernel, count: int, rng: np.random.Generator) -> Samples:
-        """Draws from a screened block's mixture, with the surrogate's log density. No filter runs.
-
-        In place of the log-likelihood is the log of the surrogate over the mixture.
-        """
+    def rehearse(self, kernel: Kernel, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        """Draws from a screened block's mixture q, with log s and log s - log q. No filter runs."""
         self.load(kernel)
-        self._set(trials=(table := np.empty((count, self.target.size + SAMPLE_TAIL))))
-        self._set(key=rng.bit_generator.random_raw() >> 1)
+        draws = Samples(np.empty((count, self.target.size + SAMPLE_TAIL)))
+        self._set(trials=draws.table, key=rng.bit_generator.random_raw() >> 1)
         self._iterate(self._address, Phase.REHEARSE, count)
         self._set(trials=0)
-        return Samples(table)
+        return draws.points, draws.log_densities, draws.logliks

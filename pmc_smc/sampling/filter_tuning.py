@@ -18,7 +18,9 @@ from pmc_smc.distributions.spec import Inputs
 from pmc_smc.kernels.job import Noise
 from pmc_smc.kernels.simd.emit import WIDTH
 
-_LADDER = np.unique(WIDTH * np.round(2 ** np.arange(0, 17.1, 0.25))).astype(int)
+_LADDER = WIDTH * np.unique(
+    np.outer(np.arange(1, 9), 2 ** np.arange(15))
+)  # Counts that a seed holds exactly.
 _ITERATION_OVERHEAD = 4e4  # Nanoseconds: an iteration's share of what PyMC spends on a draw.
 _WORTH_THE_DOUBT = 1.5  # How much faster a filter must be if only a comparison vouches for it.
 _CHEAP_RUN = 1e6

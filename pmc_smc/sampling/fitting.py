@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from pmc_smc.sampling.blocks import Block, Kernel
-from pmc_smc.sampling.chain import Chain, Samples
+from pmc_smc.sampling.chain import Chain
 from pmc_smc.sampling.mixing import autocorrelation_time
 from pmc_smc.sampling.proposals import Mixture, Proposal, fit_mixture, n_coefficients
+from pmc_smc.sampling.samples import Samples
 
 HOPELESS_NOISE = 4.0  # No proposal makes up for this variance, so longer runs would only delay the warning.
 LONGEST_ROUND = 40_000

@@ -29,7 +29,7 @@ class ParticleRule:
 
 
 def fit_rule(pilot: Pilot, choice: Choice, charted: np.ndarray) -> ParticleRule | None:
-    """Regress the log of the variance at the pilot's points, which are `charted`. None if that is of no use."""
+    """Regress the log variance at the pilot's points, which are `charted`. None if it is no use."""
     runs = np.array([pilot.estimator.replicate(p, [choice], _REPLICATES, pilot.rng) for p in pilot.points])
     if not np.isfinite(runs).all():
         return None

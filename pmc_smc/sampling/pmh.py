@@ -27,9 +27,10 @@ from pmc_smc.sampling.blocks import Kernel, find_kernel, joint_kernel
 from pmc_smc.sampling.chain import Chain
 from pmc_smc.sampling.proposals import Proposal
 from pmc_smc.sampling.reports import describe_trouble, describe_tuning
+from pmc_smc.sampling.stages import Stage
 from pmc_smc.sampling.starting import find_start
 from pmc_smc.sampling.target import Target
-from pmc_smc.sampling.warmup import Stage, Warmup, first_choices
+from pmc_smc.sampling.warmup import Warmup, first_choices
 
 type Point = dict[str, np.ndarray]
 

@@ -5,14 +5,14 @@ on those heights until the posterior is located, and then a mixture is fitted by
 comes a surrogate, which screens the mixture's proposals.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from pmc_smc.sampling.blocks import ALL_SEEDS, Kernel
-from pmc_smc.sampling.chain import Chain, Samples
+from pmc_smc.sampling.chain import Chain
 from pmc_smc.sampling.fitting import HOPELESS_NOISE, LONGEST_ROUND, MOST_INDEPENDENT, Fitter, adapted
-from pmc_smc.sampling.mixing import autocorrelation_time, independent_time
+from pmc_smc.sampling.mixing import autocorrelation_time
 from pmc_smc.sampling.proposals import (
     Mixture,
     Proposal,
@@ -21,50 +21,17 @@ from pmc_smc.sampling.proposals import (
     fit_quadratic,
     n_coefficients,
 )
-from pmc_smc.sampling.surrogate import Surrogate, fit_surrogate
+from pmc_smc.sampling.samples import Samples, WeightedTrials
+from pmc_smc.sampling.screen_fitting import Fit, fit_screen
 
 MOST_REGRESSED = 40  # Coordinates.
 _FEW, _MOST_REGRESSIONS, _MOST_RELOCATIONS = 6, 7, 8
 _NOISY = 1.0  # Past this variance, a regression may lose the chain.
 _GOOD_WEIGHTS = 0.15  # Their effective size, as a share of their number.
-_EXPLORING, _REFINING, _SCREENED = 0.4, 0.25, 0.15  # The weight of the mixture's guards.
+_EXPLORING, _REFINING = 0.4, 0.25  # The weight of the mixture's guards.
 _SURPRISING = 0.03  # A share of the importance weight that no one point should have.
 _OPTIMISM = 1.9  # A chain mixes this much slower than the points that it was fitted to predict.
-_SCREENED_OPTIMISM, _OPTIMISM_PER_COORDINATE = 1.1, 0.07
-_REHEARSED, _WIDER, _LOOSEST = 1_000, 1.3, 3.5
-_UNEXPLORED, _HARDLY_TRIED = 0.03, 2.5
 _TIMES_IN_LAST_ROUND = 60  # Autocorrelation times.
-
-
-@dataclass(frozen=True)
-class _Weighted:
-    """Independent proposals, the log density of all the mixtures that made them, and their weights."""
-
-    trials: Samples
-    log_source: np.ndarray
-    weights: np.ndarray
-
-    @property
-    def worth(self) -> float:
-        return effective_size(self.weights) if self.weights.any() else 0.0
-
-    def time(self, log_proposal: np.ndarray) -> float:
-        return independent_time(
-            np.log(self.weights + 1e-300) + self.log_source, log_proposal, self.log_source
-        )
-
-    def level(self, log_proposal: np.ndarray) -> float:
-        """How far the log density lies above the proposal's, on average over the posterior."""
-        likely = self.weights > 0
-        return np.average((self.trials.log_densities - log_proposal)[likely], weights=self.weights[likely])
-
-
-@dataclass(frozen=True)
-class _Fit:
-    mixture: Mixture
-    time: float  # The autocorrelation time that it should give.
-    surrogate: Surrogate | None = None
-    unexplored: float = 0.0
 
 
 class TrialFitter(Fitter):
@@ -80,10 +47,10 @@ class TrialFitter(Fitter):
             [Proposal(mixture.overall()[1], first.walk_scale, replace(mixture, guard=_EXPLORING), 0.7)]
         )
         self._trials: list[tuple[Samples, Mixture]] = []
-        self._searched, self._relocations, self._refinements, self._fitted = searched.points, 0, 0, False
+        self._searched, self._relocations, self._refinements, self._is_near = searched.points, 0, 0, False
 
     def round_length(self) -> int:
-        if not self._fitted:
+        if not self._is_near:
             return 35 + 3 * n_coefficients(self.size)
         length = (150 + 50 * self.size) * 1.4**self._refinements
         longest = min((1.5 if self._refinements < 3 else 4) * length, LONGEST_ROUND)
@@ -99,10 +66,14 @@ class TrialFitter(Fitter):
         self._counts = self.chain.blocks[0]  # A rehearsal would reset them.
         self.rounds.append(states)
         self._trials.append((trials, current))
-        if (self._fitted or noise > _NOISY) and self._relocations < _MOST_RELOCATIONS and self._has_escaped():
+        if (
+            (self._is_near or noise > _NOISY)
+            and self._relocations < _MOST_RELOCATIONS
+            and self._has_escaped()
+        ):
             return self._propose(self._relocated(states.points[len(states.points) // 2 :], current), noise)
-        self.slowest, self.located = autocorrelation_time(states.points), self._fitted
-        weighted = self._weighted(2 + self._refinements if self.located else 1)
+        self.slowest, self.located = autocorrelation_time(states.points), self._is_near
+        weighted = WeightedTrials.of(self._trials[-(2 + self._refinements if self.located else 1) :])
         self._refinements += self.located
         self.finished = self._refinements >= (2 if noise > HOPELESS_NOISE else 3 if noise > 0.5 else 5)
         if not self.located:
@@ -136,35 +107,19 @@ class TrialFitter(Fitter):
         """Start again around `points`: old proposals cannot tell of a place they never reached."""
         worth = min(len(points) / autocorrelation_time(points), 3 * n_coefficients(self.size))
         self.rounds, self._trials, self._searched, self._relocations = [], [], points, self._relocations + 1
-        self.located, self._fitted, self._refinements, self.slowest = False, False, 0, 1.0
+        self.located, self._is_near, self._refinements, self.slowest = False, False, 0, 1.0
         self._chart = self.chain.target.chart.usable_at(points)
         return fit_mixture(points, np.ones(len(points)), 2 + worth, current, chart=self._chart)
-
-    def _weighted(self, n_rounds: int) -> _Weighted:
-        rounds = [(trials.independent(), mixture) for trials, mixture in self._trials[-n_rounds:]]
-        trials = Samples.join([trials for trials, _ in rounds])
-        if not np.isfinite(trials.log_densities).any():
-            return _Weighted(trials, *np.zeros((2, len(trials.points))))
-        log_source = np.logaddexp.reduce(
-            [
-                np.log(len(own.points)) + mixture.logpdf(trials.points)
-                for own, mixture in rounds
-                if len(own.points)
-            ]
-        )
-        log_weights = trials.log_densities - log_source
-        weights = np.exp(log_weights - log_weights.max())
-        return _Weighted(trials, log_source, np.minimum(weights, weights.mean() * np.sqrt(len(weights))))
 
     def _quadratic(self, current: Mixture) -> Mixture:
         trials = Samples.join([trials for trials, _ in self._trials[-2:]])
         return fit_quadratic(trials.points, trials.log_densities, current, self._chart)
 
-    def _locating(self, weighted: _Weighted, current: Mixture, noise: float) -> Mixture:
+    def _locating(self, weighted: WeightedTrials, current: Mixture, noise: float) -> Mixture:
         fitted = self._quadratic(current)
         good = weighted.worth > _GOOD_WEIGHTS * np.exp(-min(noise, 1)) * len(weighted.weights)
-        self._fitted = (good and len(self.rounds) > 1) or len(self.rounds) >= _MOST_REGRESSIONS
-        if not self._fitted:
+        self._is_near = (good and len(self.rounds) > 1) or len(self.rounds) >= _MOST_REGRESSIONS
+        if not self._is_near:
             return fitted
         # A quadratic follows the peak. Where the chain has been tells of the rest.
         visited = np.concatenate([self._searched, *(states.points for states in self.rounds)])
@@ -178,7 +133,7 @@ class TrialFitter(Fitter):
         share = 1.5 / (1 + self.size)
         return Mixture(np.array([1 - share, share]), means, roots, chart=self._chart)
 
-    def _despite_poor_weights(self, weighted: _Weighted, current: Mixture) -> Mixture:
+    def _despite_poor_weights(self, weighted: WeightedTrials, current: Mixture) -> Mixture:
         weights, enough = weighted.weights, 4 * n_coefficients(self.size)
         if weighted.worth and self.size <= _FEW:
             # Fit the best points as equals, which leads the next round there.
@@ -195,7 +150,7 @@ class TrialFitter(Fitter):
             return fit_mixture(states, np.ones(len(states)), worth, current, chart=self._chart)
         return self._quadratic(current)
 
-    def _refine(self, weighted: _Weighted, current: Mixture, noise: float) -> None:
+    def _refine(self, weighted: WeightedTrials, current: Mixture, noise: float) -> None:
         trials, weights, likely = weighted.trials, weighted.weights, weighted.weights > 0
         self._chart = self.chain.target.chart.best_for(trials.points[likely], weights[likely])
         mixture = fit_mixture(
@@ -205,10 +160,9 @@ class TrialFitter(Fitter):
         shortfalls = np.where(weights > weights.mean(), trials.log_densities - log_mixture, -np.inf)
         self.sticky_points = trials.points[np.argsort(-shortfalls)]
 
-        fit = _Fit(mixture, _OPTIMISM * weighted.time(log_mixture))
-        screened = self._screened(weighted, mixture, weighted.level(log_mixture))
-        is_checked = screened is None or screened.unexplored < _UNEXPLORED
-        if screened and is_checked and self._expense(screened) < self._expense(fit):
+        fit = Fit(mixture, _OPTIMISM * weighted.time(log_mixture), self.chain.run_costs.sum())
+        screened = fit_screen(self.chain, self.kernel, weighted, mixture, self.rng) or fit
+        if screened.is_checked and screened.time * screened.cost < fit.time * fit.cost:
             fit = screened
         # The chain's own figure is noisy, and is for the fit that this one replaces.
         if self.kernel.blocks[0].seeds_refreshed == ALL_SEEDS:
@@ -216,52 +170,10 @@ class TrialFitter(Fitter):
         else:  # The prediction knows nothing of seeds that are held, which cut the noise but mix slowly.
             self.slowest = min(self.slowest, max(fit.time, self.slowest / 2))
         is_even = weights.max() / weights.sum() < _SURPRISING * np.exp(np.sqrt(noise))
-        is_long = len(self.rounds[-1].points) >= _TIMES_IN_LAST_ROUND * self.slowest
-        self.finished |= is_checked and is_even and is_long
+        is_long = len(self.rounds[-1]) >= _TIMES_IN_LAST_ROUND * self.slowest
+        self.finished |= screened.is_checked and is_even and is_long
         if self.finished:
             self._propose(fit.mixture, noise)
             self.kernel = self.kernel.with_block(surrogate=fit.surrogate)
         else:  # The next round tests what the surrogate claims.
-            self._propose((screened or fit).mixture, noise)
-
-    def _expense(self, fit: _Fit) -> float:
-        screening = self.chain.screening(fit.mixture, fit.surrogate)[1] if fit.surrogate else 0
-        return fit.time * (self.chain.run_costs.sum() + screening)
-
-    def _screened(self, weighted: _Weighted, mixture: Mixture, level: float) -> _Fit | None:
-        trials = weighted.trials
-        values = trials.logliks if self.chain.target.prior else trials.log_densities
-        regression = fit_surrogate(
-            self._chart(trials.points)[0], trials.log_densities, values, weighted.weights
-        )
-        if regression is None:
-            return None
-        surrogate, unseen = regression
-        mixture, unexplored = self._polished(mixture, surrogate.lowered(level))
-        log_mixture = mixture.logpdf(trials.points)
-        level = weighted.level(log_mixture)
-        corrections = np.clip(unseen - level - log_mixture, surrogate.lowest, surrogate.highest)
-        optimism = _SCREENED_OPTIMISM + _OPTIMISM_PER_COORDINATE * min(self.size, 10)
-        return _Fit(
-            mixture, optimism * weighted.time(log_mixture + corrections), surrogate.lowered(level), unexplored
-        )
-
-    def _polished(self, mixture: Mixture, surrogate: Surrogate) -> tuple[Mixture, float]:
-        """The mixture refitted to many cheap draws under the surrogate, which sees further than the trials.
-
-        Also gives the surrogate's mass in places that the last round hardly tried.
-        """
-        wide = replace(mixture, roots=_WIDER * mixture.roots, guard=_REFINING, guards_axes=self.size <= _FEW)
-        loose = replace(surrogate, lowest=-20.0, highest=_LOOSEST)
-        kernel = self.kernel.with_block(
-            proposal=replace(self.kernel.blocks[0].proposal, mixture=wide), surrogate=loose
-        )
-        draws = self.chain.rehearse(kernel, _REHEARSED + 30 * n_coefficients(self.size), self.rng)
-        weights = np.exp(draws.logliks)
-        weights /= weights.sum()
-        excess = draws.log_densities - self._trials[-1][1].logpdf(draws.points)
-        unexplored = weights[excess > weights @ excess + _HARDLY_TRIED].sum()
-        polished = fit_mixture(
-            draws.points, weights, effective_size(weights), mixture, draws.log_densities, self._chart
-        )
-        return replace(polished, guard=_SCREENED, guards_axes=self.size <= _FEW), unexplored
+            self._propose(screened.mixture, noise)

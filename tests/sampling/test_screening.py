@@ -57,8 +57,8 @@ def test_the_compiled_loop_and_the_fit_agree_on_a_mixtures_density():
     kernel = joint_kernel(2, 1).with_block(
         proposal=Proposal(np.eye(2), 0.3, MIXTURE, 1.0), surrogate=wrong_surrogate(rng)
     )
-    draws = two_parameter_chain(rng).rehearse(kernel, 500, rng)
-    np.testing.assert_allclose(draws.log_densities - draws.logliks, MIXTURE.logpdf(draws.points), rtol=1e-9)
+    points, heights, corrections = two_parameter_chain(rng).rehearse(kernel, 500, rng)
+    np.testing.assert_allclose(heights - corrections, MIXTURE.logpdf(points), rtol=1e-9)
 
 
 def test_a_surrogate_predicts_a_skewed_density_at_points_that_it_has_not_seen():
