@@ -20,11 +20,10 @@ from pmc_smc.analysis.hard_rows import HardRow, describe, find_hard_rows
 from pmc_smc.analysis.noise import Noise, measure_noise, require_replicates
 from pmc_smc.analysis.trace import has_group, parameters_of
 from pmc_smc.distributions.terms import Term
-from pmc_smc.sampling.filter_tuning import particles_for
+from pmc_smc.sampling.filter_tuning import CORRELATED_ALLOWANCE, particles_for
 from pmc_smc.sampling.progress import progress
 
 _NOISY_VARIANCE = 2.25  # Of the log-likelihood estimate.
-_CORRELATED_ALLOWANCE = 12.0  # How much more of it a chain bears if it renews only a few of its seeds.
 _QUIET_ENOUGH, _VARIANCE_OF_A_FAILURE = 1.3, 10.0
 _LONG_RUN, _STUCK_DRAWS = 60, 50  # Rejections in a row, in iterations and in draws.
 _LOW_ACCEPTANCE, _FEWEST_EFFECTIVE_DRAWS = 0.05, 100
@@ -138,7 +137,7 @@ def _autocorrelation_times(idata: Any) -> pd.Series:
 def _is_noisy(term: Term, draws: Draws, noise: Noise, longest_run: int) -> bool:
     """PMH can move the series of a panel one at a time, and the seeds of a long series a few at a time."""
     seeds = draws.seeds(term)
-    allowance = _CORRELATED_ALLOWANCE if seeds is not None and seeds.shape[2] > 1 else 1
+    allowance = CORRELATED_ALLOWANCE if seeds is not None and seeds.shape[2] > 1 else 1
     by_series = noise.variance.mean(axis=0)
     stalled = longest_run >= _LONG_RUN and by_series.sum() > _NOISY_VARIANCE
     is_loud = stalled or by_series.max() > _NOISY_VARIANCE * allowance

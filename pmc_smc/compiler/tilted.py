@@ -43,13 +43,9 @@ def _rebuilt(values: np.ndarray, change: Callable[..., Expr | None]) -> np.ndarr
     new: dict[Expr, Expr] = {}
     for node in walk(values):
         args = [new[arg] for arg in node.args]
-        new[node] = (
-            changed
-            if (changed := change(node, *args)) is not None
-            else apply(node.op, *args)
-            if args
-            else node
-        )
+        changed = change(node, *args)
+        unchanged = apply(node.op, *args) if args and changed is None else node
+        new[node] = unchanged if changed is None else changed
     return as_array([new[value] for value in values])
 
 

@@ -1,6 +1,10 @@
 """The PyTensor Ops behind a state-space distribution: the random variable, its seed and its likelihood."""
 
+import hashlib
 import inspect
+import itertools
+import weakref
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -21,6 +25,7 @@ from pmc_smc.distributions.estimator import estimator_for
 from pmc_smc.distributions.exact import exact_loglik
 from pmc_smc.distributions.simulate import simulate_observations
 from pmc_smc.distributions.spec import Spec
+from pmc_smc.kernels.jit import source_stamp
 
 _USE_PMH = (
     "A particle filter gives a noisy estimate of the likelihood, which only a sampler such as PMH can use. "
@@ -54,17 +59,30 @@ class _PythonOp(Op):
         return False
 
 
+# Compiled code names its model by a number and not by a closure, so PyTensor can cache it on disk.
+_numbered: weakref.WeakValueDictionary[int, Spec] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def _compute(kind: str, number: int, *values: Any) -> np.ndarray:
+    return {"Simulate": Simulate, "ParticleLoglik": ParticleLoglik}[kind](_numbered[number]).compute(*values)
+
+
 @register_funcify_and_cache_key(_PythonOp)
-def _call_python(op: _PythonOp, node: Apply, **kwargs: Any) -> tuple[Any, None]:
-    result_type, compute = get_numba_type(node.outputs[0].type), op.compute
+def _call_python(op: _PythonOp, node: Apply, **kwargs: Any) -> tuple[Any, str]:
+    result_type, kind = get_numba_type(node.outputs[0].type), str(op)
+    if (number := op.spec.scratch.get("number")) is None:
+        number = op.spec.scratch["number"] = next(_numbers)
+        _numbered[number] = op.spec
 
     @numba_njit
     def call(*values: Any) -> Any:
         with numba.objmode(result=result_type):
-            result = compute(*values)
+            result = _compute(kind, number, *values)
         return result
 
-    return call, None
+    key = source_stamp(Path(__file__)), kind, number, str(result_type)
+    return call, hashlib.sha256(repr(key).encode()).hexdigest()
 
 
 class Simulate(_PythonOp):

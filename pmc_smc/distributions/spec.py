@@ -172,15 +172,18 @@ class Spec:
         return Choice(tuned.method, self.options.n_particles or tuned.n_particles)
 
     def loop_settings(self, method: Method) -> LoopSettings:
-        threshold, check_every = self.options.ess_threshold, self.substeps
-        if threshold is None:
-            # Negatively correlated noise cancels only between particles of equal weight.
-            always = method.noise is not Noise.INDEPENDENT or method.filter in ("adapted", "auxiliary")
-            threshold, steps = 1.0 if always else 0.5, _TWISTED_CHECK_EVERY * (method.filter == "twisted")
-            if method == Method("adapted", Noise.ANTITHETIC) and self.description.layout.size == 1:
-                steps = _ADAPTED_CHECK_EVERY
-            check_every *= max(1, steps // self.substeps)
-        return LoopSettings(method.noise, Scheme[self.options.resampling.upper()], threshold, check_every)
+        scheme = Scheme[self.options.resampling.upper()]
+        if self.options.ess_threshold is not None:
+            return LoopSettings(method.noise, scheme, self.options.ess_threshold, self.substeps)
+        steps = 1
+        if method.filter == "twisted":
+            steps = _TWISTED_CHECK_EVERY
+        elif method == Method("adapted", Noise.ANTITHETIC) and self.description.layout.size == 1:
+            steps = _ADAPTED_CHECK_EVERY
+        # Negatively correlated noise cancels only between particles of equal weight.
+        always = method.noise is not Noise.INDEPENDENT or method.filter in ("adapted", "auxiliary")
+        rows = max(1, steps // self.substeps)
+        return LoopSettings(method.noise, scheme, 1.0 if always else 0.5, rows * self.substeps)
 
     def as_panel(self, observed: np.ndarray) -> np.ndarray:
         """Observations in the distribution's shape, as (series, row, component)."""

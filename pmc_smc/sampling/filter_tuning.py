@@ -29,7 +29,7 @@ _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no 
 _MEASURABLE, _LARGEST_GROWTH = 3.0, 4
 _FIRST_COUNTS = {"twisted": 16, "adapted": 16}
 _COMPARED_COUNTS, _POINTS_COMPARED = (384, 1_536, 4_096), 14
-_CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
+CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
 
 
 def first_choice(estimator: Estimator, method: Method) -> Choice:
@@ -90,7 +90,7 @@ class Pilot:
         if self.seeds_refreshed is None:
             return _variance(gaps, power)
         # In a panel each series also moves alone, and must bear its whole noise then.
-        allowance = _CORRELATED_ALLOWANCE if self.seeds_refreshed else self.load
+        allowance = CORRELATED_ALLOWANCE if self.seeds_refreshed else self.load
         return np.maximum(_variance(changes, power), _variance(np.divide(gaps, np.sqrt(allowance)), power))
 
     def tune(self, choices: list[Choice], give_up_above: float = np.inf) -> Trial:

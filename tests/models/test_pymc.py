@@ -293,3 +293,19 @@ def test_draws_follow_swapped_covariates_and_times():
     for swapped, expected in [({}, [1, 1]), ({"push": [0.0, 2.0]}, [0, 2]), ({"times": [1.0, 4.0]}, [0, 6])]:
         pm.set_data(swapped, model=model)
         np.testing.assert_allclose(draw(series), expected, atol=1e-7)
+
+
+def test_compiled_draws_of_two_models_of_one_shape_stay_apart():
+    """Their compiled code is cached, and differs only in the number by which it names the model."""
+
+    def moving_to(level):
+        return lambda x: pm.Normal.dist(level, 1)
+
+    for level in (-50.0, 50.0):
+        series = smc.StateSpace.dist(
+            initial=0.0,
+            transition=moving_to(level),
+            observation=lambda x: pm.Normal.dist(x, 1),
+            steps=3,
+        )
+        assert abs(pm.draw(series, random_seed=1) - level).max() < 10

@@ -354,10 +354,8 @@ def substitute(roots: Iterable[Expr], replacements: Mapping[Expr, Value]) -> lis
     return [new.get(root, root) for root in roots]
 
 
-def evaluate(
-    roots: Iterable[Expr], read: Callable[[Source, int], Any], functions: Mapping[str, Callable] | None = None
-) -> list[Any]:
-    """The values of `roots`, where `read(source, column)` gives a leaf's; NumPy's unless `functions` says."""
+def evaluate(roots: Iterable[Expr], read: Callable[[Source, int], Any]) -> list[Any]:
+    """The values of `roots` by NumPy, where `read(source, column)` gives a leaf's."""
     roots, values = list(roots), dict[Expr, Any]()
     with np.errstate(all="ignore"):
         for node in walk(roots):
@@ -366,7 +364,6 @@ def evaluate(
             elif node.op == "constant":
                 values[node] = np.float64(node.value)
             else:
-                function = functions[node.op] if functions else _numpy_function(node.op)
-                result = function(*(values[arg] for arg in node.args))
+                result = _numpy_function(node.op)(*(values[arg] for arg in node.args))
                 values[node] = result.astype("float64") if node.op in BOOLEAN else result
     return [values[root] for root in roots]
