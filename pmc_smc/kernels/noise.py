@@ -4,14 +4,10 @@ Each particle's noise is marginally exact and independent of the past under all 
 is all that unbiasedness needs. Lattice and antithetic noise are negatively correlated across particles.
 """
 
-import functools
-import math
 from typing import Any
 
-import numpy as np
-
 from pmc_smc.kernels.jit import helper, inlined
-from pmc_smc.kernels.job import Noise
+from pmc_smc.kernels.job import LATTICE_ROWS, Noise
 from pmc_smc.kernels.simd.emit import WIDTH
 from pmc_smc.kernels.simd.expr import Expr, log
 from pmc_smc.kernels.simd.intrinsics import blockwise, floats, offset, on_words
@@ -19,8 +15,6 @@ from pmc_smc.kernels.simd.maths import normal_at_depth, progression, scramble, t
 
 NOISE_BATCH = 512  # Values made at once: one step of a few particles is too little to fill the pipeline.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
-# Further lattice directions: the fractional parts of sqrt(2), sqrt(3) and sqrt(7).
-_IRRATIONALS = tuple(int((math.sqrt(prime) - round(math.sqrt(prime))) * 2**64) for prime in (2, 3, 7))
 
 hashed = on_words(scramble)
 to_unit = on_words(unit_interval, float)
@@ -68,11 +62,11 @@ def to_normal(values: Any, count: int) -> None:
 def _fill_rows(job: Any, out: Any, rows: int, first_row: int, first: int, steps: int, key: int) -> None:
     """Uniforms as (step, row, particle). Rows count from `first_row` towards the lattice's dimensions."""
     width = job.width
-    on_lattice = min(rows, 1 + len(_IRRATIONALS) - first_row) if job.noise == Noise.LATTICE else 0
+    on_lattice = min(rows, LATTICE_ROWS - first_row) if job.noise == Noise.LATTICE else 0
     if on_lattice < rows:
         fill_uniform(out, steps * rows * width, key + first * rows * width * GOLDEN)
     for row in range(on_lattice):
-        spacing = _IRRATIONALS[first_row + row - 1] if first_row + row else job.lattice_step
+        spacing = job.lattice_steps[first_row + row]
         for step in range(steps):
             shift = hashed(key + ((first + step) * rows + row) * width * GOLDEN)
             for i in range(0, width, WIDTH):
@@ -94,22 +88,3 @@ def fill_noise(job: Any, normals: int, uniforms: int, first: int, steps: int, ke
         to_normal(out, count)
     if uniforms:
         _fill_rows(job, floats(job.uniform_buffer), uniforms, normals, first, steps, hashed(key))
-
-
-@functools.cache
-def lattice_step(n_points: int) -> int:
-    """g / N in 64-bit fixed point, for the generator g of a well-spread rank-1 lattice.
-
-    The points (i / N, i g / N mod 1) are even when the continued fraction of g / N has small terms.
-    """
-
-    def unevenness(generator: int) -> tuple[int, int]:
-        terms, a, b = [], n_points, generator
-        while b:
-            terms.append(a // b)
-            a, b = b, a % b
-        return (max(terms), sum(terms)) if a == 1 else (n_points + 1, 0)
-
-    golden = round(0.382 * n_points)
-    generator = min(range(max(1, golden - 20), min(n_points, golden + 20) + 1), key=unevenness)
-    return int(np.uint64((generator << 64) // n_points % 2**64).view(np.int64))

@@ -10,8 +10,9 @@ import numpy as np
 from pmc_smc.kernels.filter_loop import advance
 from pmc_smc.kernels.jit import native
 from pmc_smc.kernels.job import FILTER_ROUTINES, JOB, TWIST_ROUTINES, Noise, Scheme
+from pmc_smc.kernels.lattice import lattice_steps
 from pmc_smc.kernels.limits import MAX_PARTICLES, require_memory
-from pmc_smc.kernels.noise import NOISE_BATCH, lattice_step
+from pmc_smc.kernels.noise import NOISE_BATCH
 from pmc_smc.kernels.program import Program
 from pmc_smc.kernels.simd.emit import WIDTH, padded
 from pmc_smc.kernels.simd.expr import Source
@@ -122,7 +123,7 @@ class ParticleFilter:
         jobs["n_particles"], jobs["width"] = counts, (counts + WIDTH - 1) // WIDTH * WIDTH
         self.frames[:, Source.STATE :, 1] = jobs["width"][:, None]
         if self.settings.noise is Noise.LATTICE:
-            jobs["lattice_step"] = [lattice_step(int(count)) for count in counts]
+            jobs["lattice_steps"] = [lattice_steps(int(count), self._noise_rows) for count in counts]
 
     def resized_jobs(self, counts: Sequence[int]) -> np.ndarray:
         """Copies of the first series' job, one for each count. They point into today's `workspace`."""

@@ -221,3 +221,21 @@ def test_the_hedged_filter_is_unbiased(n_particles):
         inputs, [choice], 10_000, np.random.default_rng(1)
     )
     assert_unbiased(estimates[:, 0], ricker_loglik(y, 2.0, 0.5, 3.0))
+
+
+@pytest.mark.parametrize("n_particles", [40, 56, 100, 160, 320])
+def test_no_count_makes_the_lattices_rows_move_together(n_particles):
+    """At these counts the first row's step is near sqrt(2) - 1, which a later row must then avoid."""
+    with pm.Model() as model:
+        smc.StateSpace(
+            "y",
+            initial=0.0,
+            transition=lambda x: 0.5 * x + pm.Normal.dist(0, 1) * pm.Normal.dist(0, 1),
+            observation=lambda x: pm.Normal.dist(x, 1),
+            observed=np.random.default_rng(0).normal(0, 1.5, 40),
+        )
+    options = {"filter": "bootstrap", "n_particles": n_particles, "replicates": 200, "random_seed": 1}
+    lattice, plain = (
+        smc.estimate_loglik({}, noise=noise, model=model, **options) for noise in ("lattice", "independent")
+    )
+    assert lattice.var() < plain.var()
