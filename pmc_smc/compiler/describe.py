@@ -14,6 +14,7 @@ from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.type import TensorType
 
 from pmc_smc.compiler.array_ops import MAX_ENTRIES, Unsupported
 from pmc_smc.compiler.binding import NO_DENSITY, Binding
@@ -226,8 +227,8 @@ def _have_own_draws(moves: list[Variable]) -> bool:
     claimed: set[Variable] = set()
     for move in moves:
         others = [other for other in moves if other is not move]
-        nodes = {v.owner for v in ancestors([move], blockers=others) if v.owner and v not in others}
-        draws = {node.outputs[-1] for node in nodes if isinstance(node.op, RNGConsumerOp)}
+        parts = (v for v in ancestors([move], blockers=others) if v.owner and v not in others)
+        draws = {v for v in parts if isinstance(v.owner.op, RNGConsumerOp) and isinstance(v.type, TensorType)}
         if draws & claimed or sum(math.prod(shape_of(draw)) for draw in draws) < math.prod(shape_of(move)):
             return False
         claimed |= draws
