@@ -75,8 +75,8 @@ def jacobian(outputs: Iterable[Expr], variables: Sequence[Expr] | np.ndarray) ->
             if node.op in _FLAT or slopes.keys().isdisjoint(node.args):
                 continue
             inner = [slopes.get(arg, ZERO) for arg in node.args]
-            if node.op == "where":
-                slopes[node] = where(node.args[0], *inner[1:])
+            if node.op in ("where", "rarely"):
+                slopes[node] = apply(node.op, node.args[0], *inner[1:])
                 continue
             partials = _PARTIALS[node.op](node, *node.args) if node.op in _PARTIALS else None
             slopes[node] = total(

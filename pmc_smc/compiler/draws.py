@@ -84,6 +84,21 @@ def _student_scale(noise: NoiseSupply, degrees: Expr) -> Expr:
     return sqrt(0.5 * degrees / _gamma(noise, 0.5 * degrees))
 
 
+def _student(noise: NoiseSupply, degrees: Expr) -> Expr:
+    """A rising function of one normal, so that a lattice spreads it evenly, but for a few rejections.
+
+    w = log(1 + t^2 / degrees) is proposed as z^2 / (degrees - 1/2), and kept with probability
+    sqrt((w / 2) / sinh(w / 2)): 99.5% of the time at 4 degrees.
+    """
+    z, u, rate = noise.normal(), noise.uniform(), 1 / (degrees - 0.5)
+    w = z * z * rate + 1e-30  # Never 0 / 0 below.
+    half = apply("expm1", 0.5 * w)
+    stretch = half * (half + 2) / w
+    accepted = (degrees > 0.5) & (u * u * stretch < half + 1)
+    retry = Expr("draw_student", (u, checked(~accepted, degrees)))
+    return rarely(~accepted, retry, z * sqrt(degrees * rate * stretch))
+
+
 def _beta(noise: NoiseSupply, a: Expr, b: Expr) -> Expr:
     return apply("expit", _gamma(noise, a, True) - _gamma(noise, b, True))
 
@@ -163,9 +178,7 @@ SAMPLERS: dict[str, Callable[..., Expr | np.ndarray]] = {
     "normal": _normal,
     "lognormal": lambda noise, mean, scale: exp(_normal(noise, mean, scale)),
     "halfnormal": lambda noise, low, scale: low + checked(scale >= 0, scale) * abs(noise.normal()),
-    "t": lambda noise, degrees, mean, scale: (
-        mean + _normal(noise, ZERO, scale) * _student_scale(noise, degrees)
-    ),
+    "t": lambda noise, degrees, mean, scale: mean + checked(scale >= 0, scale) * _student(noise, degrees),
     "gamma": lambda noise, shape, scale: checked(scale >= 0, scale) * _gamma(noise, shape),
     "invgamma": lambda noise, shape, scale: checked(scale >= 0, scale) / _gamma(noise, shape),
     "beta": _beta,

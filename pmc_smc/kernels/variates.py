@@ -41,6 +41,15 @@ def log_gamma(u: float, shape: float) -> float:
     return math.log(_gamma_by_rejection(u, shape + 1.0)) + math.log(u) / abs(shape)
 
 
+def student(u: float, degrees: float) -> float:
+    """A Student t variate, by Bailey's (1994) polar form."""
+    if not degrees > 0.0:
+        return math.nan
+    stream, radius = _next_uniform(_open_stream(u))
+    square = degrees * math.expm1(-2.0 * math.log(radius) / degrees)
+    return math.sqrt(square) * math.cos(math.pi * _next_uniform(stream)[1])
+
+
 @helper
 def _count_by_rejection(u: float, n: float, p: float, mean: float) -> float:
     """Hörmann's (1993) transformed rejection with a squeeze, BTRS."""

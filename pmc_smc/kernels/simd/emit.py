@@ -13,7 +13,7 @@ from pmc_smc.kernels.jit import native
 from pmc_smc.kernels.simd.counts import LARGEST_INVERTED, draw_binomial, draw_poisson
 from pmc_smc.kernels.simd.expr import Expr, walk
 from pmc_smc.kernels.simd.maths import EXPANSIONS
-from pmc_smc.kernels.variates import gamma, large_count, log_gamma
+from pmc_smc.kernels.variates import gamma, large_count, log_gamma, student
 
 WIDTH = 8  # Two AVX2 registers: the second hides the latency of the first.
 DOUBLE, WORD, INT, BIT = ir.DoubleType(), ir.IntType(64), ir.IntType(32), ir.IntType(1)
@@ -28,7 +28,7 @@ _BITWISE = {
 _LIBM = {name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "pow", "lgamma")} | {
     f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 }
-_VARIATES = {f"draw_{sampler.__name__}": sampler for sampler in (gamma, large_count, log_gamma)}
+_VARIATES = {f"draw_{sampler.__name__}": sampler for sampler in (gamma, large_count, log_gamma, student)}
 _EXPANSIONS = EXPANSIONS | {sampler.__name__: sampler for sampler in (draw_binomial, draw_poisson)}
 _FUSED, _UNROLLED = ("contract",), 4
 
