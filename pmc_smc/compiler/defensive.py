@@ -1,58 +1,140 @@
-"""The defensive filter, for a scalar state that is observed with additive noise: y = a x + b + e.
+"""The defensive and linearised filters, for a continuous scalar state.
 
-Half of the particles move by the transition f, and half are put at x = (y - b - e) / a, which has the
-density |a| g(y | x). The weight, f g / (f / 2 + |a| g / 2), is at most twice the bootstrap filter's, and
-stays even where that one collapses: after a large shock, or when the observation noise is small.
+A quarter of the particles move by the transition f. A quarter come from a law s that the observation alone
+gives for the state. Half come from a normal q that is fitted to f s. The weight,
+f g / (f / 4 + s / 4 + q / 2), is at most four times the bootstrap filter's however poor the fit, and stays
+even where that filter collapses: after a large shock, or when the observation is sharp.
+
+Where y = a x + b + e, s is the law of (y - b - e) / a. Its density is |a| g(y | x), so it has all of g's
+peaks. Otherwise s is a normal that is fitted to one of them.
 """
+
+from functools import cached_property
 
 import numpy as np
 
 from pmc_smc.compiler.calculus import depends_on, is_affine, jacobian
-from pmc_smc.compiler.description import Description, observed_leaves
-from pmc_smc.compiler.draws import noise_of
-from pmc_smc.compiler.filters import Unsuitable, assemble, moving
-from pmc_smc.compiler.matrices import as_array, substituted
+from pmc_smc.compiler.description import IS_START, Description, leaves, observed_leaves
+from pmc_smc.compiler.draws import checked
+from pmc_smc.compiler.filters import GUESSED_LOOK_RANGE, Unsuitable, assemble, looking, moving, typical
+from pmc_smc.compiler.laws import NEW, Law, has_no_atom, normal_law, transition_law
+from pmc_smc.compiler.matrices import as_array, elementwise, substituted
+from pmc_smc.compiler.newton import lagged, local_quadratic
 from pmc_smc.compiler.scalar_ops import log_add_exp
 from pmc_smc.compiler.structure import STATE
 from pmc_smc.kernels.program import Program
-from pmc_smc.kernels.simd.expr import NOISE, ZERO, Expr, Source, leaf, log, walk, where
+from pmc_smc.kernels.simd.expr import (
+    NOISE,
+    ZERO,
+    Expr,
+    Source,
+    at_least,
+    at_most,
+    exp,
+    finite_or,
+    leaf,
+    log,
+    sqrt,
+    where,
+)
+from pmc_smc.kernels.simd.maths import rarely
+from pmc_smc.kernels.simd.routine import Loop, Routine
 
-# A draw that is built from these alone puts no mass on any single value.
-_ATOMLESS = {"leaf", "add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt", "rarely"}
-_ATOMLESS |= {"exp", "expm1", "log", "log1p", "expit", "power", "tan"}
+_LOOK_DEGREES = 6  # The look-ahead is a Student t in the residual, so that a shock does not swamp it.
+_ROUGH_STEPS, _FINE_STEPS = 2, 8  # The rough ones run one row at a time, and the fine ones in lanes.
+_LOOSENESS = 4.0  # The path that g is fitted along takes the moves to be this much wider, to follow shocks.
 
 
-def _is_continuous(draw: Expr) -> bool:
-    def random_parts(node: Expr) -> list[Expr]:
-        parts = node.args[1:2] if node.op == "rarely" else node.args[1:] if node.op == "where" else node.args
-        return [part for part in parts if depends_on([part], NOISE)]
+def _routines(model: Description, move: Law, sensor: Law, informed: Expr) -> dict[str, Routine]:
+    """Where `informed` is false, `sensor` means nothing and all particles move by the transition."""
+    gap = sensor.centre - move.centre
+    residual = gap * (1 / sqrt(move.variance + sensor.variance))
+    before, error = move.variance_at(residual), sensor.variance_at(-residual)
+    gain = before / (before + error)
+    mean, sd = move.centre + gain * gap, sqrt(gain * error)
+    fit = normal_law(mean, checked((sd > 0) & (abs(mean) + sd < np.inf), sd))
 
-    def atomless(node: Expr) -> bool:
-        if node.op == "where":  # A check of parameters, or the two halves of a quantile function.
-            fixed = [part for part in node.args[1:] if not depends_on([part], NOISE)]
-            return all(part.op == "constant" and not np.isfinite(part.value) for part in fixed)
-        return node.op in _ATOMLESS
+    # One uniform both picks the law and drives its draw, so that a lattice spreads the particles evenly.
+    u = leaf(Source.UNIFORM, 0)
+    level = where(informed, where(u < 0.25, 4 * u, where(u < 0.75, 1.5 - 2 * u, 4 * u - 3)), u)
+    by_transition = (u < 0.25) | ~informed
+    guided = where(u < 0.75, fit.drawn_at(level), sensor.drawn_at(level))
+    state = where(by_transition, move.drawn_at(level), guided)
 
-    return depends_on([draw], NOISE) and all(map(atomless, walk([draw], random_parts)))
+    # Where its own draw has no finite density, the transition has an atom or a pole.
+    log_f = where(by_transition, finite_or(move.log_density, np.inf), move.log_density)
+    odds = [finite_or(fit.log_density, -np.inf) + np.log(2) - log_f, sensor.log_density - log_f]
+    mixture = 1 + exp(odds[0]) + exp(odds[1])
+    log_mixture = rarely(~(mixture < np.inf), log_add_exp(*odds), log(mixture)) - np.log(4)
+    log_weight = _log_g(model, NEW) - where(informed, log_mixture, 0)
+    look = -0.5 * (_LOOK_DEGREES + 1) * log(_LOOK_DEGREES + residual * residual)
+    return {
+        "move": moving(as_array([state]), substituted(log_weight, {NEW: state}).item()),
+        "look": looking(where(informed, finite_or(look, 0), 0)),
+    }
+
+
+def _log_g(model: Description, state: Expr) -> Expr:
+    return model.at(model.log_observation, as_array([state])).item()
 
 
 def defensive(model: Description) -> Program:
     needs = "needs a scalar, continuous state with a density, observed as a * x + b + noise"
     if model.layout.size != 1 or model.n_observed != 1 or model.observation is None:
         raise Unsuitable(needs)
-    (moved,), (emitted,) = model.transition.values, model.observation.values
+    (emitted,) = model.observation.values
     slope = jacobian([emitted], model.states).item()
     additive = is_affine([emitted], STATE) and slope is not ZERO and not depends_on([slope], NOISE)
-    if not (additive and _is_continuous(moved) and _is_continuous(emitted)) or model.log_transition is None:
+    if not (additive and has_no_atom(emitted) and (move := transition_law(model))):
         raise Unsuitable(needs)
-
-    # Each particle uses one of the two draws, so they can share their noise.
     (observed,), (seen,) = observed_leaves(1)
-    coin = leaf(Source.NORMAL, len(noise_of(as_array([moved, emitted]), Source.NORMAL)))
-    invertible = seen & (abs(slope) > 0)
-    inverted = (observed - model.at(emitted, np.zeros(1)).item()) / slope
-    state = where(invertible & (coin < 0), inverted, moved)
-    log_f = substituted(model.log_transition, {leaf(Source.OTHER, 0): state}).item()
-    log_g = model.at(model.log_observation, as_array([state])).item()
-    mixture = log_add_exp(log_f, log(abs(slope)) + log_g) - np.log(2)
-    return assemble(model, {"move": moving(as_array([state]), log_g + where(invertible, log_f - mixture, 0))})
+    inverted = (observed - model.at(emitted, np.zeros(1)).item()) * (1 / slope)
+    routines = _routines(
+        model, move, Law(inverted, _log_g(model, NEW) + log(abs(slope))), seen & (abs(slope) > 0)
+    )
+    return assemble(model, routines, look_range=GUESSED_LOOK_RANGE)
+
+
+class Linearisation:
+    """A model's linearised filter. Raises `Unsuitable` if it has none."""
+
+    # Each particle has its own fit and nothing looks far ahead, so the dynamics hide no mode from it.
+    linear, logged = True, ()
+
+    def __init__(self, model: Description) -> None:
+        if (move := transition_law(model)) is None:
+            raise Unsuitable("needs a scalar, continuous state with a density")
+        self.model, self.move = model, move
+
+    @cached_property
+    def program(self) -> Program:
+        model, (path, centre, sd) = self.model, leaves(Source.TWIST, 3)
+        (before,) = earlier = lagged(as_array([path]), 1)
+        expected, variance = model.at([self.move.centre, _LOOSENESS**2 * self.move.variance], earlier)
+        expected = finite_or(expected, before)
+        rough = where(
+            IS_START, typical(model.initial).item(), self._peak(expected, variance, expected, _ROUGH_STEPS)[0]
+        )
+        peak, bend, pull = self._peak(expected, variance, path, _FINE_STEPS)
+        routines = _routines(model, self.move, normal_law(centre, sd), (sd > 0) & (abs(centre) + sd < np.inf))
+        routines["guess"] = Routine(Loop.FORWARDS, {path: rough})
+        routines["finish"] = Routine(Loop.STEPS, {centre: peak + pull / bend, sd: 1 / sqrt(bend)})
+        return assemble(model, routines, look_range=GUESSED_LOOK_RANGE)
+
+    def _peak(self, mean: Expr, variance: Expr, start: Expr, steps: int) -> np.ndarray:
+        """The peak of g times a normal, by Newton in a trust region, with log g's curvature and slope."""
+        precision = 1 / variance
+
+        def at(x: Expr) -> np.ndarray:
+            bend, pull = local_quadratic(self.model, as_array([x]))
+            height = _log_g(self.model, x) - 0.5 * precision * (x - mean) * (x - mean)
+            return as_array([x, bend.item(), pull.item(), finite_or(height, -np.inf)])
+
+        best, radius = at(start), 0.5 * sqrt(variance)
+        for _ in range(steps):
+            x, bend, pull, height = best
+            step = at_least(at_most((pull - precision * (x - mean)) / (bend + precision), radius), -radius)
+            tried = at(x + step)
+            better = tried[-1] > height
+            best, radius = elementwise(where, better, tried, best), abs(step) * where(better, 2, 0.3)
+        return best[:-1]

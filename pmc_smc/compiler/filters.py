@@ -25,7 +25,7 @@ from pmc_smc.kernels.simd.expr import NOISE, ZERO, Expr, Source, equal, every, l
 from pmc_smc.kernels.simd.routine import Loop, Routine
 
 LOG_WEIGHT, LOOK = leaf(Source.WEIGHT, 0), leaf(Source.OTHER, 0)
-_GUESSED_LOOK_RANGE = 4.0
+GUESSED_LOOK_RANGE = 4.0
 
 
 class Unsuitable(ValueError):
@@ -116,7 +116,7 @@ def auxiliary(model: Description) -> Program:
     else:
         look = where(every(observed_leaves(model.n_observed)[1]), model.lookahead, 0)
     move = _guided_move(model) if model.proposal else _bootstrap_move(model)
-    return assemble(model, {"move": move, "look": looking(look)}, look_range=_GUESSED_LOOK_RANGE)
+    return assemble(model, {"move": move, "look": looking(look)}, look_range=GUESSED_LOOK_RANGE)
 
 
 def adapted(model: Description) -> Program:

@@ -17,8 +17,18 @@ import numpy as np
 from pmc_smc.kernels.job import CHOICE_BITS, N_STREAMS, Noise, Scheme
 from pmc_smc.kernels.limits import MAX_PARTICLES, require_memory
 
-PARTICLE_FILTERS = ("bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive", "tilted")
-FITTED_FILTERS = ("twisted", "tilted")  # Built around one likely path, so they need the whole series.
+PARTICLE_FILTERS = (
+    "bootstrap",
+    "adapted",
+    "twisted",
+    "guided",
+    "auxiliary",
+    "defensive",
+    "tilted",
+    "linearised",
+)
+# Built around one likely path, so they need the whole series. "auto" considers the first that suits.
+FITTED_FILTERS = ("twisted", "tilted", "linearised")
 FILTERS = ("auto", *PARTICLE_FILTERS, "exact")
 NOISES = ("auto", *(noise.name.lower() for noise in Noise))
 SCHEMES = tuple(scheme.name.lower() for scheme in Scheme)

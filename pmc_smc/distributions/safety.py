@@ -1,26 +1,26 @@
-"""Whether a twisted or tilted filter can be trusted not to miss a mode of the states.
+"""Whether a fitted filter can be trusted not to miss a mode of the states.
 
 With a linear mean and a log-concave observation density the states have one mode. Concavity is
 tested by the tangent inequality, which also sees kinks and jumps, between paths drawn from the prior
-and paths pulled towards or pushed past one another.
+and paths pulled towards or pushed past one another. The linearised filter needs only a single peak.
 """
 
 import numpy as np
 
 from pmc_smc.compiler.calculus import jacobian
-from pmc_smc.compiler.tilted import Tilting
+from pmc_smc.compiler.defensive import Linearisation
 from pmc_smc.compiler.twisted import Twist
 from pmc_smc.distributions.choice import Method
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.simulate import simulate_steps
-from pmc_smc.distributions.spec import Inputs
+from pmc_smc.distributions.spec import Fitted, Inputs
 from pmc_smc.kernels.simd.expr import Source, evaluate
 
 _PATHS, _MOST_POINTS = 4, 400
 _STRETCHES = np.array([1.0, 0.3, -2.0, 5.0])
 
 
-def _fitted(estimator: Estimator) -> Twist | Tilting:
+def _fitted(estimator: Estimator) -> Fitted:
     return estimator.spec.derived.fitted(estimator.spec.methods()[-1].filter)
 
 
@@ -49,6 +49,8 @@ def looks_log_concave(estimator: Estimator, inputs: Inputs, rng: np.random.Gener
             slope[:, None] * (states[None, :, i] - states[:, None, i]) for i, slope in enumerate(slopes)
         )
         slack = 1e-6 * (1 + np.abs(height[:, None]) + np.abs(height[None]) + np.abs(rise))
+        if isinstance(twist, Linearisation):
+            rise = np.where(rise < -slack, 0, np.inf)  # Downhill it must not climb again.
         # Where the density is zero the comparison is NaN, so the edge of a support is not held against it.
         return not np.any(height[None] - height[:, None] - rise > slack)
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from pmc_smc.compiler import filters
-from pmc_smc.compiler.defensive import defensive
+from pmc_smc.compiler.defensive import Linearisation, defensive
 from pmc_smc.compiler.description import FIRST_OBSERVED_COLUMN, Description
 from pmc_smc.compiler.structure import FiniteSystem, LinearSystem, exact_system, gaussian_form
 from pmc_smc.compiler.tilted import Tilting
@@ -22,6 +23,9 @@ from pmc_smc.kernels.particle_filter import LoopSettings
 from pmc_smc.kernels.program import Program
 from pmc_smc.kernels.simd.expr import ZERO
 
+type Fitted = Twist | Tilting | Linearisation
+
+_FITTERS: dict[str, type[Fitted]] = {"twisted": Twist, "tilted": Tilting, "linearised": Linearisation}
 UNTUNED_PARTICLES = 1_000
 _TWISTED_CHECK_EVERY = 12  # Twisted weights drift slowly, and a check costs as much as a step.
 _ADAPTED_CHECK_EVERY = (
@@ -35,7 +39,7 @@ class Derived:
     def __init__(self, description: Description) -> None:
         self.description = description
         self._programs: dict[str, Program] = {}
-        self._fitted: dict[str, Twist | Tilting] = {}
+        self._fitted: dict[str, Fitted] = {}
         self._objections: dict[str, str | None] = {"auto": None}
 
     def __reduce__(self) -> tuple:
@@ -53,10 +57,10 @@ class Derived:
             sensor and ZERO in list(sensor.covariance.diagonal()) and isinstance(self.exact, LinearSystem)
         )
 
-    def fitted(self, name: str) -> Twist | Tilting:
-        """The twisted or the tilted filter, before its routines are written."""
+    def fitted(self, name: str) -> Fitted:
+        """One of `FITTED_FILTERS`, before its routines are written."""
         if name not in self._fitted:
-            self._fitted[name] = (Twist if name == "twisted" else Tilting)(self.description)
+            self._fitted[name] = _FITTERS[name](self.description)
         return self._fitted[name]
 
     def program(self, name: str) -> Program:
@@ -144,8 +148,9 @@ class Spec:
         else:
             suitable = (name for name in ("adapted", "defensive") if not self.derived.objection(name))
             names = [next(suitable, "bootstrap")]
+            fitted = (name for name in FITTED_FILTERS if not self.derived.objection(name))
             names += ["bootstrap"] * (names == ["defensive"])
-            names += [name for name in FITTED_FILTERS if not self.derived.objection(name)]
+            names += [name for name in islice(fitted, 1) if name != "linearised" or names == ["bootstrap"]]
         return [Method(name, noise) for name in names for noise in self._noises(name)]
 
     def _noises(self, name: str) -> list[Noise]:

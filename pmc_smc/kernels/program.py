@@ -10,7 +10,7 @@ from pmc_smc.kernels.simd.routine import Loop, Routine, compile_routines
 
 # Rough nanoseconds a value, for choosing between filters without looking at a clock.
 _COSTS = {"leaf": 0.0, "constant": 0.0, "divide": 0.4, "sqrt": 0.7, "gammaln": 6.0, "power": 4.0}
-_COSTS |= {"draw_poisson": 7.0, "draw_binomial": 9.0}
+_COSTS |= {"draw_poisson": 7.0, "draw_binomial": 9.0, "normal_quantile": 2.2}
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "expit", "log_expit"), 1.6)
 _CHEAP = {"add", "subtract", "multiply", "negative", "absolute", "where", "correlated", "rarely", *BOOLEAN}
 _CHEAP |= {"maximum", "minimum", "floor", "ceil", "trunc", "rint"}

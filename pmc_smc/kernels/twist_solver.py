@@ -34,7 +34,7 @@ def solve_twist(address: int, _: int, __: int) -> None:
     count, step_length = job.n_steps, floats(frame[_STEP_LENGTH])
     call(job.guess, address, 0, count)
     best, length = 0.0, 1.0
-    for attempt in range(_MAX_PASSES):
+    for attempt in range(_MAX_PASSES if job.expand else 0):  # The linearised filter keeps its guess.
         call(job.expand, address, 0, count)
         merit = _column_sum(frame, MERIT_COLUMN, count)
         if attempt == 0 or merit > best:

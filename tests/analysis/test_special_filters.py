@@ -1,4 +1,4 @@
-"""States under the defensive and tilted filters, whose particles carry unusual weights, against a grid."""
+"""States under the filters whose particles carry unusual weights, against a grid."""
 
 from functools import cache
 
@@ -14,7 +14,7 @@ from tests.building import model_of, queue_model
 
 
 @cache
-def defensive():
+def defensive(name="defensive"):
     """Heavy-tailed moves, and a shock that only the particles placed by the observation can follow."""
     y, grid = np.array([0.4, np.nan, -6.0, -4.5, 0.3]), np.linspace(-40, 40, 2_001)
     model = model_of(
@@ -22,12 +22,16 @@ def defensive():
         transition=lambda x: pm.StudentT.dist(10, mu=0.8 * x, sigma=0.7),
         observation=lambda x: pm.Normal.dist(1 - 2 * x, 0.8),
         observed=y,
-        filter="defensive",
+        filter=name,
     )
     moves = stats.t.pdf(grid, 10, 0.8 * grid[:, None], 0.7)
     likelihoods = np.nan_to_num(stats.norm.pdf(y[:, None], 1 - 2 * grid, 0.8), nan=1)
     moves /= moves.sum(axis=1, keepdims=True)
     return model, ref.forward_backward(grid, moves[len(grid) // 2], moves, likelihoods)
+
+
+def linearised():
+    return defensive("linearised")
 
 
 @cache
@@ -38,7 +42,7 @@ def tilted():
     return queue_model(y, filter="tilted"), ref.forward_backward(lengths, moves[3], moves, likelihoods)
 
 
-@pytest.mark.parametrize("case", [defensive, tilted])
+@pytest.mark.parametrize("case", [defensive, linearised, tilted])
 class TestMoments:
     def test_filtered_and_predicted(self, case):
         model, exact = case()
@@ -57,4 +61,4 @@ class TestMoments:
         ref.assert_moments(paths, *exact.moments("smoothed"), weights)
         last = exact.moments("filtered")[0][-1]
         following = smc.forecast(trace, 1, **options).predictions["y_state"].values[0]
-        ref.assert_mean(following, 0.8 * last if case is defensive else 0.6 * last + 1.5, weights)
+        ref.assert_mean(following, 0.6 * last + 1.5 if case is tilted else 0.8 * last, weights)

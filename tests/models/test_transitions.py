@@ -11,6 +11,7 @@ from scipy import stats
 
 import pmc_smc as smc
 from tests.building import draw, estimates, model_of, random_walk
+from tests.oracles import assert_unbiased
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -50,6 +51,9 @@ def table(*masses):
 LAWS = {
     "Normal": (lambda x: pm.Normal.dist(x, tau=4 * x), stats.norm(1, 0.5)),
     "StudentT": (lambda x: pm.StudentT.dist(3 * x, mu=x, sigma=2), stats.t(3, 1, 2)),
+    "StudentT, often redrawn": (lambda x: pm.StudentT.dist(0.7 * x), stats.t(0.7)),
+    "StudentT, always redrawn": (lambda x: pm.StudentT.dist(0.4 * x), stats.t(0.4)),
+    "StudentT, nearly normal": (lambda x: pm.StudentT.dist(1e12 * x), stats.norm()),
     "Gamma": (lambda x: pm.Gamma.dist(2.5 * x, 2), stats.gamma(2.5, scale=0.5)),
     "Gamma of small shape": (lambda x: pm.Gamma.dist(0.3 * x, 2), stats.gamma(0.3, scale=0.5)),
     "Gamma by moments": (lambda x: pm.Gamma.dist(mu=x, sigma=0.1), stats.gamma(100, scale=0.01)),
@@ -106,12 +110,33 @@ LAWS = {
     ),
     "thinning": (lambda x: pm.Binomial.dist(pm.Poisson.dist(10 * x), 0.3), stats.poisson(3)),
 }
+UNSCORED = {"TruncatedNormal", "TruncatedNormal in a tail", "two equal-looking draws", "one draw used twice"}
+UNSCORED |= {"switch"}
 
 
 @pytest.mark.parametrize("name", LAWS)
 def test_a_compiled_draw_follows_its_law(name):
     transition, law = LAWS[name]
     assert_follows(moved(transition), law)
+
+
+def test_a_student_draw_has_the_right_tails():
+    draws, law = np.abs(moved(lambda x: pm.StudentT.dist(2 * x), count=400_000)), stats.t(2)
+    for share in (0.5, 0.1, 1e-2, 1e-3, 1e-4):
+        assert stats.binomtest((draws > law.isf(share / 2)).sum(), len(draws), share).pvalue > RARE
+
+
+@pytest.mark.parametrize("name", [name for name, (_, law) in LAWS.items() if not hasattr(law, "pmf")])
+def test_filters_that_score_the_move_agree_with_its_law_or_refuse_it(name):
+    transition, law = LAWS[name]
+    seen = law.ppf(0.7)
+    model = model_of(**random_walk(initial=1.0, transition=transition), observed=[seen])
+    exact = np.log(stats.norm.pdf(seen - law.ppf((np.arange(200_000) + 0.5) / 200_000)).mean())
+    if name in UNSCORED:
+        with pytest.raises(ValueError, match="with a density"):
+            estimates(model, filter="linearised")
+    for choice in ("auto",) if name in UNSCORED else ("defensive", "linearised"):
+        assert_unbiased(estimates(model, filter=choice, noise="independent"), exact, 0.01)
 
 
 @pytest.mark.parametrize(
@@ -213,6 +238,7 @@ def test_a_matrix_can_be_a_state():
         lambda bad: pm.Poisson.dist(bad),
         lambda bad: pm.Binomial.dist(3, bad),
         lambda bad: pm.Gamma.dist(bad, 1),
+        lambda bad: pm.StudentT.dist(bad),
         lambda bad: pm.Bernoulli.dist(bad),
         lambda bad: pm.Categorical.dist([bad, 1 - bad]),
         lambda bad: pm.Laplace.dist(0, bad),

@@ -12,7 +12,7 @@ import pmc_smc as smc
 from tests import oracles
 from tests.building import estimates, exact, model_of, queue_model, random_walk
 
-FILTERS = ["bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive", "tilted"]
+FILTERS = ["bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive", "tilted", "linearised"]
 SCHEMES = ["systematic", "stratified", "multinomial", "residual"]
 Y = np.array([0.9, -0.6, np.nan, 1.6])
 COUNTS = np.array([2, 0, 5, np.nan, 3, 1])

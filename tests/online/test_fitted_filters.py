@@ -1,4 +1,4 @@
-"""Twisted and tilted filters take over the reruns where the ordinary filter is noisy, if that is safe."""
+"""Fitted filters take over the reruns where the ordinary filter is noisy, if that is safe."""
 
 import numpy as np
 import pymc as pm
@@ -49,6 +49,25 @@ def test_binomial_moves_with_substeps():
     assert is_fitted(online)
     exact = exact_by_quadrature(y, "rate", rates, np.log(width / 0.25), np.arange(201), 200, survive, observe)
     exact.check(online, [4, 8, 12])
+
+
+def test_heavy_tailed_moves_under_large_counts():
+    y = np.random.default_rng(1).poisson(np.exp(6 + 0.4 * ar1_series(20)))
+    with pm.Model() as model:
+        phi = pm.Uniform("phi", -1, 1)
+        smc.StateSpace(
+            "y",
+            initial=0.0,
+            transition=lambda x: pm.StudentT.dist(4, mu=phi * x, sigma=0.4),
+            observation=lambda x: pm.Poisson.dist(pt.exp(6 + x)),
+            observed=y,
+        )
+    (phis, width), grid = midpoints(-1, 1, 40), np.linspace(-3, 3, 401)
+    move = lambda new, old, phi: stats.t.pdf(new, 4, phi * old, 0.4)  # noqa: E731
+    observe = lambda y, x, _: stats.poisson.pmf(y, np.exp(6 + x))  # noqa: E731
+    online = learner(model, n_particles=4)
+    assert is_fitted(online)
+    exact_by_quadrature(y, "phi", phis, np.log(width / 2), grid, 0.0, move, observe).check(online, [10, 20])
 
 
 def test_batches_threads_and_checkpoints_do_not_change_a_bit(tmp_path):

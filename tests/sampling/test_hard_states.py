@@ -97,40 +97,6 @@ def test_a_mode_that_only_the_dynamics_hold_is_not_missed():
     assert_unbiased(smc.estimate_loglik(**options), exact)
 
 
-@pytest.mark.parametrize("noise", ["independent", "lattice", "antithetic"])
-@pytest.mark.parametrize("n_particles", [2, 21])
-def test_the_defensive_filter_is_unbiased_across_a_shock(noise, n_particles):
-    y = [0.4, np.nan, -12.0, -7.5][: 3 if n_particles == 2 else 4]
-    with pm.Model() as model:
-        smc.StateSpace(
-            "y",
-            initial=0.0,
-            transition=lambda x: pm.StudentT.dist(3, mu=0.8 * x, sigma=0.7),
-            observation=lambda x: pm.Laplace.dist(1 - 2 * x, 0.6),
-            observed=y,
-        )
-    moves, errors = stats.t(3, scale=0.7).pdf, stats.laplace(scale=0.6).pdf
-    states = np.linspace(-30, 30, 3_001)
-    exact = quadrature(
-        y, states, 0.0, lambda new, old: moves(new - 0.8 * old), lambda v, x, _: errors(v - 1 + 2 * x)
-    )
-    options = {"filter": "defensive", "noise": noise, "n_particles": n_particles}
-    estimates = smc.estimate_loglik({}, replicates=20_000, model=model, random_seed=1, **options)
-    assert_unbiased(estimates, exact.increments.sum())
-
-
-def test_the_defensive_filter_refuses_a_move_with_an_atom():
-    with pm.Model(), pytest.raises(ValueError, match="continuous state"):
-        smc.StateSpace(
-            "y",
-            initial=0.0,
-            transition=lambda x: pt.clip(pm.Normal.dist(x, 1), 0, np.inf),
-            observation=lambda x: pm.Normal.dist(x, 1),
-            observed=[1.0],
-            filter="defensive",
-        )
-
-
 def epidemic(y, **options):
     """Infectives recover and import cases, at a rate with Gaussian noise, and some are reported."""
     with pm.Model() as model:

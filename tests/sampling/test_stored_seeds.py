@@ -31,3 +31,21 @@ def counts():
 def test_a_stored_seed_gives_the_estimate_that_it_was_stored_with(seed, choice, estimate):
     assert Choice.in_seed(seed) == choice
     assert data_logp(counts(), y_seed=np.array(seed)) == pytest.approx(estimate, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    "seed, name, observation, estimate",
+    [
+        (0.8506242247331128, "defensive", lambda x: pm.Normal.dist(x, 1), -131.030446226),
+        (0.8506242247476647, "linearised", lambda x: pm.Poisson.dist(pt.exp(x)), -88.591246302),
+    ],
+)
+def test_so_does_one_for_heavy_tailed_moves(seed, name, observation, estimate):
+    model = model_of(
+        initial=1.0,
+        transition=lambda x: pm.StudentT.dist(2, mu=0.3 + 0.8 * x, sigma=0.5),
+        observation=observation,
+        observed=COUNTS,
+    )
+    assert Choice.in_seed(seed) == Choice(Method(name, Noise.LATTICE), 24)
+    assert data_logp(model, y_seed=np.array(seed)) == pytest.approx(estimate, abs=1e-7)

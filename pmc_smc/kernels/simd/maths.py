@@ -174,6 +174,10 @@ def normal_at_depth(depth: Expr) -> Expr:
     return where(depth < 0, -root, root) * size
 
 
+def normal_quantile(u: Expr) -> Expr:
+    return normal_at_depth(tail_depth(u))
+
+
 def scramble(bits: Expr) -> Expr:
     """The SplitMix64 output function: consecutive multiples of an odd number become random words."""
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -193,5 +197,17 @@ def progression(start: Expr, step: Expr) -> Expr:
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     function.__name__: function
-    for function in (exp, expm1, log, log1p, expit, log_expit, gammaln, maximum, minimum, power)
+    for function in (
+        exp,
+        expm1,
+        log,
+        log1p,
+        expit,
+        log_expit,
+        gammaln,
+        maximum,
+        minimum,
+        power,
+        normal_quantile,
+    )
 }

@@ -48,7 +48,7 @@ class Cloud:
     n_particles: int  # In each filter.
     n_rows: int  # How many rows the filters have seen.
     banked_variance: float = 0.0  # Of the log evidence, besides what the groups show now.
-    n_fitted: int = 0  # If the filters began as twisted or tilted ones, the particles that those had.
+    n_fitted: int = 0  # If the filters began as fitted ones, the particles that those had.
     started_at: int = 0  # And the rows that those covered.
 
     @property

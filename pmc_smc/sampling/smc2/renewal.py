@@ -3,7 +3,7 @@
 Noise that is large in one corner of the posterior is worse than slow. That corner's likelihood then lies in
 rare, lucky runs, which the cloud lacks, so its evidence is too low and the error does not show it.
 
-The cure is more state particles, or a twisted or tilted filter. Such a fitted filter needs all its rows in
+The cure is more state particles, or one of the `FITTED_FILTERS`. Such a filter needs all its rows in
 advance, so it covers those that have arrived, and the ordinary filter carries on from its last particles.
 No move can propose that pair, so each later renewal starts afresh by importance sampling.
 """
