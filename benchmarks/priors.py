@@ -38,5 +38,5 @@ def polio():
     return pm.Normal("beta", 0, 5, shape=6), pm.Uniform("phi", -1, 1), pm.HalfNormal("sigma", 1)
 
 
-def binomial():
+def counts():
     return pm.Normal("mu", 0, 2), pm.Uniform("phi", -1, 1), pm.HalfNormal("sigma", 1)

@@ -13,6 +13,7 @@ from benchmarks.harness.process import CHECKOUT, Unavailable
 RICKER_START = math.log(7)
 STUDENT_DEGREES = 4
 BINOMIAL_TRIALS = 20
+DISPERSION = 30
 SCHOOL_SIZE = 763
 SCHOOL_SUBSTEPS = 12
 BED_LEAVING_RATE = 512 / 1540
@@ -61,10 +62,10 @@ def _linear_gaussian(seed: int, length: int, sigma_e: float) -> np.ndarray:
 
 def _ricker() -> np.ndarray:
     rng = np.random.default_rng(3)
-    # The map is chaotic, so the series depends on the order of these operations.
+    # The map is chaotic, so the series depends on each last bit. NumPy's exp differs between processors.
     sizes, size = [], 7.0
     for shock in 0.3 * rng.standard_normal(100):
-        size = np.exp(3.8) * size * np.exp(shock - size)
+        size = math.exp(3.8) * size * math.exp(shock - size)
         sizes.append(size)
     return rng.poisson(10 * np.array(sizes))
 
@@ -78,6 +79,12 @@ def _binomial() -> np.ndarray:
     rng = np.random.default_rng(5)
     log_odds = -1 + _path(lambda x: 0.9 * x, 0.0, rng.normal(0, 0.3, 300))
     return rng.binomial(BINOMIAL_TRIALS, 1 / (1 + np.exp(-log_odds)))
+
+
+def _laplace() -> np.ndarray:
+    rng = np.random.default_rng(9)
+    means = np.exp(3 + _path(lambda x: 0.85 * x, 0.0, rng.laplace(0, 0.25, 200)))
+    return rng.negative_binomial(DISPERSION, DISPERSION / (DISPERSION + means))
 
 
 def _volatility(length: int) -> np.ndarray:
@@ -161,6 +168,7 @@ COMPARED = {
         ("beta", "phi", "sigma"),
     ),
     "student": Workload("Student-t transition, T = 200", "student", _student, _LGSS),
+    "laplace": Workload("Laplace transition, counts, T = 200", "laplace", _laplace, _AR1),
     "binomial": Workload("Binomial observation, T = 300", "binomial", _binomial, _AR1),
 }
 

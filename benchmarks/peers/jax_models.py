@@ -81,6 +81,12 @@ def _ricker_move(theta, state, noise):
     return {"x": log_r + state["x"] - jnp.exp(state["x"]) + sigma * noise}
 
 
+def _dispersed_density(theta, state, y):
+    """Negative binomial, up to terms in y alone."""
+    log_mean = theta[0] + state["x"]
+    return y * log_mean - (y + workloads.DISPERSION) * jnp.log(workloads.DISPERSION + jnp.exp(log_mean))
+
+
 def _epidemic_move(theta, state, uniforms):
     """pypomp's nearly exact inverse CDF has no rejection loop, unlike `random.binomial`."""
     beta, mu_i, _ = theta
@@ -112,6 +118,12 @@ MODELS = {
         lambda theta, state, y: _poisson(theta[2] + state["x"], y),
     ),
     "student": _noisy_ar1(noise=_student_noise),
+    "laplace": Model(
+        _fixed_start(x=0.0),
+        lambda theta, state, noise: {"x": theta[1] * state["x"] + theta[2] * noise},
+        _dispersed_density,
+        noise=random.laplace,
+    ),
     "influenza": Model(
         _fixed_start(S=workloads.SCHOOL_SIZE - 1, I=1, R1=0),
         _epidemic_move,

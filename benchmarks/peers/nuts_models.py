@@ -34,7 +34,8 @@ def _ar1(form: str, length: int, level, phi, scale, noise=pm.Normal, **noise_par
         )
     states = pm.Flat("states", shape=length)
     mean = level + phi * _previous(states - level, 0.0)
-    _add_moves(states, noise.dist(mu=mean, sigma=scale, **noise_parameters))
+    spread = {"b" if noise is pm.Laplace else "sigma": scale}
+    _add_moves(states, noise.dist(**noise_parameters | spread | {"mu": mean}))
     return states
 
 
@@ -77,8 +78,13 @@ def _student(y, form):
     pm.Normal("y", states, sigma_e, observed=y)
 
 
+def _laplace(y, form):
+    log_means = _ar1(form, len(y), *priors.counts(), pm.Laplace, mu=0, b=1)
+    pm.NegativeBinomial("y", mu=pt.exp(log_means), alpha=workloads.DISPERSION, observed=y)
+
+
 def _binomial(y, form):
-    log_odds = _stationary_ar1(form, len(y), *priors.binomial())
+    log_odds = _stationary_ar1(form, len(y), *priors.counts())
     pm.Binomial("y", workloads.BINOMIAL_TRIALS, logit_p=log_odds, observed=y)
 
 
@@ -90,6 +96,7 @@ _MODELS = {
     "ricker": _ricker,
     "polio": _polio,
     "student": _student,
+    "laplace": _laplace,
     "binomial": _binomial,
 }
 

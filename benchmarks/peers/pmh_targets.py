@@ -56,6 +56,10 @@ def _ricker_prior(xp, log_r, sigma, log_phi):
     return -0.5 * (log_r - 4) ** 2 + _half_normal(xp, sigma, 1) - 0.5 * (log_phi - 2) ** 2
 
 
+def _counts_prior(xp, mu, phi, sigma):
+    return xp.where(abs(phi) < 1, -0.5 * (mu / 2) ** 2 + _half_normal(xp, sigma, 1), -xp.inf)
+
+
 def _influenza_prior(xp, log_beta, log_mu_i, logit_rho):
     return -0.5 * (log_beta - 1) ** 2 - 0.5 * log_mu_i**2 + _beta_of_logit(xp, logit_rho, 2, 2)
 
@@ -82,6 +86,9 @@ TARGETS = {
     ),
     "student": Target(
         _lgss_prior, (0.784, 0.57, 0.9), (0.073, 0.108, 0.097), (-0.67, 0.48, -0.67), n_particles=300
+    ),
+    "laplace": Target(
+        _counts_prior, (3.11, 0.894, 0.234), (0.19, 0.034, 0.024), (0.04, -0.06, -0.22), n_particles=800
     ),
     "influenza": Target(
         _influenza_prior,

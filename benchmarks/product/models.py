@@ -87,10 +87,21 @@ def _student(y):
     )
 
 
+def _laplace(y):
+    mu, phi, sigma = priors.counts()
+    smc.StateSpace(
+        "y",
+        initial=0.0,
+        transition=lambda x: pm.Laplace.dist(phi * x, sigma),
+        observation=lambda x: pm.NegativeBinomial.dist(mu=pt.exp(mu + x), alpha=workloads.DISPERSION),
+        observed=y,
+    )
+
+
 def _binomial(y):
     smc.StateSpace(
         "y",
-        **_stationary_ar1(*priors.binomial()),
+        **_stationary_ar1(*priors.counts()),
         observation=lambda x: pm.Binomial.dist(workloads.BINOMIAL_TRIALS, logit_p=x),
         observed=y,
     )
@@ -105,6 +116,7 @@ _MODELS = {
     "influenza": _influenza,
     "polio": _polio,
     "student": _student,
+    "laplace": _laplace,
     "binomial": _binomial,
 }
 

@@ -24,11 +24,12 @@ NUTS_FORMS = {
     "omxs30": {"noncentred": 1500},
     "polio": {"centred": 2000, "noncentred": 2000},
     "student": {"centred": 2000, "noncentred": 2000},
+    "laplace": {"centred": 2000, "noncentred": 2000},
     "binomial": {"centred": 2000, "noncentred": 2000},
 }
 # Where the race is close, both sides also run one longer job: a short run is good to only a quarter.
 EQUAL_WORKLOADS, EQUAL_CHAINS, EQUAL_DRAWS = ("w1", "w3", "student"), 4, 2000
-PMH_SECONDS = {"w1": 15, "w2": 20, "w3": 20, "student": 25, "influenza": 40}
+PMH_SECONDS = {"w1": 15, "w2": 20, "w3": 20, "student": 25, "laplace": 25, "influenza": 40}
 STOCHVOL_DRAWS = {"w2": 30_000, "pound_dollar": 30_000}
 
 
@@ -61,7 +62,7 @@ def measurements(quick: bool) -> Iterator[Measurement]:
             arguments = {"seconds": 0.5 if quick else PMH_SECONDS[workload]}
             yield run(workload, "jax", "peers.jax_by_hand", arguments, expected_seconds=35)
             yield run(workload, "pypomp", "peers.pypomp_pmh", arguments, expected_seconds=35)
-            if workload != "influenza":
+            if workload not in ("influenza", "laplace"):
                 options = {"python": PARTICLES_PYTHON, "expected_seconds": 30}
                 yield run(workload, "particles", "peers.particles_pmh", arguments, **options)
 
@@ -146,8 +147,7 @@ compilation apart. pmc_smc runs `pm.sample(chains=2, cores=1)` with its defaults
 fills the caches. *Loop* runs from the first warm-up draw to the last draw; *call* is all of `pm.sample()`.
 *Compile* is building the model plus the first call's extra, with the disk caches as they were.
 *Deviation* is the largest distance of a posterior mean from the reference, in standard errors of the
-difference. The Student-t and Binomial workloads were not used in tuning pmc_smc, though its
-defensive filter was developed on another Student-t series.
+difference. The Laplace and Binomial workloads were not used in tuning pmc_smc.
 """
 _PEERS = f"""
 nutpie samples every state, in the form named. The PMH peers (jax, which is written by hand, pypomp and
