@@ -30,13 +30,14 @@ class _Tape(NamedTuple):
     scaled: Array
     offset: Array
     filtered: Array
-    exponent: Array  # filtered = scaled * exp(exponent), even where `filtered` has underflowed.
-    loglik: Array
+    exponent: Array  # filtered = scaled * exp(exponent) / mass, even where `filtered` has underflowed.
+    mass: Array
+    peak: Array  # p(y_t | past) = mass * exp(peak)
 
 
 @inlined
 def _log_filtered(tape: _Tape, t: int, state: int) -> float:
-    return math.log(tape.scaled[t, state]) + tape.exponent[t, state]
+    return math.log(tape.scaled[t, state] / tape.mass[t]) + tape.exponent[t, state]
 
 
 @helper
@@ -86,13 +87,15 @@ def _run_filter(log_emission: Array, P: Array, p0: Array, record: bool) -> tuple
     steps, states = log_emission.shape
     rows = steps + 1 if record else 2
     shape = (rows, states)
-    tape = _Tape(np.zeros(shape), np.zeros(shape), np.zeros(shape), np.zeros(shape), np.zeros(rows))
-    scaled, offset, filtered, exponent, loglik = tape
+    tape = _Tape(
+        np.zeros(shape), np.zeros(shape), np.zeros(shape), np.zeros(shape), np.ones(rows), np.zeros(rows)
+    )
+    scaled, offset, filtered, exponent, masses, peaks = tape
     if not (_are_weights(P) and _are_weights(p0)):
         return -math.inf, 0, tape
     for j in range(states):
         scaled[0, j] = filtered[0, j] = p0[j]
-    total, every = 0.0, poll_interval(states * states)
+    total, unlogged, every = 0.0, 1.0, poll_interval(states * states)
     for t in range(steps):
         poll(t, every)
         # Unsigned, so that indexing needs no test for negatives.
@@ -115,16 +118,19 @@ def _run_filter(log_emission: Array, P: Array, p0: Array, record: bool) -> tuple
             j = other + (other >= best)
             filtered[now, j] = scaled[now, j] * math.exp(exponent[now, j] - peak)
             mass += filtered[now, j]
-        loglik[now] = increment = peak + math.log(mass)
-        if not math.isfinite(increment + exponent[now, best]):
+        if not math.isfinite(mass + peak):
             return -math.inf, t, tape
+        masses[now], peaks[now] = mass, peak
         for j in range(states):
             filtered[now, j] /= mass
-            exponent[now, j] -= increment
-        total += increment
+            exponent[now, j] -= peak
+        # A mass is above `_TINY`, so several can share one logarithm.
+        total, unlogged = total + peak, unlogged * mass
+        if not _TINY < unlogged < 1 / _TINY:
+            total, unlogged = total + math.log(unlogged), 1.0
     if record:
         poll_now()
-    return total, steps, tape
+    return total + math.log(unlogged), steps, tape
 
 
 @helper
@@ -206,7 +212,8 @@ def _record(log_emission: Array, P: Array, p0: Array) -> tuple[int, _Tape]:
 def forward_filter(log_emission: Array, P: Array, p0: Array) -> ForwardResult:
     """Filter one series: `log_emission` is (T, K), `P` is (1 or T, K, K) and `p0` is (K,)."""
     done, tape = _record(log_emission, P, p0)
-    predicted, filtered, loglik = (tape.scaled * np.exp(tape.offset))[1:], tape.filtered[1:], tape.loglik[1:]
+    predicted, filtered = (tape.scaled * np.exp(tape.offset))[1:], tape.filtered[1:]
+    loglik = (tape.peak + np.log(tape.mass))[1:]
     predicted[done:], filtered[done:], loglik[done:] = np.nan, np.nan, -np.inf
     return ForwardResult(predicted, filtered, loglik)
 

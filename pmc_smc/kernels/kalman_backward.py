@@ -14,7 +14,7 @@ Like P, N does not depend on the values of y, and stops being updated at its fix
 import numpy as np
 
 from pmc_smc.kernels.interrupts import poll, poll_interval
-from pmc_smc.kernels.jit import helper, kernel
+from pmc_smc.kernels.jit import helper, inlined, kernel
 from pmc_smc.kernels.kalman_forward import Tape, empty_sparse
 from pmc_smc.kernels.kalman_step import (
     compress,
@@ -82,21 +82,23 @@ def smooth(mean: Array, cov: Array, score: Array, out: Array) -> None:
         add_scaled(out, score[i], cov[i], len(out))
 
 
-@helper
-def _add_noise_gradient(score: Array, information: Array, corner: int, offset: Array, cov: Array) -> None:
-    """Add r and (r r' - N) / 2, from the block that starts at `corner`."""
-    block = score[corner:]
-    for i in range(len(offset)):
-        offset[i] += block[i]
-        add_scaled(cov[i], 0.5 * block[i], block, len(offset))
-        add_scaled(cov[i], -0.5, information[corner + i][corner:], len(offset))
+@inlined
+def _add_outer(out: Array, weight: float, left: Array, right: Array) -> None:
+    for i in range(out.shape[0]):
+        add_scaled(out[i], weight * left[i], right, out.shape[1])
+
+
+@inlined
+def _add_noise_score(score: Array, offset: Array, cov: Array) -> None:
+    """Add r and r r' / 2."""
+    add_scaled(offset, 1.0, score, len(offset))
+    _add_outer(cov, 0.5, score, score)
 
 
 @helper
-def _add_matrix_gradient(score: Array, smoothed: Array, correction: Array, out: Array) -> None:
-    for i in range(len(out)):
-        add_scaled(out[i], score[i], smoothed, len(smoothed))
-        add_scaled(out[i], -1.0, correction[i], len(smoothed))
+def _add_block(out: Array, weight: float, matrix: Array, corner: int) -> None:
+    for i in range(out.shape[0]):
+        add_scaled(out[i], weight, matrix[corner + i][corner:], out.shape[1])
 
 
 @kernel
@@ -107,10 +109,11 @@ def add_gradient(tape: Tape, A: Array, C: Array, gradients: tuple[Array, ...]) -
     steps, zero = len(tape.source) - 1, np.int64(0)
     score, information, held = np.zeros(n + p), np.zeros((n + p, n + p)), np.zeros((n + p, n + p))
     transposed, loadings = empty_sparse(n), np.zeros((p, n + p))
-    scratch, state, half = np.zeros(n + p), np.zeros(n), np.zeros((n, n))
+    scratch, half = np.zeros(n + p), np.zeros((n, n))
+    state = tape.filtered_mean[steps].copy()  # The smoothed mean of the step in hand.
     correction_A, correction_C = np.zeros((n, n)), np.zeros((p, n))
 
-    steady, every = False, poll_interval(step_operations(n, p))
+    steady, repeats, every = False, 0, poll_interval(step_operations(n, p))
     for t in range(steps - 1, -1, -1):
         poll(t, every)
         source, before = tape.source[t + 1], tape.source[t]
@@ -120,7 +123,7 @@ def add_gradient(tape: Tape, A: Array, C: Array, gradients: tuple[Array, ...]) -
             load(C[row(C, t)], loadings)
         gain, precision = tape.gain[source], tape.precision[source]
 
-        if not (steady and before == source):
+        if not repeats:
             _unwind_information(loadings, gain, precision, information, scratch)
             repeated = t < steps - 1 and before == tape.source[t + 2]
             steady = repeated and has_settled(information, held)
@@ -130,13 +133,22 @@ def add_gradient(tape: Tape, A: Array, C: Array, gradients: tuple[Array, ...]) -
             _cross(half, zero, tape.filtered_cov[before], correction_A)
 
         unwind_score(tape.innovation[t + 1], loadings, gain, precision, score)
-        _add_noise_gradient(score, held, n, for_d[row(for_d, t)], for_R[row(for_R, t)])
-        _add_noise_gradient(score, held, zero, for_c[row(for_c, t)], for_Q[row(for_Q, t)])
-        smooth(tape.predicted_mean[t + 1], tape.predicted_cov[source], score, state)
-        _add_matrix_gradient(score[n:], state, correction_C, for_C[row(for_C, t)])
+        _add_noise_score(score[n:], for_d[row(for_d, t)], for_R[row(for_R, t)])
+        _add_noise_score(score, for_c[row(for_c, t)], for_Q[row(for_Q, t)])
+        _add_outer(for_C[row(for_C, t)], 1.0, score[n:], state)
         for i in range(n):
             scratch[i] = score[i]
         transform(transposed, score, state)
         smooth(tape.filtered_mean[t], tape.filtered_cov[before], score, state)
-        _add_matrix_gradient(scratch, state, correction_A, for_A[row(for_A, t)])
-    _add_noise_gradient(score, information, zero, for_m0, for_P0)
+        _add_outer(for_A[row(for_A, t)], 1.0, scratch, state)
+
+        # The terms in N are added once for all the steps that share them.
+        repeats += 1
+        if t == 0 or not (steady and tape.source[t - 1] == before):
+            _add_block(for_R[row(for_R, t)], -0.5 * repeats, held, n)
+            _add_block(for_Q[row(for_Q, t)], -0.5 * repeats, held, zero)
+            _add_block(for_C[row(for_C, t)], -1.0 * repeats, correction_C, zero)
+            _add_block(for_A[row(for_A, t)], -1.0 * repeats, correction_A, zero)
+            repeats = 0
+    _add_noise_score(score, for_m0, for_P0)
+    _add_block(for_P0, -0.5, information, zero)
