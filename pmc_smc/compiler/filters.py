@@ -9,6 +9,7 @@ from pmc_smc.compiler.description import Description, RandomMap, leaves, observe
 from pmc_smc.compiler.draws import noise_of
 from pmc_smc.compiler.matrices import (
     as_array,
+    dot,
     elementwise,
     identity,
     inverse,
@@ -21,11 +22,12 @@ from pmc_smc.compiler.matrices import (
 )
 from pmc_smc.compiler.structure import gaussian_form, linear_form
 from pmc_smc.kernels.program import Program
-from pmc_smc.kernels.simd.expr import NOISE, ZERO, Expr, Source, equal, every, leaf, where
+from pmc_smc.kernels.simd.expr import NOISE, ZERO, Expr, Source, at_most, equal, every, leaf, where
 from pmc_smc.kernels.simd.routine import Loop, Routine
 
 LOG_WEIGHT, LOOK = leaf(Source.WEIGHT, 0), leaf(Source.OTHER, 0)
 GUESSED_LOOK_RANGE = 4.0
+_LARGEST_LOOK = 1e6
 
 
 class Unsuitable(ValueError):
@@ -42,6 +44,12 @@ def moving(states: np.ndarray, log_weight: Expr = ZERO) -> Routine:
 
 def looking(log_weight: Expr) -> Routine:
     return Routine(Loop.PARTICLES, {LOOK: where(log_weight < np.inf, log_weight, -np.inf)})
+
+
+def looking_by_quadratic(gap: np.ndarray, curvature: np.ndarray, slope: np.ndarray) -> Routine:
+    """Bounded, as it is added and later taken away: a huge one would leave its rounding in the estimate."""
+    height = dot(gap, slope - 0.5 * product(curvature, gap))
+    return looking(where(height > -_LARGEST_LOOK, at_most(height, _LARGEST_LOOK), -_LARGEST_LOOK))
 
 
 def assemble(model: Description, routines: Mapping[str, Routine], **options: object) -> Program:

@@ -14,8 +14,8 @@ import numpy as np
 from pmc_smc.compiler.calculus import COUNTS, jacobian
 from pmc_smc.compiler.description import IS_START, Description
 from pmc_smc.compiler.draws import noise_of
-from pmc_smc.compiler.filters import Unsuitable, assemble, looking, moving
-from pmc_smc.compiler.matrices import as_array, dot, elementwise, product, substituted
+from pmc_smc.compiler.filters import Unsuitable, assemble, looking_by_quadratic, moving
+from pmc_smc.compiler.matrices import as_array, elementwise, product, substituted
 from pmc_smc.compiler.newton import MAX_STATES, STEP_LENGTH, Table, backward_pass, lagged
 from pmc_smc.kernels.program import Program
 from pmc_smc.kernels.simd.expr import (
@@ -144,6 +144,6 @@ class Tilting:
         states, ratio = _tilted(model.transition.values, dict(zip(self.draws, tilts, strict=True)))
         routines = {
             "move": moving(states, model.at(model.log_observation, states).item() + ratio),
-            "look": looking(dot(gap, slope - 0.5 * product(curvature, gap))),
+            "look": looking_by_quadratic(gap, curvature, slope),
         }
         return assemble(model, routines | table.routines())

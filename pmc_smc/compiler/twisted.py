@@ -11,7 +11,7 @@ import numpy as np
 
 from pmc_smc.compiler.calculus import depends_on, is_affine, jacobian
 from pmc_smc.compiler.description import IS_START, Description, leaves
-from pmc_smc.compiler.filters import Unsuitable, assemble, looking, moving, typical
+from pmc_smc.compiler.filters import Unsuitable, assemble, looking_by_quadratic, moving, typical
 from pmc_smc.compiler.matrices import (
     as_array,
     dot,
@@ -138,8 +138,7 @@ class Twist:
         states, ratio = tilted(self.move.mean, loadings[1], self.move.loading.shape[1])
         routines = {"move": moving(states, self.model.at(self.model.log_observation, states).item() + ratio)}
         if not hedged:
-            gap = self.move.mean - reference
-            routines["look"] = looking(dot(gap, slope - 0.5 * product(curvature, gap)))
+            routines["look"] = looking_by_quadratic(self.move.mean - reference, curvature, slope)
         if self.start:
             routines["start"] = moving(*tilted(self.start.mean, loadings[0], self.start.loading.shape[1]))
         return routines

@@ -178,6 +178,14 @@ def test_the_twist_follows_chaotic_dynamics_through_small_counts():
         assert abs(np.median(estimates) - ricker_loglik(y, 3.8, sigma, np.e)) < 1  # A wrong mode loses tens.
 
 
+def test_rounding_makes_no_absurd_point_likely():
+    """The probability of counts is at most 1, so by Markov's inequality an estimate is hardly ever e^20."""
+    model, _ = ricker(3.8, 0.3, 10, 50)
+    options = {"filter": "twisted", "n_particles": 16, "replicates": 100, "model": model, "random_seed": 1}
+    for sigma in np.geomspace(10, 1_000, 40):
+        assert smc.estimate_loglik({"sigma": sigma}, **options).max() < 20
+
+
 @pytest.mark.parametrize("n_particles", [3, 40])
 def test_the_hedged_filter_is_unbiased(n_particles):
     model, y = ricker(2.0, 0.5, 3.0, 3 if n_particles == 3 else 12)
