@@ -10,7 +10,7 @@ from scipy.special import expit, log_expit, logit
 from pmc_smc.kernels.charts import EXPIT
 
 _ROOT = 0.5  # A scale's square root has neither the long left tail of its log nor its own right one.
-_SATURATED = 15.0  # Past this, expit has lost the digits that tell points apart.
+_SATURATED = 15.0  # Past this, expit hardly tells points apart.
 _LARGEST_EXPONENT = 150.0
 # Tails are rarely seen in warm-up, so a chart that shortens them starts with this much log-likelihood.
 _HEAD_START = 0.06
@@ -71,10 +71,9 @@ class Chart:
         return centre, root / np.exp(self(centre[None])[1].T)
 
     def usable_at(self, points: np.ndarray) -> "Chart":
-        """This chart, but plain in coordinates where floats could not hold the points in it."""
+        """This chart, but plain in coordinates where it would squeeze the points against an edge."""
         limits = np.where(self.rates == EXPIT, _SATURATED, _LARGEST_EXPONENT / 2)
-        fits = (points.max(axis=0) < limits) & (points.min(axis=0) > -_LARGEST_EXPONENT / 2)
-        return Chart(np.where(fits, self.rates, 0.0))
+        return Chart(np.where(np.abs(points).max(axis=0) < limits, self.rates, 0.0))
 
     def best_for(self, points: np.ndarray, weights: np.ndarray) -> "Chart":
         """Coordinate ascent on a Gaussian's likelihood, among these rates, twice them, and none."""

@@ -116,7 +116,8 @@ def n_coefficients(size: int) -> int:
 
 
 def effective_size(weights: np.ndarray) -> float:
-    return float(weights.sum() ** 2 / (weights @ weights))
+    shares = weights / weights.sum()
+    return float(1 / (shares @ shares))
 
 
 def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixture, chart: Chart) -> Mixture:
@@ -183,6 +184,7 @@ def fit_mixture(
         centred = white.T - means[..., None]
         scatter = worth * (centred * shares[:, None]) @ centred.transpose(0, 2, 1)
         covariances = (scatter + (size + 1) * prior) / (worth * masses + size + 1)[:, None, None]
+        covariances *= 1 + 1e-12 * np.eye(size)  # Points far out along a line would round the prior away.
         return Mixture(masses / masses.sum(), means, np.linalg.cholesky(covariances))
 
     fitted = fit(weights[None], np.eye(size))

@@ -16,6 +16,7 @@ _GUARD, _MOST_GUARDED_AXES = 0.15, 6  # Each guard makes a step on the surrogate
 # A chain mixes this much slower than the points that it was fitted to predict.
 _OPTIMISM, _OPTIMISM_PER_COORDINATE = 1.1, 0.07
 _UNEXPLORED, _HARDLY_TRIED = 0.03, 2.5  # A share of the surrogate's mass, and a log ratio of densities.
+_FARTHEST = 8.0  # Past a Gaussian's shell, in sds.
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Fit:
     cost: float  # Of a move, in nanoseconds.
     surrogate: Surrogate | None = None
     is_checked: bool = True  # Whether trials have been made wherever the surrogate has its mass.
+
+
+def _is_within_reach(mixture: Mixture, points: np.ndarray) -> np.ndarray:
+    """Far out the polynomial may claim anything, and in a chart one such point would decide the whole fit."""
+    assert mixture.chart
+    mean, root = mixture.overall(mixture.chart)
+    white = np.linalg.solve(root, (mixture.chart(points)[0] - mean).T)
+    return np.linalg.norm(white, axis=0) < np.sqrt(len(mean)) + _FARTHEST
 
 
 def fit_screen(
@@ -47,7 +56,8 @@ def fit_screen(
     )
     rehearsal = kernel.with_block(proposal=replace(kernel.blocks[0].proposal, mixture=wide), surrogate=loose)
     points, heights, log_weights = chain.rehearse(rehearsal, _REHEARSED + 30 * n_coefficients(size), rng)
-    weights = np.exp(log_weights) / np.exp(log_weights).sum()
+    weights = np.exp(log_weights) * _is_within_reach(mixture, points)
+    weights /= weights.sum()
     refitted = fit_mixture(points, weights, effective_size(weights), mixture, heights, mixture.chart)
     mixture = replace(refitted, guard=guarded.guard, guards_axes=guarded.guards_axes)
     excess = heights - tried.logpdf(points)

@@ -109,7 +109,9 @@ class TrialFitter(Fitter):
         self.rounds, self._trials, self._searched, self._relocations = [], [], points, self._relocations + 1
         self.located, self._is_near, self._refinements, self.slowest = False, False, 0, 1.0
         self._chart = self.chain.target.chart.usable_at(points)
-        return fit_mixture(points, np.ones(len(points)), 2 + worth, current, chart=self._chart)
+        # In the chart, the old fit's shape would be that of the place which the chain has left.
+        moved = Mixture.single(points.mean(axis=0), current.overall()[1])
+        return fit_mixture(points, np.ones(len(points)), 2 + worth, moved, chart=self._chart)
 
     def _quadratic(self, current: Mixture) -> Mixture:
         trials = Samples.join([trials for trials, _ in self._trials[-2:]])

@@ -10,11 +10,12 @@ from scipy import special, stats
 
 import pmc_smc as smc
 from pmc_smc.kernels.charts import EXPIT
+from pmc_smc.sampling import screen_fitting, trial_fitting
 from pmc_smc.sampling.blocks import joint_kernel
 from pmc_smc.sampling.chain import Chain
 from pmc_smc.sampling.charts import Chart
 from pmc_smc.sampling.mixing import independent_time
-from pmc_smc.sampling.proposals import Mixture, Proposal
+from pmc_smc.sampling.proposals import Mixture, Proposal, fit_mixture
 from pmc_smc.sampling.starting import find_start
 from pmc_smc.sampling.surrogate import fit_surrogate
 from tests.sampling.posteriors import assert_matches, grid, lgss_data, lgss_loglik, moments, sample
@@ -50,6 +51,39 @@ def test_a_poor_proposal_is_still_exact(screened):
     points = grid(300, phi=(-1, 1), sigma_v=(0.2, 2.5))
     exact = moments(points, lgss_loglik(Y, **points, sigma_e=0.5) - points["sigma_v"] ** 2 / 8)
     assert_matches(idata, exact)
+
+
+def test_a_surrogate_that_rises_without_end_does_not_lead_warm_up_away(monkeypatch):
+    def rising(points, log_densities, values, masses):
+        surrogate, unseen = fit_surrogate(points, log_densities, values, masses)
+        coefficients = surrogate.coefficients.copy()
+        coefficients[np.flatnonzero(surrogate.factors == 0)[-1]] += 1
+        return replace(surrogate, coefficients=coefficients, rates=np.abs(surrogate.rates)), unseen
+
+    def watched(chain, kernel, weighted, mixture, rng):
+        fit = screen_fitting.fit_screen(chain, kernel, weighted, mixture, rng)
+        before, after = (np.linalg.norm(m.overall(mixture.chart)[1], axis=1) for m in (mixture, fit.mixture))
+        growths.append(np.max(after / before))
+        return fit
+
+    growths = []
+    monkeypatch.setattr(screen_fitting, "fit_surrogate", rising)
+    monkeypatch.setattr(trial_fitting, "fit_screen", watched)
+    with pm.Model() as model:
+        smc.LGSS("y", 0.7, pm.LogNormal("sigma_v", 0, 1), pm.LogNormal("sigma_e", -1, 1), observed=Y)
+    idata = sample(model)
+    points = grid(400, sigma_v=(0, 3), sigma_e=(0, 3))
+    prior = stats.lognorm.logpdf(points["sigma_v"], 1) + stats.lognorm.logpdf(
+        points["sigma_e"], 1, scale=1 / np.e
+    )
+    assert_matches(idata, moments(points, lgss_loglik(Y, 0.7, **points) + prior))
+    assert max(growths) < 10
+
+
+def test_a_mixture_can_be_fitted_to_points_far_outside_the_last():
+    points = np.linspace(0, 1e12, 50)[:, None] * np.ones(3)
+    fitted = fit_mixture(points, np.ones(50), 10, Mixture.single(np.zeros(3), np.eye(3)))
+    assert np.isfinite(fitted.logpdf(points)).all()
 
 
 def test_the_compiled_loop_and_the_fit_agree_on_a_mixtures_density():
