@@ -75,6 +75,23 @@ def _simulate_ricker(rng: np.random.Generator) -> Simulated:
     return {"log_r": log_r, "sigma": sigma, "scale": scale}, np.log(sizes), rng.poisson(scale * sizes)
 
 
+def _shocks(**options: object) -> None:
+    mu, phi, sigma = pm.Normal("mu", 4, 1), pm.Uniform("phi", 0, 0.9), pm.LogNormal("sigma", -1.2, 0.3)
+    smc.StateSpace(
+        "y",
+        initial=0.0,
+        transition=lambda x: pm.StudentT.dist(4, mu=phi * x, sigma=sigma),
+        observation=lambda x: pm.Poisson.dist(pt.exp(mu + x)),
+        **options,
+    )
+
+
+def _simulate_shocks(rng: np.random.Generator) -> Simulated:
+    mu, phi, sigma = rng.normal(4, 1), rng.uniform(0, 0.9), rng.lognormal(-1.2, 0.3)
+    path = _path(0.0, lambda x: phi * x + sigma * rng.standard_t(4))
+    return {"mu": mu, "phi": phi, "sigma": sigma}, path, rng.poisson(np.exp(mu + path))
+
+
 def _sir(**options: object) -> None:
     beta, gamma = pm.LogNormal("beta", -0.5, 0.3), pm.LogNormal("gamma", -1.5, 0.3)
 
@@ -109,5 +126,6 @@ CASES = {
     "lgss": Case(_lgss, _simulate_lgss),
     "volatility": Case(_volatility, _simulate_volatility),
     "ricker": Case(_ricker, _simulate_ricker),
+    "shocks": Case(_shocks, _simulate_shocks),
     "sir": Case(_sir, _simulate_sir, {"y_state_dim": "I"}),
 }

@@ -10,6 +10,7 @@ _RUNS = {
     "lgss": ("LGSS", "default_sampler", "lgss"),
     "volatility": ("Volatility", "default_sampler", "volatility"),
     "ricker": ("Ricker", "default_sampler", "ricker"),
+    "shocks": ("Student-t moves, counts", "default_sampler", "shocks"),
     "sir": ("SIR", "default_sampler", "sir"),
     "reestimating": ("LGSS, wrong sampler", "reestimating_sampler", "lgss"),
 }

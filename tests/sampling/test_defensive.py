@@ -137,6 +137,8 @@ def test_auto_is_exact_and_linearises_only_a_single_peak(case):
     ]
     assert_matches(idata, moments(points, np.array(logliks)))
     assert ((idata.sample_stats.pmh_filter == LINEARISED) == (case is not unseen_sign)).all()
+    described_by = smc.filter_states(idata, model=model, random_seed=1, progressbar=False).attrs["filter"]
+    assert described_by == ("bootstrap" if case is unseen_sign else "linearised")
 
 
 def test_the_linearised_filter_takes_a_panel_of_vector_observations_with_gaps():
