@@ -33,6 +33,7 @@ from pmc_smc.compiler.lower import StrayDraw
 from pmc_smc.compiler.matrices import as_array, substituted
 from pmc_smc.compiler.observation import GeneralDraw, lower_observation
 from pmc_smc.compiler.parameters import Cut, Input, cut_parameters
+from pmc_smc.compiler.rounding import less_rounding
 from pmc_smc.kernels.simd.expr import Expr, Source, total, truth, walk, where
 
 _FUNCTIONS = ("initial", "transition", "observation", "proposal", "lookahead")
@@ -219,7 +220,9 @@ def _log_density(
         lowered = binding.lower([terms[value] for value in values])
     except (*NO_DENSITY, Unsupported):
         return None
-    return substituted(total(entry for term in lowered for entry in term.flat), restarted).item()
+    return less_rounding(
+        substituted(total(entry for term in lowered for entry in term.flat), restarted).item()
+    )
 
 
 def _have_own_draws(moves: list[Variable]) -> bool:

@@ -14,6 +14,7 @@ from pytensor.graph.traversal import graph_inputs
 
 from pmc_smc.compiler.description import leaves
 from pmc_smc.compiler.lower import Lowering, Unsupported
+from pmc_smc.compiler.rounding import less_rounding
 from pmc_smc.kernels.program import operation_cost
 from pmc_smc.kernels.simd.expr import Source
 from pmc_smc.kernels.simd.routine import FRAME_LENGTH, Loop, Routine, compile_routines, run_routine
@@ -37,18 +38,23 @@ class FlatFunction:
     """`outputs`, ravelled and joined, as a function of `inputs`, ravelled and joined.
 
     Small graphs become a routine that takes nanoseconds, and compiles in a fraction of a second. The rest
-    go through PyTensor. `pm.Data` is read when the function is made.
+    go through PyTensor. `pm.Data` is read when the function is made. The first `n_densities` outputs are
+    scalar log densities.
     """
 
     def __init__(
-        self, inputs: Sequence[Variable], shapes: Sequence[tuple], outputs: Sequence[Variable]
+        self,
+        inputs: Sequence[Variable],
+        shapes: Sequence[tuple],
+        outputs: Sequence[Variable],
+        n_densities: int = 0,
     ) -> None:
         self.inputs, self.shapes, self.outputs = list(inputs), list(shapes), list(outputs)
         self.ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)])
-        self.routine = self._lower()
+        self.routine = self._lower(n_densities)
         self.address = compile_routines({"flat": self.routine})["flat"] if self.routine else 0
 
-    def _lower(self) -> Routine | None:
+    def _lower(self, n_densities: int) -> Routine | None:
         shared = [root for root in graph_inputs(self.outputs) if isinstance(root, SharedVariable)]
         bound: dict[Variable, Any] = {root: lambda root=root: np.asarray(root.get_value()) for root in shared}
         if self.ends[-1] > _MOST_ENTRIES:
@@ -60,6 +66,7 @@ class FlatFunction:
             values = np.concatenate([lower(output).ravel() for output in self.outputs])
         except Unsupported:
             return None
+        values[:n_densities] = list(map(less_rounding, values[:n_densities]))
         return Routine(Loop.FORWARDS, dict(zip(leaves(Source.OTHER, len(values)), values, strict=True)))
 
     @cached_property

@@ -19,6 +19,7 @@ from pmc_smc.compiler.description import RandomMap, observed_leaves
 from pmc_smc.compiler.graphs import shape_of
 from pmc_smc.compiler.lower import StrayDraw
 from pmc_smc.compiler.matrices import normal_logpdf
+from pmc_smc.compiler.rounding import less_rounding
 from pmc_smc.compiler.structure import gaussian_form
 from pmc_smc.kernels.simd.expr import Expr, Source, evaluate, every, total, where
 
@@ -55,7 +56,7 @@ def lower_observation(parts: list[Variable], binding: Binding, size: int) -> Obs
         sampler = binding.random_map(parts)
     except Unsupported:
         sampler = None
-    return Observation(total(terms), sampler, tuple(counted), tuple(inseparable))
+    return Observation(less_rounding(total(terms)), sampler, tuple(counted), tuple(inseparable))
 
 
 def _gaussian_margin(part: Variable, binding: Binding, observed: np.ndarray, seen: np.ndarray) -> Expr:

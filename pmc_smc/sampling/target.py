@@ -128,7 +128,7 @@ class Target:
         """A compiled function whose first output is the log density without the filters, if one is cheap."""
         prior = self.function
         if not prior.address or any(lk.covariates.stop > lk.covariates.start for lk in self.likelihoods):
-            prior = FlatFunction(prior.inputs, prior.shapes, [self.log_density])
+            prior = FlatFunction(prior.inputs, prior.shapes, [self.log_density], n_densities=1)
         return prior if prior.cost < _COSTLIEST_PRIOR else None
 
     @cached_property
@@ -154,7 +154,8 @@ class Target:
             n_blocks = int(np.prod(self.shapes[seed.name])) // n_series
             estimator = estimator_for(spec, panel, fixed.times, n_blocks)
             likelihoods.append(Likelihood(estimator, seed, fixed, parameters, covariates))
-        return FlatFunction(variables, [self.shapes[v.name] for v in variables], outputs), likelihoods
+        shapes = [self.shapes[variable.name] for variable in variables]
+        return FlatFunction(variables, shapes, outputs, n_densities=1), likelihoods
 
 
 def _joined(inputs: Iterable[Input], values: Sequence[Variable], leading: tuple[int, ...]) -> list[Variable]:

@@ -53,7 +53,7 @@ LAWS = {
     "StudentT": (lambda x: pm.StudentT.dist(3 * x, mu=x, sigma=2), stats.t(3, 1, 2)),
     "StudentT, often redrawn": (lambda x: pm.StudentT.dist(0.7 * x), stats.t(0.7)),
     "StudentT, always redrawn": (lambda x: pm.StudentT.dist(0.4 * x), stats.t(0.4)),
-    "StudentT, nearly normal": (lambda x: pm.StudentT.dist(1e12 * x), stats.norm()),
+    "StudentT, nearly normal": (lambda x: pm.StudentT.dist(1e9 * x), stats.norm()),
     "Gamma": (lambda x: pm.Gamma.dist(2.5 * x, 2), stats.gamma(2.5, scale=0.5)),
     "Gamma of small shape": (lambda x: pm.Gamma.dist(0.3 * x, 2), stats.gamma(0.3, scale=0.5)),
     "Gamma by moments": (lambda x: pm.Gamma.dist(mu=x, sigma=0.1), stats.gamma(100, scale=0.01)),

@@ -124,10 +124,10 @@ class Parameters:
         )
         return Function(self.compile(expressions), columns)
 
-    def compile(self, expressions: Sequence[Variable]) -> FlatFunction:
+    def compile(self, expressions: Sequence[Variable], n_densities: int = 0) -> FlatFunction:
         # A spare output, so that there is always one.
         outputs = self.model.replace_rvs_by_values([*expressions, pt.zeros(())])
-        return FlatFunction(self._values, list(self.columns.shapes.values()), outputs)
+        return FlatFunction(self._values, list(self.columns.shapes.values()), outputs, n_densities)
 
 
 @dataclass(frozen=True)

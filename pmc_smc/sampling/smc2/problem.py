@@ -61,7 +61,7 @@ class Problem:
             spec = replace(spec, options=replace(spec.options, filter="auto"))
         self.spec = spec
         self._inputs = self.parameters.compile(
-            [*self.parameters.log_densities(), *values[:count], *self.covariates.variables]
+            [*self.parameters.log_densities(), *values[:count], *self.covariates.variables], n_densities=2
         )
         self._places, end = np.empty((self.n_series, description.n_parameters), int), 2
         for known in description.parameters:
