@@ -20,6 +20,7 @@ from pmc_smc.compiler.filters import GUESSED_LOOK_RANGE, Unsuitable, assemble, l
 from pmc_smc.compiler.laws import NEW, Law, has_no_atom, normal_law, transition_law
 from pmc_smc.compiler.matrices import as_array, elementwise, substituted
 from pmc_smc.compiler.newton import lagged, local_quadratic
+from pmc_smc.compiler.rounding import FINEST_SPREAD
 from pmc_smc.compiler.scalar_ops import log_add_exp
 from pmc_smc.compiler.structure import STATE
 from pmc_smc.kernels.program import Program
@@ -52,7 +53,7 @@ def _routines(model: Description, move: Law, sensor: Law, informed: Expr) -> dic
     before, error = move.variance_at(residual), sensor.variance_at(-residual)
     gain = before / (before + error)
     mean, sd = move.centre + gain * gap, sqrt(gain * error)
-    fit = normal_law(mean, checked((sd > 0) & (abs(mean) + sd < np.inf), sd))
+    fit = normal_law(mean, checked(_is_usable(mean, sd), sd))
 
     # One uniform both picks the law and drives its draw, so that a lattice spreads the particles evenly.
     u = leaf(Source.UNIFORM, 0)
@@ -72,6 +73,10 @@ def _routines(model: Description, move: Law, sensor: Law, informed: Expr) -> dic
         "move": moving(as_array([state]), substituted(log_weight, {NEW: state}).item()),
         "look": looking(where(informed, finite_or(look, 0), 0)),
     }
+
+
+def _is_usable(mean: Expr, sd: Expr) -> Expr:
+    return (sd > FINEST_SPREAD * abs(mean)) & (sd < np.inf)
 
 
 def _log_g(model: Description, state: Expr) -> Expr:
@@ -116,7 +121,7 @@ class Linearisation:
             IS_START, typical(model.initial).item(), self._peak(expected, variance, expected, _ROUGH_STEPS)[0]
         )
         peak, bend, pull = self._peak(expected, variance, path, _FINE_STEPS)
-        routines = _routines(model, self.move, normal_law(centre, sd), (sd > 0) & (abs(centre) + sd < np.inf))
+        routines = _routines(model, self.move, normal_law(centre, sd), _is_usable(centre, sd))
         routines["guess"] = Routine(Loop.FORWARDS, {path: rough})
         routines["finish"] = Routine(Loop.STEPS, {centre: peak + pull / bend, sd: 1 / sqrt(bend)})
         return assemble(model, routines, look_range=GUESSED_LOOK_RANGE)

@@ -1,17 +1,21 @@
-"""Keep rounding from raising a log density.
+"""Keep rounding from raising a likelihood.
 
-A Student t with 1e16 degrees of freedom, or a beta-binomial as concentrated, is a difference of huge log
-gammas. Its rounding error is a false peak, far out, which a heavy-tailed proposal finds and never leaves.
+It would make a false peak, far out in the parameters, which a heavy-tailed proposal finds and never leaves.
 """
 
 from pmc_smc.kernels.simd.expr import BOOLEAN, ZERO, Expr, Source, total, walk, where
 
+# Of a fitted proposal, relative to the state. The weights of a finer one would be those of unrounded states.
+FINEST_SPREAD = 1e-10
 _HARMLESS = 1e9  # A log gamma below this is good to 1e-6.
 _RELATIVE_ERROR = 2e-15
 
 
 def less_rounding(log_density: Expr) -> Expr:
-    """The log density, less a bound on the error of its large log gammas, unless of the data alone."""
+    """The log density, less a bound on the error of its large log gammas, unless of the data alone.
+
+    A Student t with 1e16 degrees of freedom, or a beta-binomial as concentrated, is a difference of those.
+    """
     excess: dict[Expr, Expr] = {}
     for node in walk([log_density]):
         inner = [excess[arg] for arg in node.args]

@@ -31,9 +31,21 @@ from pmc_smc.compiler.newton import (
     local_quadratic,
     tilt_noise,
 )
+from pmc_smc.compiler.rounding import FINEST_SPREAD
 from pmc_smc.compiler.structure import STATE, gaussian_form, on_log_scale
 from pmc_smc.kernels.program import Program
-from pmc_smc.kernels.simd.expr import Expr, Source, apply, at_least, at_most, finite_or, leaf, total, where
+from pmc_smc.kernels.simd.expr import (
+    Expr,
+    Source,
+    apply,
+    at_least,
+    at_most,
+    every,
+    finite_or,
+    leaf,
+    total,
+    where,
+)
 from pmc_smc.kernels.simd.routine import Routine
 
 _GREEDY_STEPS, _LONGEST_GREEDY_STEP = 3, 1.5
@@ -101,11 +113,20 @@ class Twist:
         stepped = (shift - (1 - STEP_LENGTH) * newton) + product(feedback, mean - reference)
         table.assign("forward", [*path, *shocks], [*(mean + product(loading, stepped)), *stepped])
 
-        routines = self._particle_routines(table, tilt_noise(*psi, loading), reference, wide, hedged)
+        resolved = every(bend < FINEST_SPREAD**-2 for bend in psi[0].diagonal() * reference * reference)
+        routines = self._particle_routines(
+            table, tilt_noise(*psi, loading), reference, wide, resolved, hedged
+        )
         return assemble(model, routines | table.routines(), logged_states=self.logged)
 
     def _particle_routines(
-        self, table: Table, tilt: Tilt, reference: np.ndarray, loadings: list[np.ndarray], hedged: bool
+        self,
+        table: Table,
+        tilt: Tilt,
+        reference: np.ndarray,
+        loadings: list[np.ndarray],
+        resolved: Expr,
+        hedged: bool,
     ) -> dict[str, Routine]:
         root, log_scale = inverse_root(tilt.precision)
         parts = [
@@ -117,8 +138,8 @@ class Twist:
             tilt.curvature,
             tilt.slope,
         ]
-        # Where the solver overflowed, the step falls back to the untwisted move.
-        sound = abs(total(entry for part in parts for entry in part.flat)) < np.inf
+        # Where the solver overflowed or is too sharp, the step falls back to the untwisted move.
+        sound = resolved & (abs(total(entry for part in parts for entry in part.flat)) < np.inf)
         plain = [identity(len(root)), *[0] * (len(parts) - 1)]
         root, log_determinant, reference, shift, feedback, curvature, slope = (
             table.keep("finish", elementwise(where, sound, part, fallback))

@@ -51,6 +51,7 @@ class Warmup(Runner):
     fits_proposals: bool = True
     noise: float = 0.0  # The variance that the chosen filters should have in an acceptance ratio.
     may_twist: bool = True
+    may_retry: bool = True
 
     def expected_sweeps(self, kernel: Kernel) -> int:
         return 400 * (1 + max(len(block.coordinates) for block in kernel.blocks))
@@ -61,6 +62,9 @@ class Warmup(Runner):
         fitter = yield from self._find_posterior(search_first_rows(self, kernel))
         if not (yield from self._fit(fitter)):
             self.may_twist = False
+            return (yield from self.plan(kernel))
+        if fitter.struggles() and self.noise <= HOPELESS_NOISE and self.may_retry:
+            self.may_retry = False  # A fit that began far away can go astray. The chain is now nearer.
             return (yield from self.plan(kernel))
         kernel = replace(fitter.kernel, particle_rule=self._particle_rule(fitter))
         self.chain.load(kernel)

@@ -1,4 +1,4 @@
-"""Huge degrees of freedom or concentrations approach a simpler law, and rounding never lifts them past it."""
+"""As a parameter grows huge or tiny a model nears a simpler one, and rounding never lifts it past that."""
 
 import numpy as np
 import pymc as pm
@@ -53,3 +53,20 @@ def test_another_term_of_the_model():
         smc.LGSS("y", 0.5, size, 1.0, observed=Y)
     target = smc.PMH(model=model).target
     assert max(target.function(np.array([value]))[0] for value in HUGE) <= stats.norm.logpdf(Y).sum()
+
+
+@pytest.mark.parametrize("name", ["twisted", "adapted", "defensive", "linearised"])
+@pytest.mark.parametrize("level", [0, 1_000])
+def test_observation_noise_near_the_last_digit_of_the_state(name, level):
+    y = np.random.default_rng(1).normal(size=60).cumsum()
+    with pm.Model() as model:
+        error = pm.HalfNormal("error")
+        smc.StateSpace(
+            "y", **random_walk(observation=lambda x: pm.Normal.dist(level + x, error)), observed=level + y
+        )
+    limit = stats.norm.logpdf(np.diff(y, prepend=0)).sum()
+    usual, *tiny = (
+        estimates(model, {"error": e}, 50, filter=name) for e in (1e-8, *np.geomspace(1e-10, 1e-30, 41))
+    )
+    oracles.assert_unbiased(usual, limit)
+    assert np.max(tiny) < limit + 12  # By Markov's inequality, 2,000 unbiased runs pass 99 times in 100.

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import pmc_smc as smc
 from pmc_smc.kernels.charts import EXPIT
-from pmc_smc.sampling import screen_fitting, trial_fitting
+from pmc_smc.sampling import screen_fitting, trial_fitting, warmup
 from pmc_smc.sampling.blocks import joint_kernel
 from pmc_smc.sampling.chain import Chain
 from pmc_smc.sampling.charts import Chart
@@ -78,6 +78,20 @@ def test_a_surrogate_that_rises_without_end_does_not_lead_warm_up_away(monkeypat
     )
     assert_matches(idata, moments(points, lgss_loglik(Y, 0.7, **points) + prior))
     assert max(growths) < 10
+
+
+def test_warm_up_starts_again_after_a_fit_that_went_astray(monkeypatch):
+    class Astray(trial_fitting.TrialFitter):
+        def _propose(self, mixture, noise):
+            super()._propose(Mixture.single(np.zeros(2), 1e3 * np.eye(2), self._chart), noise)
+
+    fitters = iter([Astray, trial_fitting.TrialFitter])
+    monkeypatch.setattr(warmup, "TrialFitter", lambda *arguments: next(fitters)(*arguments))
+    with pm.Model() as model:
+        smc.LGSS("y", pm.Uniform("phi", -1, 1), pm.HalfNormal("sigma_v", 2), 0.5, observed=Y)
+    idata = pm.sample(model=model, chains=1, cores=1, random_seed=1, progressbar=False)
+    assert idata.sample_stats.pmh_iterations.max() < 30
+    assert az.ess(idata)["sigma_v"] > 400
 
 
 def test_a_mixture_can_be_fitted_to_points_far_outside_the_last():
