@@ -83,7 +83,7 @@ def test_a_surrogate_that_rises_without_end_does_not_lead_warm_up_away(monkeypat
 def test_warm_up_starts_again_after_a_fit_that_went_astray(monkeypatch):
     class Astray(trial_fitting.TrialFitter):
         def _propose(self, mixture, noise):
-            super()._propose(Mixture.single(np.zeros(2), 1e3 * np.eye(2), self._chart), noise)
+            super()._propose(Mixture.single(np.full(2, 0.5), 1e3 * np.eye(2), self._chart), noise)
 
     fitters = iter([Astray, trial_fitting.TrialFitter])
     monkeypatch.setattr(warmup, "TrialFitter", lambda *arguments: next(fitters)(*arguments))
