@@ -23,6 +23,9 @@ _LADDER = WIDTH * np.unique(
 )  # Counts that a seed holds exactly.
 _ITERATION_OVERHEAD = 4e4  # Nanoseconds: an iteration's share of what PyMC spends on a draw.
 _WORTH_THE_DOUBT = 1.5  # How much faster a filter must be if only a comparison vouches for it.
+_WORTH_THE_COLLAPSE = (
+    2.5  # Likewise the bootstrap filter, which fails in any tail of small observation noise.
+)
 _CHEAP_RUN = 1e6
 _COSTLIEST_RUN = 2e8  # Nanoseconds. Past this the chain is left noisy, and warns.
 _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
@@ -185,6 +188,8 @@ class Pilot:
                 trial = self.tune(current if current[0].method == method else fresh, best.expense)
                 if method.filter in FITTED_FILTERS and needs_comparison(self.estimator):
                     trial = replace(trial, expense=_WORTH_THE_DOUBT * trial.expense)
+                if method.filter == "bootstrap" and self.estimator.spec.methods()[0].filter == "defensive":
+                    trial = replace(trial, expense=_WORTH_THE_COLLAPSE * trial.expense)
                 best = trial if trial.expense < best.expense else best
         return best
 
