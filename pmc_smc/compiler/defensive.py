@@ -14,12 +14,12 @@ from functools import cached_property
 import numpy as np
 
 from pmc_smc.compiler.calculus import depends_on, is_affine, jacobian
-from pmc_smc.compiler.description import IS_START, Description, leaves, observed_leaves
+from pmc_smc.compiler.description import IS_START, Description, observed_leaves
 from pmc_smc.compiler.draws import checked
 from pmc_smc.compiler.filters import GUESSED_LOOK_RANGE, Unsuitable, assemble, looking, moving, typical
 from pmc_smc.compiler.laws import NEW, Law, has_no_atom, normal_law, transition_law
 from pmc_smc.compiler.matrices import as_array, elementwise, substituted
-from pmc_smc.compiler.newton import lagged, local_quadratic
+from pmc_smc.compiler.newton import Table, lagged, local_quadratic
 from pmc_smc.compiler.rounding import FINEST_SPREAD
 from pmc_smc.compiler.scalar_ops import log_add_exp
 from pmc_smc.compiler.structure import STATE
@@ -113,7 +113,7 @@ class Linearisation:
 
     @cached_property
     def program(self) -> Program:
-        model, (path, centre, sd) = self.model, leaves(Source.TWIST, 3)
+        model, (path, centre, sd) = self.model, Table().columns(3)
         (before,) = earlier = lagged(as_array([path]), 1)
         expected, variance = model.at([self.move.centre, _LOOSENESS**2 * self.move.variance], earlier)
         expected = finite_or(expected, before)

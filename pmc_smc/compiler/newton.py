@@ -26,10 +26,10 @@ from pmc_smc.compiler.matrices import (
 )
 from pmc_smc.kernels.simd.expr import Expr, Source, finite_or, leaf
 from pmc_smc.kernels.simd.routine import Loop, Routine
-from pmc_smc.kernels.twist_solver import GAIN_COLUMN, MERIT_COLUMN
+from pmc_smc.kernels.twist_solver import GAIN_COLUMN, MERIT_COLUMN, STRAIN_COLUMN
 
 MAX_STATES = 20
-STEP_LENGTH = leaf(Source.OTHER, 0)
+STEP_LENGTH = LOOSENESS = leaf(Source.OTHER, 0)  # What the solver tells `forward`, and `guess`.
 _IMPOSSIBLE = -1e100  # Finite, so that paths with fewer impossible steps still compare as better.
 _LOOPS = {"guess": Loop.FORWARDS, "expand": Loop.STEPS, "backward": Loop.BACKWARDS}
 _LOOPS |= {"forward": Loop.FORWARDS, "finish": Loop.STEPS}
@@ -39,7 +39,7 @@ class Table:
     """Hands out columns of the twist table, and collects each routine's assignments to them."""
 
     def __init__(self) -> None:
-        self.used = 1 + max(MERIT_COLUMN, GAIN_COLUMN)
+        self.used = 1 + max(MERIT_COLUMN, GAIN_COLUMN, STRAIN_COLUMN)
         self.assignments: dict[str, dict[Expr, Expr]] = {}
 
     def columns(self, count: int) -> np.ndarray:

@@ -22,6 +22,7 @@ from pmc_smc.compiler.matrices import (
     solve_triangular,
 )
 from pmc_smc.compiler.newton import (
+    LOOSENESS,
     MAX_STATES,
     STEP_LENGTH,
     Table,
@@ -47,10 +48,11 @@ from pmc_smc.kernels.simd.expr import (
     where,
 )
 from pmc_smc.kernels.simd.routine import Routine
+from pmc_smc.kernels.twist_solver import STRAIN_COLUMN
 
 _GREEDY_STEPS, _LONGEST_GREEDY_STEP = 3, 1.5
-# The guess takes the noise to be this much larger. One that trusts chaotic dynamics loses the data.
-_GUESS_LOOSENESS = 3.0
+_LARGE_SHOCK = 4.0
+_LARGE_MISFIT = 3.0  # What half a Newton step towards an observation would add to its log density.
 
 
 class Twist:
@@ -92,13 +94,21 @@ class Twist:
         mean = elementwise(where, IS_START, start_mean, model.at(move.mean, lagged(path, 1)))
 
         # A linear model starts from its prior mean. Chaos would make that useless, so others follow the data.
-        greedy, loose = as_array(np.zeros(n_noise)), _GUESS_LOOSENESS * loading
+        greedy, loose = as_array(np.zeros(n_noise)), LOOSENESS * loading
         for _ in range(0 if self.linear else _GREEDY_STEPS):
             bend, pull = local_quadratic(model, mean + product(loose, greedy))
             target = tilt_noise(bend, pull + product(bend, product(loose, greedy)), loose).shift
             greedy = greedy + elementwise(_limited, target - greedy)
-        greedy = _GUESS_LOOSENESS * greedy
+        greedy = LOOSENESS * greedy
         table.assign("guess", [*path, *shocks], [*(mean + product(loading, greedy)), *greedy])
+        if not self.linear:
+            bend, pull = local_quadratic(model, path)
+            nearer = path + elementwise(finite_or, 0.5 * pull / bend.diagonal(), 0)
+            misfit = (
+                model.at(model.log_observation, nearer).item() - model.at(model.log_observation, path).item()
+            )
+            strain = total([misfit > _LARGE_MISFIT, *(abs(shock) > _LARGE_SHOCK for shock in shocks)])
+            table.assign("expand", leaf(Source.TWIST, STRAIN_COLUMN), strain)
 
         dynamics = table.keep("expand", model.at(jacobian(move.mean, model.states), lagged(path, 1)))
         back = backward_pass(table, model, path, shocks, loading, dynamics)

@@ -32,6 +32,7 @@ _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no 
 _MEASURABLE, _LARGEST_GROWTH = 3.0, 4
 _FIRST_COUNTS = {"twisted": 16, "adapted": 16}
 _COMPARED_COUNTS, _POINTS_COMPARED = (384, 1_536, 4_096), 14
+_UNLIKELY = 9.0  # A fall in log density.
 CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
 
 
@@ -73,6 +74,8 @@ class Pilot:
     load: float = 1.0
     seeds_refreshed: int | None = None
     final: bool = True  # If not, the points may still be poor ones, and the count grows only by steps.
+    # Points past the chain's reach, each with its log prior less that of a typical point.
+    beyond: Sequence[tuple[Inputs, float]] = ()
 
     def variances(self, choices: list[Choice]) -> np.ndarray:
         """Each series' noise, averaged over the points."""
@@ -160,7 +163,21 @@ class Pilot:
                 return False
             if excess.mean() > -0.6 and spread < 1.1:
                 break  # The robust filter was quiet enough to have shown a difference.
-        return True
+        typical = np.median(twisted.reshape(len(points), -1).sum(axis=1))
+        return not any(self._is_cut_off(inputs, prior - typical, quiet) for inputs, prior in self.beyond)
+
+    def _is_cut_off(self, inputs: Inputs, offset: float, fitted: list[Choice]) -> bool:
+        """Whether the chain stops short of a likely point only because the fitted filter fails there."""
+
+        def height(choices: list[Choice], runs: int) -> float:
+            return offset + self.estimator.replicate(inputs, choices, runs, self.rng).sum(axis=1).max()
+
+        if (claimed := height(fitted, 2)) > -_UNLIKELY / 2:
+            return False
+        count = _COMPARED_COUNTS[int(claimed < -2 * _UNLIKELY)]
+        return height([Choice(referee(self.estimator), count)] * len(fitted), 1) > max(
+            -_UNLIKELY, claimed + 4
+        )
 
     def choose(self, current: list[Choice], may_twist: bool = True) -> Trial:
         """The cheapest safe filter. The costly comparison with a robust filter waits for a `final` pilot."""

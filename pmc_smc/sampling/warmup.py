@@ -7,6 +7,7 @@
 5. Let the particle count follow the noise, and choose the number of sweeps in a draw.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,6 +30,7 @@ _LEAST_THINNING, _LEAST_THINNING_IF_COSTLY, _COSTLY_SWEEP = 0.7, 0.45, 5e6
 _MOST_SWEEPS, _MOST_SWEEPS_IN_VAIN = 1_000, 30
 _MOST_SEARCHES, _HIDES_A_SLOPE = 6, 2.5
 _STICKY_POINTS = 8
+_MOST_PROBED, _PAST_THE_EDGE = 12, 1.0  # Coordinates, and sds.
 _COSTLIEST_RULED, _MOST_RULED, _QUIET = 2e7, 6, 0.05  # Nanoseconds, coordinates, and a variance.
 _CORRELATION_MUST_SAVE = 0.7
 
@@ -93,7 +95,7 @@ class Warmup(Runner):
             ):
                 piloted, twisted, before = states.points, self._twisted(), self.chain.choices
                 points = np.concatenate([_spread(piloted, 16), fitter.sticky_points[:_STICKY_POINTS]])
-                fitter.kernel = self._choose_filters(fitter.kernel, points, final=True)
+                fitter.kernel = self._choose_filters(fitter.kernel, points, True, _past_the_edges(piloted))
                 if self._twisted() < twisted:
                     return False
                 pairs = zip(self.chain.choices, before, strict=True)
@@ -122,21 +124,33 @@ class Warmup(Runner):
     def _with_fixed_proposals(self, kernel: Kernel) -> Stage[Kernel]:
         for final in (False, False, True):
             states, _ = yield from self.run(kernel, self.expected_sweeps(kernel) // 3)
-            kernel = self._choose_filters(
-                kernel, _spread(states.points[len(states.points) // 2 :], 12), final
-            )
+            points = states.points[len(states.points) // 2 :]
+            kernel = self._choose_filters(kernel, _spread(points, 12), final, _past_the_edges(points))
         return self._thinned(kernel, autocorrelation_time(states.points))
 
-    def _choose_filters(self, kernel: Kernel, points: np.ndarray, final: bool) -> Kernel:
+    def _choose_filters(
+        self, kernel: Kernel, points: np.ndarray, final: bool, beyond: Iterable[np.ndarray] = ()
+    ) -> Kernel:
         chain, joint = self.chain, len(kernel.blocks) == 1
         context = chain.position[chain.target.size :]
-        outputs = [chain.target.function(np.append(point, context)).copy() for point in points]
-        outputs = [output for output in outputs if np.isfinite(output[0])] or [chain.output]
+
+        def outputs_at(points: Iterable[np.ndarray]) -> list[np.ndarray]:
+            outputs = (chain.target.function(np.append(point, context)).copy() for point in points)
+            return [output for output in outputs if np.isfinite(output[0])]
+
+        outputs, outside = outputs_at(points) or [chain.output], outputs_at(beyond)
+        prior = np.median([output[0] for output in outputs])
         load = len(chain.units) if joint or len(kernel.shared) else 1
         refreshed = None if joint or not len(kernel.shared) else 0
         pilots = [
             Pilot(
-                likelihood.estimator, list(map(likelihood.inputs, outputs)), self.rng, load, refreshed, final
+                likelihood.estimator,
+                list(map(likelihood.inputs, outputs)),
+                self.rng,
+                load,
+                refreshed,
+                final,
+                [(likelihood.inputs(output), output[0] - prior) for output in outside],
             )
             for likelihood in chain.likelihoods
         ]
@@ -175,3 +189,15 @@ def _spread(points: np.ndarray, count: int) -> np.ndarray:
     columns = np.unique(np.linspace(0, points.shape[1] - 1, min(count // 5, points.shape[1])).astype(int))
     tails = np.argsort(points[:, columns], axis=0)[[len(points) // 50, -1 - len(points) // 50]].ravel()
     return points[np.append(np.linspace(0, len(points) - 1, count - len(tails)).astype(int), tails)]
+
+
+def _past_the_edges(points: np.ndarray) -> np.ndarray:
+    """A point past each end of each coordinate's range, with the others moved along their regression."""
+    mean = points.mean(axis=0)
+    centred, size = points - mean, points.shape[1]
+    columns = np.unique(np.linspace(0, size - 1, min(size, _MOST_PROBED)).astype(int))
+    own = centred[:, columns]
+    slopes = own.T @ centred / ((own**2).sum(axis=0)[:, None] + 1e-300)
+    margin = _PAST_THE_EDGE * own.std(axis=0)
+    ends = np.quantile(own, [0.02, 0.98], axis=0) + np.stack([-margin, margin])
+    return (mean + ends[..., None] * slopes).reshape(2 * len(columns), size)

@@ -178,6 +178,37 @@ def test_the_twist_follows_chaotic_dynamics_through_small_counts():
         assert abs(np.median(estimates) - ricker_loglik(y, 3.8, sigma, np.e)) < 1  # A wrong mode loses tens.
 
 
+# A Ricker series with log r = 4 and little noise. The first guess at its path fails below sigma = 0.12.
+CRASHES = [45, 0, 3, 90, 0, 0, 1, 12, 35, 4, 97, 0, 0, 0, 0, 43, 1, 49, 0, 3, 70, 0, 0, 0, 73, 0, 0, 8, 68, 0]
+CRASHES += [0, 9, 63, 0, 0, 4, 95, 0, 0, 0]
+
+
+def test_a_twist_that_fails_where_the_chain_has_not_been_does_not_cut_the_posterior():
+    with pm.Model() as model:
+        sigma = pm.Uniform("sigma", 0.04, 0.44)
+        smc.StateSpace(
+            "y",
+            initial=1.0,
+            transition=lambda x: pm.Normal.dist(3.98 + x - pt.exp(x), sigma),
+            observation=lambda x: pm.Poisson.dist(4.74 * pt.exp(x)),
+            observed=CRASHES,
+        )
+
+    def loglik(sigma):
+        # Fine at the top, where the map is steep.
+        states = np.append(np.arange(-24, 1, 0.025), np.arange(1, 3.6, 0.002))
+        widths, masses, total = np.gradient(states), None, 0.0
+        moves = stats.norm.pdf(states, (3.98 + states - np.exp(states))[:, None], sigma)
+        for count in CRASHES:
+            ahead = stats.norm.pdf(states, 4.98 - np.e, sigma) if masses is None else masses @ moves
+            masses = ahead * widths * stats.poisson.pmf(count, 4.74 * np.exp(states))
+            total, masses = total + np.log(masses.sum()), masses / masses.sum()
+        return total
+
+    points = grid(30, sigma=(0.04, 0.44))
+    assert_matches(sample(model), moments(points, np.array([loglik(sigma) for sigma in points["sigma"]])))
+
+
 def test_rounding_makes_no_absurd_point_likely():
     """The probability of counts is at most 1, so by Markov's inequality an estimate is hardly ever e^20."""
     model, _ = ricker(3.8, 0.3, 10, 50)
