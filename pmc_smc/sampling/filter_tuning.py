@@ -23,9 +23,8 @@ _LADDER = WIDTH * np.unique(
 )  # Counts that a seed holds exactly.
 _ITERATION_OVERHEAD = 4e4  # Nanoseconds: an iteration's share of what PyMC spends on a draw.
 _WORTH_THE_DOUBT = 1.5  # How much faster a filter must be if only a comparison vouches for it.
-_WORTH_THE_COLLAPSE = (
-    2.5  # Likewise the bootstrap filter, which fails in any tail of small observation noise.
-)
+# Likewise the bootstrap filter, which fails in any tail of small observation noise.
+_WORTH_THE_COLLAPSE = 2.5
 _CHEAP_RUN = 1e6
 _COSTLIEST_RUN = 2e8  # Nanoseconds. Past this the chain is left noisy, and warns.
 _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.

@@ -184,9 +184,14 @@ class Warmup(Runner):
         )
 
 
+def _some_columns(points: np.ndarray, most: int) -> np.ndarray:
+    size = points.shape[1]
+    return np.unique(np.linspace(0, size - 1, min(most, size)).astype(int))
+
+
 def _spread(points: np.ndarray, count: int) -> np.ndarray:
     """Some typical points, and some from the tails: a chain sticks where the noise is largest."""
-    columns = np.unique(np.linspace(0, points.shape[1] - 1, min(count // 5, points.shape[1])).astype(int))
+    columns = _some_columns(points, count // 5)
     tails = np.argsort(points[:, columns], axis=0)[[len(points) // 50, -1 - len(points) // 50]].ravel()
     return points[np.append(np.linspace(0, len(points) - 1, count - len(tails)).astype(int), tails)]
 
@@ -195,7 +200,7 @@ def _past_the_edges(points: np.ndarray) -> np.ndarray:
     """A point past each end of each coordinate's range, with the others moved along their regression."""
     mean = points.mean(axis=0)
     centred, size = points - mean, points.shape[1]
-    columns = np.unique(np.linspace(0, size - 1, min(size, _MOST_PROBED)).astype(int))
+    columns = _some_columns(points, _MOST_PROBED)
     own = centred[:, columns]
     slopes = own.T @ centred / ((own**2).sum(axis=0)[:, None] + 1e-300)
     margin = _PAST_THE_EDGE * own.std(axis=0)
