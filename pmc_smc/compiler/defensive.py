@@ -18,8 +18,8 @@ from pmc_smc.compiler.description import IS_START, Description, observed_leaves
 from pmc_smc.compiler.draws import checked
 from pmc_smc.compiler.filters import GUESSED_LOOK_RANGE, Unsuitable, assemble, looking, moving, typical
 from pmc_smc.compiler.laws import NEW, Law, has_no_atom, normal_law, transition_law
-from pmc_smc.compiler.matrices import as_array, elementwise, substituted
-from pmc_smc.compiler.newton import Table, lagged, local_quadratic
+from pmc_smc.compiler.matrices import as_array, substituted
+from pmc_smc.compiler.newton import Table, lagged, nearest_peak
 from pmc_smc.compiler.rounding import FINEST_SPREAD
 from pmc_smc.compiler.scalar_ops import log_add_exp
 from pmc_smc.compiler.structure import STATE
@@ -29,8 +29,7 @@ from pmc_smc.kernels.simd.expr import (
     ZERO,
     Expr,
     Source,
-    at_least,
-    at_most,
+    Value,
     exp,
     finite_or,
     leaf,
@@ -43,6 +42,7 @@ from pmc_smc.kernels.simd.routine import Loop, Routine
 
 _LOOK_DEGREES = 6  # The look-ahead is a Student t in the residual, so that a shock does not swamp it.
 _ROUGH_STEPS, _FINE_STEPS = 2, 8  # The rough ones run one row at a time, and the fine ones in lanes.
+_FIRST_RADIUS = 0.5
 _LOOSENESS = 4.0  # The path that g is fitted along takes the moves to be this much wider, to follow shocks.
 
 
@@ -117,29 +117,17 @@ class Linearisation:
         (before,) = earlier = lagged(as_array([path]), 1)
         expected, variance = model.at([self.move.centre, _LOOSENESS**2 * self.move.variance], earlier)
         expected = finite_or(expected, before)
-        rough = where(
-            IS_START, typical(model.initial).item(), self._peak(expected, variance, expected, _ROUGH_STEPS)[0]
-        )
-        peak, bend, pull = self._peak(expected, variance, path, _FINE_STEPS)
+        spread = sqrt(variance)
+
+        def peak_from(start: Value, steps: int) -> list[Expr]:
+            """The peak of g times the loosened move, with log g's curvature and slope."""
+            arrays = as_array([expected]), as_array([[spread]]), as_array([start])
+            peak = nearest_peak(model, *arrays, _FIRST_RADIUS, steps)
+            return [peak.state.item(), peak.curvature.item(), peak.slope.item()]
+
+        rough = where(IS_START, typical(model.initial).item(), peak_from(0, _ROUGH_STEPS)[0])
+        peak, bend, pull = peak_from((path - expected) / spread, _FINE_STEPS)
         routines = _routines(model, self.move, normal_law(centre, sd), _is_usable(centre, sd))
         routines["guess"] = Routine(Loop.FORWARDS, {path: rough})
         routines["finish"] = Routine(Loop.STEPS, {centre: peak + pull / bend, sd: 1 / sqrt(bend)})
         return assemble(model, routines, look_range=GUESSED_LOOK_RANGE)
-
-    def _peak(self, mean: Expr, variance: Expr, start: Expr, steps: int) -> np.ndarray:
-        """The peak of g times a normal, by Newton in a trust region, with log g's curvature and slope."""
-        precision = 1 / variance
-
-        def at(x: Expr) -> np.ndarray:
-            bend, pull = local_quadratic(self.model, as_array([x]))
-            height = _log_g(self.model, x) - 0.5 * precision * (x - mean) * (x - mean)
-            return as_array([x, bend.item(), pull.item(), finite_or(height, -np.inf)])
-
-        best, radius = at(start), 0.5 * sqrt(variance)
-        for _ in range(steps):
-            x, bend, pull, height = best
-            step = at_least(at_most((pull - precision * (x - mean)) / (bend + precision), radius), -radius)
-            tried = at(x + step)
-            better = tried[-1] > height
-            best, radius = elementwise(where, better, tried, best), abs(step) * where(better, 2, 0.3)
-        return best[:-1]

@@ -95,6 +95,11 @@ def cholesky(matrix: np.ndarray) -> np.ndarray:
     return lower * elementwise(sqrt, pivots)
 
 
+def semidefinite_root(matrix: np.ndarray) -> np.ndarray:
+    lower, pivots, _ = factorise(matrix, semidefinite=True)
+    return lower * elementwise(sqrt, pivots)
+
+
 def solve_triangular(triangle: np.ndarray, right: np.ndarray, lower: bool = True) -> np.ndarray:
     if not lower:
         return solve_triangular(triangle[::-1, ::-1], right[::-1])[::-1]

@@ -9,6 +9,7 @@ Integrating psi over the noise gives the backward recursion for A and b.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,12 +25,12 @@ from pmc_smc.compiler.matrices import (
     product,
     symmetric,
 )
-from pmc_smc.kernels.simd.expr import Expr, Source, finite_or, leaf
+from pmc_smc.kernels.simd.expr import Expr, Source, Value, at_least, at_most, finite_or, fold, leaf, where
 from pmc_smc.kernels.simd.routine import Loop, Routine
-from pmc_smc.kernels.twist_solver import GAIN_COLUMN, MERIT_COLUMN, STRAIN_COLUMN
+from pmc_smc.kernels.twist_solver import GAIN_COLUMN, MERIT_COLUMN
 
 MAX_STATES = 20
-STEP_LENGTH = LOOSENESS = leaf(Source.OTHER, 0)  # What the solver tells `forward`, and `guess`.
+STEP_LENGTH = leaf(Source.OTHER, 0)  # What the solver tells `forward`.
 _IMPOSSIBLE = -1e100  # Finite, so that paths with fewer impossible steps still compare as better.
 _LOOPS = {"guess": Loop.FORWARDS, "expand": Loop.STEPS, "backward": Loop.BACKWARDS}
 _LOOPS |= {"forward": Loop.FORWARDS, "finish": Loop.STEPS}
@@ -39,7 +40,7 @@ class Table:
     """Hands out columns of the twist table, and collects each routine's assignments to them."""
 
     def __init__(self) -> None:
-        self.used = 1 + max(MERIT_COLUMN, GAIN_COLUMN, STRAIN_COLUMN)
+        self.used = 1 + max(MERIT_COLUMN, GAIN_COLUMN)
         self.assignments: dict[str, dict[Expr, Expr]] = {}
 
     def columns(self, count: int) -> np.ndarray:
@@ -108,6 +109,43 @@ def local_quadratic(model: Description, state: np.ndarray) -> tuple[np.ndarray, 
     return _concave(model.at(curvature, state)), elementwise(finite_or, model.at(gradient, state), 0)
 
 
+class Peak(NamedTuple):
+    """A state and the noise that leads to it, with `local_quadratic` there."""
+
+    state: np.ndarray
+    noise: np.ndarray
+    curvature: np.ndarray
+    slope: np.ndarray
+    height: np.ndarray
+
+
+def nearest_peak(
+    model: Description, mean: np.ndarray, root: np.ndarray, start: np.ndarray, radius: Value, steps: int
+) -> Peak:
+    """The peak of g(mean + root z) N(z; 0, I), by Newton's method in a trust region from z = `start`."""
+
+    def at(noise: np.ndarray) -> Peak:
+        state = mean + product(root, noise)
+        height = model.at(model.log_observation, state) - 0.5 * dot(noise, noise)
+        return Peak(state, noise, *local_quadratic(model, state), elementwise(finite_or, height, -np.inf))
+
+    best = at(start)
+    for _ in range(steps):
+        slope = best.slope + product(best.curvature, product(root, best.noise))
+        step = tilt_noise(best.curvature, slope, root).shift - best.noise
+        length = fold("maximum", map(abs, step), 0)
+        limited = (
+            [at_least(at_most(step[0], radius), -radius)]  # The same, with no division to wait for.
+            if len(step) == 1
+            else step * at_most(radius / length, 1)
+        )
+        tried = at(best.noise + limited)
+        better = tried.height.item() > best.height.item()
+        best = Peak(*(elementwise(where, better, *pair) for pair in zip(tried, best, strict=True)))
+        radius = at_most(length, radius) * where(better, 2, 0.3)
+    return best
+
+
 @dataclass(frozen=True)
 class Backward:
     """What the backward pass knows at a step. `later_*` give psi's integral, in the state before."""
@@ -127,8 +165,12 @@ def backward_pass(
     shocks: np.ndarray,
     loading: np.ndarray,
     dynamics: np.ndarray,
+    gap: np.ndarray,
 ) -> Backward:
-    """Write `expand` and `backward`, given the move's derivatives along the path by noise and by state."""
+    """Write `expand` and `backward`, given the move's derivatives along the path by noise and by state.
+
+    `gap` is where the move would lead with no noise, less the path.
+    """
     n_states = len(path)
     fit = model.at(model.log_observation, path).item() - 0.5 * dot(shocks, shocks)
     table.assign("expand", leaf(Source.TWIST, MERIT_COLUMN), finite_or(fit, _IMPOSSIBLE))
@@ -137,7 +179,7 @@ def backward_pass(
     later_bend = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
     later_pull, reference = table.columns(n_states), table.columns(n_states)
     psi = bend + lagged(later_bend, -1), pull + lagged(later_pull, -1)
-    tilt, gap = tilt_noise(*psi, loading), -product(loading, shocks)
+    tilt = tilt_noise(*psi, loading)
     newton = tilt.shift + product(tilt.feedback, gap) - shocks
     earlier_bend = symmetric(product(product(dynamics.T, tilt.curvature), dynamics))
     if n_states == 1:  # The same, in fewer operations that must wait for the step before.

@@ -126,7 +126,7 @@ class Tilting:
             for by in (shocks, model.states)
         )
         scales = table.keep("expand", along([sds.get(draw, ONE) for draw in self.draws]))
-        back = backward_pass(table, model, path, shocks, loading, dynamics)
+        back = backward_pass(table, model, path, shocks, loading, dynamics, -product(loading, shocks))
         parts = (back.newton, back.newton + shocks, product(back.tilt.feedback, dynamics), scales)
         newton, shift, feedback, scales = (table.keep("backward", part) for part in parts)
         before = lagged(back.reference, 1)

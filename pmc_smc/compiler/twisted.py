@@ -17,19 +17,21 @@ from pmc_smc.compiler.matrices import (
     dot,
     elementwise,
     identity,
+    inverse,
     inverse_root,
     product,
+    semidefinite_root,
     solve_triangular,
+    symmetric,
 )
 from pmc_smc.compiler.newton import (
-    LOOSENESS,
     MAX_STATES,
     STEP_LENGTH,
     Table,
     Tilt,
     backward_pass,
     lagged,
-    local_quadratic,
+    nearest_peak,
     tilt_noise,
 )
 from pmc_smc.compiler.rounding import FINEST_SPREAD
@@ -39,8 +41,6 @@ from pmc_smc.kernels.simd.expr import (
     Expr,
     Source,
     apply,
-    at_least,
-    at_most,
     every,
     finite_or,
     leaf,
@@ -48,11 +48,11 @@ from pmc_smc.kernels.simd.expr import (
     where,
 )
 from pmc_smc.kernels.simd.routine import Routine
-from pmc_smc.kernels.twist_solver import STRAIN_COLUMN
 
-_GREEDY_STEPS, _LONGEST_GREEDY_STEP = 3, 1.5
-_LARGE_SHOCK = 4.0
-_LARGE_MISFIT = 3.0  # What half a Newton step towards an observation would add to its log density.
+_LOOSENESS = 2.0  # The first guess takes the noise to be this much larger, so as not to lose the data.
+_GUESS_STEPS, _GUESS_RADIUS = 3, 1.0
+# No noise may lead along that guess. With this in its place, the solver prefers any path that can happen.
+_ABSURD_SHOCK = 1e6
 
 
 class Twist:
@@ -93,25 +93,17 @@ class Twist:
         path, shocks = table.columns(n_states), table.columns(n_noise)
         mean = elementwise(where, IS_START, start_mean, model.at(move.mean, lagged(path, 1)))
 
+        slopes = model.at(jacobian(move.mean, model.states), lagged(path, 1))
         # A linear model starts from its prior mean. Chaos would make that useless, so others follow the data.
-        greedy, loose = as_array(np.zeros(n_noise)), LOOSENESS * loading
-        for _ in range(0 if self.linear else _GREEDY_STEPS):
-            bend, pull = local_quadratic(model, mean + product(loose, greedy))
-            target = tilt_noise(bend, pull + product(bend, product(loose, greedy)), loose).shift
-            greedy = greedy + elementwise(_limited, target - greedy)
-        greedy = LOOSENESS * greedy
-        table.assign("guess", [*path, *shocks], [*(mean + product(loading, greedy)), *greedy])
-        if not self.linear:
-            bend, pull = local_quadratic(model, path)
-            nearer = path + elementwise(finite_or, 0.5 * pull / bend.diagonal(), 0)
-            misfit = (
-                model.at(model.log_observation, nearer).item() - model.at(model.log_observation, path).item()
-            )
-            strain = total([misfit > _LARGE_MISFIT, *(abs(shock) > _LARGE_SHOCK for shock in shocks)])
-            table.assign("expand", leaf(Source.TWIST, STRAIN_COLUMN), strain)
+        if self.linear:
+            table.assign("guess", [*path, *shocks], [*mean, *[0] * n_noise])
+            gap = -product(loading, shocks)
+        else:
+            tracked = _tracking(table, model, mean, slopes, loading)
+            table.assign("guess", [*path, *shocks], [*tracked, *[_ABSURD_SHOCK] * n_noise])
+            gap = table.keep("expand", mean - path)
 
-        dynamics = table.keep("expand", model.at(jacobian(move.mean, model.states), lagged(path, 1)))
-        back = backward_pass(table, model, path, shocks, loading, dynamics)
+        back = backward_pass(table, model, path, shocks, loading, table.keep("expand", slopes), gap)
         reference, psi = (
             back.reference,
             (table.keep("backward", back.psi[0]), table.keep("backward", back.psi[1])),
@@ -175,5 +167,15 @@ class Twist:
         return routines
 
 
-def _limited(step: Expr) -> Expr:
-    return at_least(at_most(finite_or(step, 0), _LONGEST_GREEDY_STEP), -_LONGEST_GREEDY_STEP)
+def _tracking(
+    table: Table, model: Description, mean: np.ndarray, slopes: np.ndarray, loading: np.ndarray
+) -> np.ndarray:
+    """The state as an iterated extended Kalman filter estimates it, given its prediction `mean`."""
+    n_states = len(mean)
+    covariance = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
+    carried = elementwise(finite_or, product(product(slopes, lagged(covariance, 1)), slopes.T), 0)
+    root = semidefinite_root(symmetric(carried + _LOOSENESS**2 * product(loading, loading.T)))
+    peak = nearest_peak(model, mean, root, as_array(np.zeros(n_states)), _GUESS_RADIUS, _GUESS_STEPS)
+    precision = tilt_noise(peak.curvature, peak.slope, root).precision
+    table.assign("guess", covariance, symmetric(product(product(root, inverse(precision)), root.T)))
+    return peak.state
