@@ -14,7 +14,7 @@ import numpy as np
 from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.marginals import Cloud, Normal
 from pmc_smc.compiler.structure import FiniteSystem
-from pmc_smc.distributions.choice import Choice, Method
+from pmc_smc.distributions.choice import STEERED_FILTERS, Choice, Method
 from pmc_smc.distributions.dynamics import Dynamics, Tables
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.spec import Inputs, Spec
@@ -30,7 +30,6 @@ type System = Callable[[int], dict[str, np.ndarray]]
 
 PARTICLES_AT_A_POINT, PARTICLES_FOR_A_DRAW = 4_000, 500
 _VALUES_AT_ONCE = 2**16
-_SMOOTHING_FILTERS = ("twisted", "tilted")
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def describing_filter(term: Term, draws: Draws, **options: Any) -> tuple[Spec, C
     """A filter whose particles describe the filtering distribution, which twisted ones hardly cover."""
     spec = term.spec_with(**options)
     enough = PARTICLES_AT_A_POINT if draws.count == 1 else PARTICLES_FOR_A_DRAW
-    if spec.options.filter in _SMOOTHING_FILTERS:
+    if spec.options.filter in STEERED_FILTERS:
         count = max(enough, spec.options.n_particles or 0)
         spec = replace(spec, options=replace(spec.options, filter="auto", n_particles=count))
     method = spec.methods()[0]
@@ -55,7 +54,7 @@ def describing_filter(term: Term, draws: Draws, **options: Any) -> tuple[Spec, C
         sampled = [term.spec.choice(seed) for seed in seeds[0, :, 0]]
         enough = max(enough, *(choice.n_particles for choice in sampled))
         # Warm-up has found it safe, and the bootstrap filter noisier.
-        if sampled[0].method.filter == "linearised" and sampled[0].method in spec.methods():
+        if sampled[0].method.filter in ("linearised", "hedged") and sampled[0].method in spec.methods():
             method = sampled[0].method
     return spec, Choice(method, spec.options.n_particles or enough)
 

@@ -104,7 +104,7 @@ class Linearisation:
     """A model's linearised filter. Raises `Unsuitable` if it has none."""
 
     # Each particle has its own fit and nothing looks far ahead, so the dynamics hide no mode from it.
-    linear, logged = True, ()
+    may_add_modes, logged = False, ()
 
     def __init__(self, model: Description) -> None:
         if (move := transition_law(model)) is None:

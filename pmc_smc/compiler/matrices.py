@@ -136,6 +136,13 @@ def inverse(matrix: np.ndarray) -> np.ndarray:
     return symmetric(product(unmixed.T * (1 / pivots), unmixed))
 
 
+def left_inverse(matrix: np.ndarray) -> np.ndarray:
+    """Least squares, with just enough of a ridge for columns that are zero or dependent."""
+    gram = symmetric(product(matrix.T, matrix))
+    ridge = identity(len(gram)) * (_ROUNDING * gram.diagonal() + 1e-300)
+    return product(inverse(gram + ridge), matrix.T)
+
+
 def inverse_root(precision: np.ndarray) -> tuple[np.ndarray, Expr]:
     """S with S S' the inverse of `precision`, and log det S."""
     lower, pivots, _ = factorise(precision)

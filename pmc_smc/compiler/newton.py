@@ -25,13 +25,25 @@ from pmc_smc.compiler.matrices import (
     product,
     symmetric,
 )
-from pmc_smc.kernels.simd.expr import Expr, Source, Value, at_least, at_most, finite_or, fold, leaf, where
+from pmc_smc.kernels.simd.expr import (
+    Expr,
+    Source,
+    Value,
+    at_least,
+    at_most,
+    finite_or,
+    fold,
+    leaf,
+    total,
+    where,
+)
 from pmc_smc.kernels.simd.routine import Loop, Routine
 from pmc_smc.kernels.twist_solver import GAIN_COLUMN, MERIT_COLUMN
 
 MAX_STATES = 20
 STEP_LENGTH = leaf(Source.OTHER, 0)  # What the solver tells `forward`.
 _IMPOSSIBLE = -1e100  # Finite, so that paths with fewer impossible steps still compare as better.
+_JUMP_PENALTY = 1e10
 _LOOPS = {"guess": Loop.FORWARDS, "expand": Loop.STEPS, "backward": Loop.BACKWARDS}
 _LOOPS |= {"forward": Loop.FORWARDS, "finish": Loop.STEPS}
 
@@ -165,21 +177,22 @@ def backward_pass(
     shocks: np.ndarray,
     loading: np.ndarray,
     dynamics: np.ndarray,
-    gap: np.ndarray,
+    jumps: np.ndarray,
 ) -> Backward:
     """Write `expand` and `backward`, given the move's derivatives along the path by noise and by state.
 
-    `gap` is where the move would lead with no noise, less the path.
+    `jumps` is the part of each step that no noise explains. Only a first guess has any.
     """
     n_states = len(path)
     fit = model.at(model.log_observation, path).item() - 0.5 * dot(shocks, shocks)
+    fit = fit - where(total(map(abs, jumps)) > 0, _JUMP_PENALTY, 0)
     table.assign("expand", leaf(Source.TWIST, MERIT_COLUMN), finite_or(fit, _IMPOSSIBLE))
     bend, pull = (table.keep("expand", part) for part in local_quadratic(model, path))
 
     later_bend = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
     later_pull, reference = table.columns(n_states), table.columns(n_states)
     psi = bend + lagged(later_bend, -1), pull + lagged(later_pull, -1)
-    tilt = tilt_noise(*psi, loading)
+    tilt, gap = tilt_noise(*psi, loading), -product(loading, shocks) - jumps
     newton = tilt.shift + product(tilt.feedback, gap) - shocks
     earlier_bend = symmetric(product(product(dynamics.T, tilt.curvature), dynamics))
     if n_states == 1:  # The same, in fewer operations that must wait for the step before.

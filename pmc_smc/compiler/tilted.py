@@ -95,7 +95,7 @@ def _tilted(values: np.ndarray, tilts: dict[Expr, Expr]) -> tuple[np.ndarray, Ex
 class Tilting:
     """A model's tilted filter. Raises `Unsuitable` if it has none."""
 
-    linear, logged = False, ()
+    may_add_modes, logged = True, ()
 
     def __init__(self, model: Description) -> None:
         self.model, values = model, model.transition.values
@@ -126,7 +126,7 @@ class Tilting:
             for by in (shocks, model.states)
         )
         scales = table.keep("expand", along([sds.get(draw, ONE) for draw in self.draws]))
-        back = backward_pass(table, model, path, shocks, loading, dynamics, -product(loading, shocks))
+        back = backward_pass(table, model, path, shocks, loading, dynamics, as_array(np.zeros(len(path))))
         parts = (back.newton, back.newton + shocks, product(back.tilt.feedback, dynamics), scales)
         newton, shift, feedback, scales = (table.keep("backward", part) for part in parts)
         before = lagged(back.reference, 1)

@@ -19,6 +19,7 @@ from pmc_smc.compiler.matrices import (
     identity,
     inverse,
     inverse_root,
+    left_inverse,
     product,
     semidefinite_root,
     solve_triangular,
@@ -51,8 +52,6 @@ from pmc_smc.kernels.simd.routine import Routine
 
 _LOOSENESS = 2.0  # The first guess takes the noise to be this much larger, so as not to lose the data.
 _GUESS_STEPS, _GUESS_RADIUS = 3, 1.0
-# No noise may lead along that guess. With this in its place, the solver prefers any path that can happen.
-_ABSURD_SHOCK = 1e6
 
 
 class Twist:
@@ -68,6 +67,7 @@ class Twist:
             raise Unsuitable(f"takes at most {MAX_STATES} states")
         self.move, self.start = move, start
         self.linear = is_affine(move.mean, STATE)
+        self.may_add_modes = not self.linear or bool(self.logged)
 
     @cached_property
     def program(self) -> Program:
@@ -75,10 +75,10 @@ class Twist:
 
     @cached_property
     def hedged(self) -> Program:
-        """A check on the twisted filter: half of the particles ignore the twist, and nothing looks ahead.
+        """A check on the twisted filter, and its fallback: half of the particles ignore the twist.
 
-        Its weights are at most twice the bootstrap filter's, so it finds the modes which that one finds,
-        and it is much quieter on the mode that the twist has found.
+        Nothing looks ahead. Its weights are at most twice the bootstrap filter's, so it finds the modes
+        which that one finds, and it is much quieter on the mode that the twist has found.
         """
         return self._written(hedged=True)
 
@@ -97,13 +97,18 @@ class Twist:
         # A linear model starts from its prior mean. Chaos would make that useless, so others follow the data.
         if self.linear:
             table.assign("guess", [*path, *shocks], [*mean, *[0] * n_noise])
-            gap = -product(loading, shocks)
+            jumps = as_array(np.zeros(n_states))
         else:
-            tracked = _tracking(table, model, mean, slopes, loading)
-            table.assign("guess", [*path, *shocks], [*tracked, *[_ABSURD_SHOCK] * n_noise])
-            gap = table.keep("expand", mean - path)
+            correction = _correction(table, model, mean, slopes, loading)
+            undo = elementwise(where, IS_START, *map(left_inverse, wide))
+            guess = elementwise(finite_or, product(undo, correction), 0)
+            table.assign("guess", [*path, *shocks], [*(mean + correction), *guess])
+            # With fewer noises than states, no noise leads along that guess.
+            jumps, unreached = table.columns(n_states), correction - product(loading, guess)
+            table.assign("guess", jumps, elementwise(_unless_rounding, unreached, correction))
+            table.assign("forward", jumps, np.zeros(n_states))
 
-        back = backward_pass(table, model, path, shocks, loading, table.keep("expand", slopes), gap)
+        back = backward_pass(table, model, path, shocks, loading, table.keep("expand", slopes), jumps)
         reference, psi = (
             back.reference,
             (table.keep("backward", back.psi[0]), table.keep("backward", back.psi[1])),
@@ -167,10 +172,10 @@ class Twist:
         return routines
 
 
-def _tracking(
+def _correction(
     table: Table, model: Description, mean: np.ndarray, slopes: np.ndarray, loading: np.ndarray
 ) -> np.ndarray:
-    """The state as an iterated extended Kalman filter estimates it, given its prediction `mean`."""
+    """What an iterated extended Kalman filter adds to its prediction `mean`."""
     n_states = len(mean)
     covariance = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
     carried = elementwise(finite_or, product(product(slopes, lagged(covariance, 1)), slopes.T), 0)
@@ -178,4 +183,8 @@ def _tracking(
     peak = nearest_peak(model, mean, root, as_array(np.zeros(n_states)), _GUESS_RADIUS, _GUESS_STEPS)
     precision = tilt_noise(peak.curvature, peak.slope, root).precision
     table.assign("guess", covariance, symmetric(product(product(root, inverse(precision)), root.T)))
-    return peak.state
+    return product(root, peak.noise)
+
+
+def _unless_rounding(remainder: Expr, whole: Expr) -> Expr:
+    return where(abs(remainder) > 1e-6 * abs(whole), remainder, 0)

@@ -5,8 +5,8 @@ bits, so the model's log density stays a pure function of its variables: every o
 and every later replay of a stored draw, runs exactly the filter that PMH ran. Every choice gives an
 unbiased estimate, so the parameters' posterior is the same whatever these bits hold.
 
-Of the 53 bits of seed * 2^53, from the top: 25 random, 9 a fixed tag, 3 the filter, 2 the kind of
-noise, and 14 the particle count as a 10-bit number times a power of two.
+Of the 53 bits of seed * 2^53, from the top: 25 random, 12 a fixed tag plus the filter's index, 2 the kind
+of noise, and 14 the particle count as a 10-bit number times a power of two.
 """
 
 import numbers
@@ -26,14 +26,17 @@ PARTICLE_FILTERS = (
     "defensive",
     "tilted",
     "linearised",
+    "hedged",
 )
-# Built around one likely path, so they need the whole series. "auto" considers the first that suits.
-FITTED_FILTERS = ("twisted", "tilted", "linearised")
+# Built around one likely path, so they need the whole series.
+FITTED_FILTERS = ("twisted", "tilted", "linearised", "hedged")
+# All their particles keep near that path, so they can miss a mode that nonlinear dynamics add.
+STEERED_FILTERS = ("twisted", "tilted")
 FILTERS = ("auto", *PARTICLE_FILTERS, "exact")
 NOISES = ("auto", *(noise.name.lower() for noise in Noise))
 SCHEMES = tuple(scheme.name.lower() for scheme in Scheme)
 MAX_TUNED_PARTICLES = 2**20
-_TAG = 0b101101001
+_TAG = 0b101101001000
 
 
 @dataclass(frozen=True)
@@ -92,20 +95,16 @@ class Choice:
         mantissa = -(-count >> exponent)
         if mantissa == 1024:
             mantissa, exponent = 512, exponent + 1
-        head = (_TAG << 3 | PARTICLE_FILTERS.index(self.method.filter)) << 2 | self.method.noise
+        head = (_TAG + PARTICLE_FILTERS.index(self.method.filter)) << 2 | self.method.noise
         return (head << 4 | exponent) << 10 | mantissa
 
     @classmethod
     def in_seed(cls, seed: float) -> "Choice | None":
         """The choice that PMH wrote into a seed, if it did."""
         bits = low_bits(seed)
-        count, noise, index = (bits & 1023) << (bits >> 10 & 15), bits >> 14 & 3, bits >> 16 & 7
-        known = index < len(PARTICLE_FILTERS) and noise < len(Noise) and 0 < count <= MAX_TUNED_PARTICLES
-        return (
-            cls(Method(PARTICLE_FILTERS[index], Noise(noise)), count)
-            if known and bits >> 19 == _TAG
-            else None
-        )
+        count, noise, index = (bits & 1023) << (bits >> 10 & 15), bits >> 14 & 3, (bits >> 16) - _TAG
+        known = 0 <= index < len(PARTICLE_FILTERS) and noise < len(Noise) and 0 < count <= MAX_TUNED_PARTICLES
+        return cls(Method(PARTICLE_FILTERS[index], Noise(noise)), count) if known else None
 
     def fresh_seeds(self, rng: np.random.Generator, size: int | tuple[int, ...]) -> np.ndarray:
         return (rng.integers(N_STREAMS, size=size) << CHOICE_BITS | self.bits()) / 2.0**53

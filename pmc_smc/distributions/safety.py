@@ -10,7 +10,7 @@ import numpy as np
 from pmc_smc.compiler.calculus import jacobian
 from pmc_smc.compiler.defensive import Linearisation
 from pmc_smc.compiler.twisted import Twist
-from pmc_smc.distributions.choice import Method
+from pmc_smc.distributions.choice import STEERED_FILTERS, Method
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.simulate import simulate_steps
 from pmc_smc.distributions.spec import Fitted, Inputs
@@ -55,12 +55,16 @@ def looks_log_concave(estimator: Estimator, inputs: Inputs, rng: np.random.Gener
         return not np.any(height[None] - height[:, None] - rise > slack)
 
 
-def needs_comparison(estimator: Estimator) -> bool:
-    """Whether the dynamics could add modes, which only a run of a robust filter can rule out."""
-    twist = _fitted(estimator)
-    return not twist.linear or bool(twist.logged)
+def needs_comparison(estimator: Estimator, method: Method) -> bool:
+    """Whether the dynamics could add modes that `method` misses, which only a robust filter can rule out."""
+    return method.filter in STEERED_FILTERS and estimator.spec.derived.fitted(method.filter).may_add_modes
 
 
 def referee(estimator: Estimator) -> Method:
     """The robust filter to compare with."""
-    return Method("hedged") if isinstance(_fitted(estimator), Twist) else estimator.spec.methods()[0]
+    spec = estimator.spec
+    return (
+        Method("hedged", spec.noises("hedged")[0])
+        if isinstance(_fitted(estimator), Twist)
+        else spec.methods()[0]
+    )

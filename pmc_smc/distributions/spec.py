@@ -26,6 +26,7 @@ from pmc_smc.kernels.simd.expr import ZERO
 type Fitted = Twist | Tilting | Linearisation
 
 _FITTERS: dict[str, type[Fitted]] = {"twisted": Twist, "tilted": Tilting, "linearised": Linearisation}
+_FITTERS["hedged"] = Twist
 UNTUNED_PARTICLES = 1_000
 _TWISTED_CHECK_EVERY = 12  # Twisted weights drift slowly, and a check costs as much as a step.
 _ADAPTED_CHECK_EVERY = (
@@ -39,7 +40,7 @@ class Derived:
     def __init__(self, description: Description) -> None:
         self.description = description
         self._programs: dict[str, Program] = {}
-        self._fitted: dict[str, Fitted] = {}
+        self._fitted: dict[type[Fitted], Fitted] = {}
         self._objections: dict[str, str | None] = {"auto": None}
 
     def __reduce__(self) -> tuple:
@@ -57,18 +58,30 @@ class Derived:
             sensor and ZERO in list(sensor.covariance.diagonal()) and isinstance(self.exact, LinearSystem)
         )
 
+    @cached_property
+    def automatic(self) -> list[str]:
+        """The filters that "auto" considers, from the most robust. At most one likely path is fitted."""
+
+        def first_suitable(*names: str) -> list[str]:
+            return list(islice((name for name in names if not self.objection(name)), 1))
+
+        robust = first_suitable("adapted", "defensive", "bootstrap")
+        fitted = first_suitable("twisted", "tilted", *["linearised"] * (robust == ["bootstrap"]))
+        hedged = ["hedged"] * (fitted == ["twisted"] and self.fitted("twisted").may_add_modes)
+        return [*robust, *["bootstrap"] * (robust == ["defensive"]), *hedged, *fitted]
+
     def fitted(self, name: str) -> Fitted:
         """One of `FITTED_FILTERS`, before its routines are written."""
-        if name not in self._fitted:
-            self._fitted[name] = _FITTERS[name](self.description)
-        return self._fitted[name]
+        if (fitter := _FITTERS[name]) not in self._fitted:
+            self._fitted[fitter] = fitter(self.description)
+        return self._fitted[fitter]
 
     def program(self, name: str) -> Program:
-        """The named filter, "hedged" or "simulator". Raises `Unsuitable` with what the filter needs."""
+        """The named filter, or "simulator". Raises `Unsuitable` with what the filter needs."""
+        if name == "hedged":
+            return cast(Twist, self.fitted(name)).hedged
         if name in FITTED_FILTERS:
             return self.fitted(name).program
-        if name == "hedged":
-            return cast(Twist, self.fitted("twisted")).hedged
         if name not in self._programs:
             self._programs[name] = (defensive if name == "defensive" else getattr(filters, name))(
                 self.description
@@ -146,14 +159,12 @@ class Spec:
         elif self.description.proposal:
             names = ["guided"]
         else:
-            suitable = (name for name in ("adapted", "defensive") if not self.derived.objection(name))
-            names = [next(suitable, "bootstrap")]
-            fitted = (name for name in FITTED_FILTERS if not self.derived.objection(name))
-            names += ["bootstrap"] * (names == ["defensive"])
-            names += [name for name in islice(fitted, 1) if name != "linearised" or names == ["bootstrap"]]
-        return [Method(name, noise) for name in names for noise in self._noises(name)]
+            names = self.derived.automatic
+            # The hedged filter is robust only with as many particles as tuning gives it.
+            names = [name for name in names if name != "hedged" or not options.n_particles]
+        return [Method(name, noise) for name in names for noise in self.noises(name)]
 
-    def _noises(self, name: str) -> list[Noise]:
+    def noises(self, name: str) -> list[Noise]:
         options = self.options
         if options.noise != "auto":
             return [Noise[options.noise.upper()]]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pmc_smc.distributions.choice import FITTED_FILTERS, Choice
+from pmc_smc.distributions.choice import Choice
 from pmc_smc.distributions.safety import needs_comparison, referee
 from pmc_smc.kernels.chain_loop import iterate
 from pmc_smc.kernels.chain_records import CHAIN, N_COUNTERS, SAMPLE_TAIL, UNIT, Phase
@@ -85,9 +85,7 @@ class Chain:
         """Compile every filter that tuning might choose."""
         for likelihood in self.likelihoods:
             estimator, methods = likelihood.estimator, likelihood.estimator.spec.methods()
-            compares = (
-                len(methods) > 1 and methods[-1].filter in FITTED_FILTERS and needs_comparison(estimator)
-            )
+            compares = len(methods) > 1 and needs_comparison(estimator, methods[-1])
             for method in [*methods, referee(estimator)] if compares else methods:
                 estimator.filter(method, likelihood.fixed)
 

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.distributions.choice import FITTED_FILTERS, Choice, Method
+from pmc_smc.distributions.choice import FITTED_FILTERS, STEERED_FILTERS, Choice, Method
 from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.safety import looks_log_concave, needs_comparison, referee
+from pmc_smc.distributions.safety import looks_log_concave, needs_comparison
 from pmc_smc.distributions.spec import Inputs
 from pmc_smc.kernels.job import Noise
 from pmc_smc.kernels.simd.emit import WIDTH
+from pmc_smc.sampling.audit import REFEREE_COUNTS, agrees_with_robust
 
 _LADDER = WIDTH * np.unique(
     np.outer(np.arange(1, 9), 2 ** np.arange(15))
@@ -28,10 +29,10 @@ _WORTH_THE_COLLAPSE = 2.5
 _CHEAP_RUN = 1e6
 _COSTLIEST_RUN = 2e8  # Nanoseconds. Past this the chain is left noisy, and warns.
 _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
-_MEASURABLE, _LARGEST_GROWTH = 3.0, 4
-_FIRST_COUNTS = {"twisted": 16, "adapted": 16}
-_COMPARED_COUNTS, _POINTS_COMPARED = (384, 1_536, 4_096), 14
-_UNLIKELY = 9.0  # A fall in log density.
+_MEASURABLE, _PAST_MEASURING, _LARGEST_GROWTH = 3.0, 6.0, 4
+_FEWEST = {"hedged": REFEREE_COUNTS[0]}  # With fewer it would look quiet before it had found every mode.
+_FIRST_COUNTS = {"twisted": 16, "adapted": 16} | _FEWEST
+_LIKELY_BEST = (*STEERED_FILTERS, "linearised")
 CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
 
 
@@ -57,6 +58,7 @@ class Trial:
     choices: list[Choice]
     variances: np.ndarray
     expense: float
+    is_measured: bool = True  # If not, the noise was past measuring, and the expense means little.
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,8 @@ class Pilot:
         loaded = self.estimator.filter(method, self.points[0])
         best, variances, expense = [], [], 0.0
         for series, (choice, variance) in enumerate(zip(choices, measured, strict=True)):
-            counts = np.array([fixed]) if fixed else _LADDER[choice.n_particles / 3 <= _LADDER]
+            fewest = max(choice.n_particles / 3, _FEWEST.get(method.filter, 0))
+            counts = np.array([fixed]) if fixed else _LADDER[fewest <= _LADDER]
             if not (self.final or fixed):
                 counts = counts[
                     (counts >= choice.n_particles) & (counts <= _LARGEST_GROWTH * choice.n_particles)
@@ -130,84 +133,58 @@ class Pilot:
             best.append(Choice(method, int(counts[pick])))
             variances.append(expected[pick])
             expense += np.exp(min(expenses[pick], 500))
-        return Trial(best, np.array(variances), expense)
+        return Trial(best, np.array(variances), expense, measured.mean() < _PAST_MEASURING)
 
     def twisting_may_be_safe(self) -> bool:
         points = self.points[:: max(1, len(self.points) - 1)][: 1 + self.final]
         return all(looks_log_concave(self.estimator, inputs, self.rng) for inputs in points)
 
     def agrees_with_robust(self, choices: list[Choice]) -> bool:
-        """Whether a robust filter finds no likelihood that the twisted one misses, at any of the points."""
-        if not needs_comparison(self.estimator):
-            return True
-        points, shape = self.points[::-1][:_POINTS_COMPARED], (1, len(choices), self.estimator.n_blocks)
-
-        def estimates(own: list[Choice]) -> np.ndarray:
-            return np.ravel(
-                [self.estimator.estimates(inputs, own, self.rng.random(shape)) for inputs in points]
-            )
-
-        # A missed mode lowers every run, whereas noise lowers one.
-        quiet = [Choice(choice.method, max(32, choice.n_particles)) for choice in choices]
-        twisted = np.logaddexp(estimates(quiet), estimates(quiet)) - np.log(2)
-        for count in _COMPARED_COUNTS:
-            with np.errstate(invalid="ignore"):
-                excess = estimates([Choice(referee(self.estimator), count)] * len(choices)) - twisted
-            # Both are unbiased, so the log of their ratio has a mean of at most zero, and is rarely large.
-            excess = np.clip(np.nan_to_num(excess), -1e3, 1e3)
-            spread = 1.5 * np.median(np.abs(excess - np.median(excess)))
-            large = min(3 + 4 * spread, 6.5)
-            excess = np.maximum(excess, -1.5)
-            if excess.max() > large or excess.mean() > 0.05 + 2.5 * excess.std() / np.sqrt(len(excess)):
-                return False
-            if excess.mean() > -0.6 and spread < 1.1:
-                break  # The robust filter was quiet enough to have shown a difference.
-        typical = np.median(twisted.reshape(len(points), -1).sum(axis=1))
-        return not any(self._is_cut_off(inputs, prior - typical, quiet) for inputs, prior in self.beyond)
-
-    def _is_cut_off(self, inputs: Inputs, offset: float, fitted: list[Choice]) -> bool:
-        """Whether the chain stops short of a likely point only because the fitted filter fails there."""
-
-        def height(choices: list[Choice], runs: int) -> float:
-            return offset + self.estimator.replicate(inputs, choices, runs, self.rng).sum(axis=1).max()
-
-        if (claimed := height(fitted, 2)) > -_UNLIKELY / 2:
-            return False
-        count = _COMPARED_COUNTS[int(claimed < -2 * _UNLIKELY)]
-        return height([Choice(referee(self.estimator), count)] * len(fitted), 1) > max(
-            -_UNLIKELY, claimed + 4
+        return not needs_comparison(self.estimator, choices[0].method) or agrees_with_robust(
+            self.estimator, self.points, choices, self.rng, self.beyond
         )
 
     def choose(self, current: list[Choice], may_twist: bool = True) -> Trial:
         """The cheapest safe filter. The costly comparison with a robust filter waits for a `final` pilot."""
         methods = self.estimator.spec.methods()
-        robust = [method for method in methods if method.filter not in FITTED_FILTERS]
-        # Until the final pilot, a twisted filter that is in use has passed its test.
-        trusted = current[0].method not in robust and not self.final
-        if not robust or robust == methods or not (may_twist and (trusted or self.twisting_may_be_safe())):
-            return self._cheapest(robust or methods, current)
-        best = self._cheapest(methods[-1:] + robust, current)
-        doubtful = (
-            self.final and best.choices[0].method not in robust and not self.agrees_with_robust(best.choices)
-        )
-        return self._cheapest(robust, current) if doubtful else best
+        plain = [method for method in methods if method.filter not in FITTED_FILTERS]
+        # Until the final pilot, a fitted filter that is in use has passed its test.
+        trusted = current[0].method not in plain and not self.final
+        if not plain or plain == methods or not (trusted or self.twisting_may_be_safe()):
+            return self._cheapest(plain or methods, current)
+        if may_twist:
+            best = self._cheapest(methods, current)
+            if not self.final or self.agrees_with_robust(best.choices):
+                return best
+        return self._cheapest(methods[:-1], current)
 
     def _cheapest(self, methods: list[Method], current: list[Choice]) -> Trial:
         best = Trial([], np.empty(0), np.inf)
-        for method in sorted(
-            methods, key=lambda method: method != current[0].method and method.filter not in FITTED_FILTERS
-        ):
+        # The likely winners go first, so that the others can be given up early.
+        for method in sorted(methods, key=lambda m: m != current[0].method and m.filter not in _LIKELY_BEST):
             # No filter does much better than its own smallest useful run.
-            smallest = self.estimator.filter(method, self.points[0]).cost(3 * WIDTH) * len(current)
+            fewest = _FEWEST.get(method.filter, 3 * WIDTH)
+            smallest = self.estimator.filter(method, self.points[0]).cost(fewest) * len(current)
             if best.expense > 1.7 * (smallest + _ITERATION_OVERHEAD):
                 fresh = [first_choice(self.estimator, method)] * len(current)
                 trial = self.tune(current if current[0].method == method else fresh, best.expense)
-                if method.filter in FITTED_FILTERS and needs_comparison(self.estimator):
+                if needs_comparison(self.estimator, method):
                     trial = replace(trial, expense=_WORTH_THE_DOUBT * trial.expense)
                 if method.filter == "bootstrap" and self.estimator.spec.methods()[0].filter == "defensive":
                     trial = replace(trial, expense=_WORTH_THE_COLLAPSE * trial.expense)
-                best = trial if trial.expense < best.expense else best
+                best = self._better(best, trial)
         return best
+
+    def _better(self, first: Trial, second: Trial) -> Trial:
+        """Of two very noisy filters, the quieter is the one whose estimates are usually higher."""
+
+        def level(trial: Trial) -> float:
+            runs = [self.estimator.replicate(p, trial.choices, 1, self.rng).sum() for p in self.points[:6]]
+            return float(np.median(runs))
+
+        if self.final or first.is_measured or second.is_measured:
+            return second if second.expense < first.expense else first
+        return second if level(second) > level(first) else first
 
 
 def _variance(gaps: Sequence[np.ndarray] | np.ndarray, power: float) -> np.ndarray:

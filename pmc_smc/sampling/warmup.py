@@ -119,7 +119,9 @@ class Warmup(Runner):
         return rule
 
     def _twisted(self) -> int:
-        return sum(choice.method.filter in FITTED_FILTERS for choice in self.chain.choices)
+        return sum(
+            c.method.filter in FITTED_FILTERS and c.method.filter != "hedged" for c in self.chain.choices
+        )
 
     def _with_fixed_proposals(self, kernel: Kernel) -> Stage[Kernel]:
         for final in (False, False, True):

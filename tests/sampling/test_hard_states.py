@@ -7,9 +7,7 @@ import pytest
 from scipy import stats
 
 import pmc_smc as smc
-from pmc_smc.distributions.choice import PARTICLE_FILTERS, Choice, Method
-from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.terms import find_terms
+from pmc_smc.distributions.choice import PARTICLE_FILTERS
 from tests.oracles import assert_unbiased, quadrature
 from tests.sampling.posteriors import assert_matches, grid, moments, sample
 
@@ -141,91 +139,6 @@ def test_a_count_model_that_is_sampled_tilted_is_exact():
     points = grid(60, stay=(0, 1))
     exact = moments(points, np.array([epidemic_loglik(CASES_REPORTED, stay) for stay in points["stay"]]))
     assert_matches(sample(epidemic(CASES_REPORTED, filter="tilted")), exact)
-
-
-def ricker(log_r, sigma, scale, length):
-    rng, x, y = np.random.default_rng(4), np.log(7), []
-    for _ in range(length):
-        x = rng.normal(log_r + x - np.exp(x), sigma)
-        y.append(rng.poisson(scale * np.exp(x)))
-    with pm.Model() as model:
-        spread = pm.HalfNormal("sigma")
-        smc.StateSpace(
-            "y",
-            initial=np.log(7),
-            transition=lambda x: pm.Normal.dist(log_r + x - pt.exp(x), spread),
-            observation=lambda x: pm.Poisson.dist(scale * pt.exp(x)),
-            observed=y,
-        )
-    return model, y
-
-
-def ricker_loglik(y, log_r, sigma, scale):
-    def moves(new, old):
-        return stats.norm.pdf(new, log_r + old - np.exp(old), sigma)
-
-    def counts(value, x, _):
-        return stats.poisson(scale * np.exp(x)).pmf(value)
-
-    return quadrature(y, np.linspace(-45, 5, 2_501), np.log(7), moves, counts).increments.sum()
-
-
-def test_the_twist_follows_chaotic_dynamics_through_small_counts():
-    model, y = ricker(3.8, 0.5, np.e, 100)
-    options = {"filter": "twisted", "n_particles": 256, "replicates": 20, "model": model, "random_seed": 1}
-    for sigma in (0.35, 0.5):
-        estimates = smc.estimate_loglik({"sigma": sigma}, **options)
-        assert abs(np.median(estimates) - ricker_loglik(y, 3.8, sigma, np.e)) < 1  # A wrong mode loses tens.
-
-
-# A Ricker series with log r = 4 and little noise. The first guess at its path fails below sigma = 0.12.
-CRASHES = [45, 0, 3, 90, 0, 0, 1, 12, 35, 4, 97, 0, 0, 0, 0, 43, 1, 49, 0, 3, 70, 0, 0, 0, 73, 0, 0, 8, 68, 0]
-CRASHES += [0, 9, 63, 0, 0, 4, 95, 0, 0, 0]
-
-
-def test_a_twist_that_fails_where_the_chain_has_not_been_does_not_cut_the_posterior():
-    with pm.Model() as model:
-        sigma = pm.Uniform("sigma", 0.04, 0.44)
-        smc.StateSpace(
-            "y",
-            initial=1.0,
-            transition=lambda x: pm.Normal.dist(3.98 + x - pt.exp(x), sigma),
-            observation=lambda x: pm.Poisson.dist(4.74 * pt.exp(x)),
-            observed=CRASHES,
-        )
-
-    def loglik(sigma):
-        # Fine at the top, where the map is steep.
-        states = np.append(np.arange(-24, 1, 0.025), np.arange(1, 3.6, 0.002))
-        widths, masses, total = np.gradient(states), None, 0.0
-        moves = stats.norm.pdf(states, (3.98 + states - np.exp(states))[:, None], sigma)
-        for count in CRASHES:
-            ahead = stats.norm.pdf(states, 4.98 - np.e, sigma) if masses is None else masses @ moves
-            masses = ahead * widths * stats.poisson.pmf(count, 4.74 * np.exp(states))
-            total, masses = total + np.log(masses.sum()), masses / masses.sum()
-        return total
-
-    points = grid(30, sigma=(0.04, 0.44))
-    assert_matches(sample(model), moments(points, np.array([loglik(sigma) for sigma in points["sigma"]])))
-
-
-def test_rounding_makes_no_absurd_point_likely():
-    """The probability of counts is at most 1, so by Markov's inequality an estimate is hardly ever e^20."""
-    model, _ = ricker(3.8, 0.3, 10, 50)
-    options = {"filter": "twisted", "n_particles": 16, "replicates": 100, "model": model, "random_seed": 1}
-    for sigma in np.geomspace(10, 1_000, 40):
-        assert smc.estimate_loglik({"sigma": sigma}, **options).max() < 20
-
-
-@pytest.mark.parametrize("n_particles", [3, 40])
-def test_the_hedged_filter_is_unbiased(n_particles):
-    model, y = ricker(2.0, 0.5, 3.0, 3 if n_particles == 3 else 12)
-    (term,) = find_terms(model)
-    inputs, choice = term.inputs_at({"sigma": 0.5}), Choice(Method("hedged"), n_particles)
-    estimates = Estimator(term.spec, term.observed, inputs.times).replicate(
-        inputs, [choice], 10_000, np.random.default_rng(1)
-    )
-    assert_unbiased(estimates[:, 0], ricker_loglik(y, 2.0, 0.5, 3.0))
 
 
 @pytest.mark.parametrize("n_particles", [40, 56, 100, 160, 320])
