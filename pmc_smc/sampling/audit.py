@@ -2,9 +2,11 @@
 
 Both are unbiased, so they differ by noise alone unless the fitted filter's likelihood lies partly in runs
 too rare to happen. A share that is missed varies with the parameters, and so distorts their posterior.
+The robust filter may be hundreds of times slower to sample with, so a finding counts only if it repeats.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,58 +15,76 @@ from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.safety import referee
 from pmc_smc.distributions.spec import Inputs
 
-REFEREE_COUNTS = (256, 640, 1_536, 4_096)
-_MOST_POINTS, _FITTED_RUNS = 14, 5
-_HARMLESS, _HARMFUL = 0.06, 0.15  # Mean shortfalls in log-likelihood.
-_CUT_OFF = 2.5  # A shortfall at one point that noise hardly explains.
-_UNLIKELY = 9.0  # A fall in log density.
+REFEREE_COUNTS = (256, 256, 512, 1_024, 2_048)  # Of rounds, which are pooled.
+_MOST_POINTS, _FITTED_RUNS, _FEWEST_FITTED, _CONFIRMING_GROWTH = 14, 5, 32, 8
+# Shortfalls in log-likelihood: on average, and at one point.
+_HARMLESS, _HARMFUL, _SUSPICIOUS = 0.06, 0.2, 2.5
+_UNLIKELY = 9.0  # A fall in log density, or in log probability.
 
 
-def agrees_with_robust(
-    estimator: Estimator,
-    points: Sequence[Inputs],
-    choices: list[Choice],
-    rng: np.random.Generator,
-    beyond: Sequence[tuple[Inputs, float]] = (),
-) -> bool:
-    """`beyond` lie past the chain's reach, each with its log prior less that of a typical point."""
-    points, method = points[::-1][:_MOST_POINTS], referee(estimator)
-    quiet = [Choice(choice.method, max(32, choice.n_particles)) for choice in choices]
+@dataclass(frozen=True)
+class Audit:
+    estimator: Estimator
+    choices: list[Choice]
+    rng: np.random.Generator
 
-    def robust(inputs: Inputs, count: int) -> np.ndarray:
-        return estimator.replicate(inputs, [Choice(method, count)] * len(choices), 1, rng)[0]
+    def passes(self, points: Sequence[Inputs], beyond: Sequence[tuple[Inputs, float]] = ()) -> bool:
+        """`beyond` lie past the chain's reach, each with its log prior less that of a typical point."""
+        points = points[::-1][:_MOST_POINTS]
+        with np.errstate(invalid="ignore"):
+            claims = self._claims(points)
+            if self._falls_short(points, claims) and self._falls_short(points, self._claims(points)):
+                return False
+            typical = np.median(claims.sum(axis=1))
+            return not any(self._is_cut_off(inputs, prior - typical) for inputs, prior in beyond)
 
-    with np.errstate(invalid="ignore"):
-        claims = _usual(np.array([estimator.replicate(p, quiet, _FITTED_RUNS, rng) for p in points]))
-        for count in REFEREE_COUNTS:
-            misses = _falls_short(np.array([robust(inputs, count) for inputs in points]) - claims)
-            if misses is not None:
-                break
-    typical = np.median(claims.sum(axis=1))
+    def _fitted(self, inputs: Inputs, runs: int, growth: int = 1) -> np.ndarray:
+        quiet = [Choice(own.method, growth * max(_FEWEST_FITTED, own.n_particles)) for own in self.choices]
+        return self.estimator.replicate(inputs, quiet, runs, self.rng)
 
-    def is_cut_off(inputs: Inputs, prior: float) -> bool:
+    def _robust(self, inputs: Inputs, count: int) -> np.ndarray:
+        choices = [Choice(referee(self.estimator), count)] * len(self.choices)
+        return self.estimator.replicate(inputs, choices, 1, self.rng)[0]
+
+    def _claims(self, points: Sequence[Inputs]) -> np.ndarray:
+        """The median run at each point, raised by what log-normal noise takes from a median."""
+        runs = np.array([self._fitted(inputs, _FITTED_RUNS) for inputs in points])
+        sd_of_gaps = 1.5 * np.median(np.abs(np.diff(runs, axis=1)), axis=(0, 1))
+        return np.median(runs, axis=1) + np.fmin(sd_of_gaps, 1) ** 2 / 4
+
+    def _falls_short(self, points: Sequence[Inputs], claims: np.ndarray) -> bool:
+        total, cleared = np.full(claims.shape, -np.inf), np.zeros(len(points), bool)
+        for count, pooled in zip(REFEREE_COUNTS, np.cumsum(REFEREE_COUNTS), strict=True):
+            total = np.logaddexp(total, np.log(count) + [self._robust(inputs, count) for inputs in points])
+            shortfalls = np.nan_to_num(total - np.log(pooled) - claims)
+            suspects = np.flatnonzero((shortfalls.max(axis=1) > _SUSPICIOUS) & ~cleared)
+            if any(self._fails_at(points[index]) for index in suspects.tolist()):
+                return True
+            cleared[suspects] = True
+            if (verdict := _is_short_on_average(np.clip(shortfalls, -1.5, 1.5))) is not None:
+                return verdict
+        return False
+
+    def _is_cut_off(self, inputs: Inputs, offset: float) -> bool:
         """Whether the chain stops short of a likely point only because the fitted filter fails there."""
-        claimed = prior + estimator.replicate(inputs, quiet, 2, rng).sum(axis=1).max() - typical
+        claimed = offset + self._fitted(inputs, 2).sum(axis=1).max()
         if claimed > -_UNLIKELY / 2:
             return False
-        found = prior + robust(inputs, REFEREE_COUNTS[2 if claimed < -2 * _UNLIKELY else 0]).sum() - typical
-        return found > max(-_UNLIKELY, claimed + _CUT_OFF)
+        found = offset + self._robust(inputs, REFEREE_COUNTS[-2 if claimed < -2 * _UNLIKELY else 0]).sum()
+        return found > max(-_UNLIKELY, claimed + _SUSPICIOUS) and self._fails_at(inputs)
 
-    return not misses and not any(is_cut_off(*probe) for probe in beyond)
+    def _fails_at(self, inputs: Inputs) -> bool:
+        """A product of unbiased estimates exceeds the truth's by a factor k with probability at most 1/k."""
+        claim, evidence = self._fitted(inputs, 2, _CONFIRMING_GROWTH).max(axis=0), np.zeros(len(self.choices))
+        for _ in range(int(np.ceil(_UNLIKELY / (_SUSPICIOUS - 1)))):
+            evidence += np.nan_to_num(self._robust(inputs, REFEREE_COUNTS[-1]) - claim, nan=-np.inf) - 0.5
+            if not 0 < evidence.max() < _UNLIKELY:
+                break
+        return bool(evidence.max() >= _UNLIKELY)
 
 
-def _usual(runs: np.ndarray) -> np.ndarray:
-    """From (point, run, series), the median run, raised by what log-normal noise would take from it."""
-    variance = np.fmin(_robust_sd(np.diff(runs, axis=1), axis=(0, 1)), 1) ** 2 / 2
-    return np.median(runs, axis=1) + variance / 2
-
-
-def _falls_short(shortfalls: np.ndarray) -> bool | None:
+def _is_short_on_average(shortfalls: np.ndarray) -> bool | None:
     """From robust less fitted estimates, as (point, series). None if they are too noisy to tell."""
-    shortfalls = np.clip(np.nan_to_num(shortfalls), -1e3, 1e3)
-    if shortfalls.max() > min(3 + 4 * _robust_sd(shortfalls - np.median(shortfalls)), 6.5):
-        return True
-    shortfalls = np.maximum(shortfalls, -1.5)  # The robust filter's own failures tell nothing.
     mean, variance = shortfalls.mean(), shortfalls.var()
     error = np.sqrt(variance / shortfalls.size)
     series_errors = np.sqrt(np.maximum(shortfalls.var(axis=0), variance) / len(shortfalls))
@@ -72,7 +92,3 @@ def _falls_short(shortfalls: np.ndarray) -> bool | None:
         return True
     # Noise in the robust filter lowers the mean by half its variance, and so could hide a shortfall.
     return False if mean > -0.6 and mean + variance / 2 + error < _HARMFUL else None
-
-
-def _robust_sd(deviations: np.ndarray, axis: tuple[int, ...] | None = None) -> np.ndarray:
-    return 1.5 * np.median(np.abs(deviations), axis=axis)

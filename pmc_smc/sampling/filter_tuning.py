@@ -17,7 +17,7 @@ from pmc_smc.distributions.safety import looks_log_concave, needs_comparison
 from pmc_smc.distributions.spec import Inputs
 from pmc_smc.kernels.job import Noise
 from pmc_smc.kernels.simd.emit import WIDTH
-from pmc_smc.sampling.audit import REFEREE_COUNTS, agrees_with_robust
+from pmc_smc.sampling.audit import REFEREE_COUNTS, Audit
 
 _LADDER = WIDTH * np.unique(
     np.outer(np.arange(1, 9), 2 ** np.arange(15))
@@ -140,8 +140,9 @@ class Pilot:
         return all(looks_log_concave(self.estimator, inputs, self.rng) for inputs in points)
 
     def agrees_with_robust(self, choices: list[Choice]) -> bool:
-        return not needs_comparison(self.estimator, choices[0].method) or agrees_with_robust(
-            self.estimator, self.points, choices, self.rng, self.beyond
+        audit = Audit(self.estimator, choices, self.rng)
+        return not needs_comparison(self.estimator, choices[0].method) or audit.passes(
+            self.points, self.beyond
         )
 
     def choose(self, current: list[Choice], may_twist: bool = True) -> Trial:
