@@ -161,7 +161,8 @@ class ParticleFilter:
         noise *= 0.5 if settings.noise is Noise.ANTITHETIC else 1
         serial = 2 * program.cost("guess") + 3 * (program.cost("backward") + program.cost("forward"))
         twist = 3 * (program.cost("expand") + serial)
-        per_particle = program.cost("move") + noise + check + selection * settings.ess_threshold**2
+        # Blocks of particles overlap in the processor, which hides about half of a move.
+        per_particle = 0.5 * program.cost("move") + noise + check + selection * settings.ess_threshold**2
         per_check = 150 if settings.noise is Noise.LATTICE else 55
         return (15 + per_check) / settings.check_every + twist, per_particle
 

@@ -31,7 +31,7 @@ _COSTLIEST_RUN = 2e8  # Nanoseconds. Past this the chain is left noisy, and warn
 _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
 _MEASURABLE, _PAST_MEASURING, _LARGEST_GROWTH = 3.0, 6.0, 4
 _FEWEST = {"hedged": REFEREE_COUNTS[0]}  # With fewer it would look quiet before it had found every mode.
-_FIRST_COUNTS = {"twisted": 16, "adapted": 16} | _FEWEST
+_FIRST_COUNTS = {"twisted": 16, "adapted": 16, "tilted": 32, "defensive": 32, "linearised": 32} | _FEWEST
 _LIKELY_BEST = (*STEERED_FILTERS, "linearised")
 CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
 

@@ -36,13 +36,13 @@ _CORRELATION_MUST_SAVE = 0.7
 
 
 def first_choices(chain: Chain, rng: np.random.Generator) -> list[Choice]:
-    """The twisted filter if it may be safe, which the final pilot decides, and else the robust one."""
+    """The fitted filter if it may be safe, which the final pilot decides, and else the robust one."""
     choices = []
     for likelihood in chain.likelihoods:
         estimator = likelihood.estimator
         method, fastest = estimator.spec.methods()[0], estimator.spec.methods()[-1]
         pilot = Pilot(estimator, [likelihood.inputs(chain.output)], rng)
-        if fastest.filter == "twisted" and pilot.twisting_may_be_safe():
+        if fastest.filter in ("twisted", "linearised") and pilot.twisting_may_be_safe():
             method = fastest
         choices += [first_choice(estimator, method)] * estimator.n_series
     return choices
