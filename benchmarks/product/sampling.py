@@ -3,6 +3,7 @@
 import time
 
 import arviz as az
+import numpy as np
 import pymc as pm
 
 from benchmarks.harness.clock import cpu_seconds, timed
@@ -13,8 +14,8 @@ from benchmarks.workloads import WORKLOADS
 _LONGEST_REHEARSAL = 1000
 
 
-def _sample(model: pm.Model, cores: int = 1, **options):
-    return pm.sample(model=model, cores=cores, progressbar=False, random_seed=1, **options)
+def _sample(model: pm.Model, cores: int = 1, seed: int = 1, **options):
+    return pm.sample(model=model, cores=cores, progressbar=False, random_seed=seed, **options)
 
 
 def _rehearse(model: pm.Model) -> float:
@@ -51,14 +52,18 @@ def first_posterior(workload: str, budget: dict) -> dict:
     return {"finished_at": time.time(), "draws": draws_of(trace, spec.parameters)}
 
 
-def two_chains(workload: str, budget: dict) -> dict:
-    """Wall seconds of the whole call and of its sampling loop, on one core and on two."""
+def two_chains(workload: str, budget: dict, seeds: int) -> dict:
+    """Mean wall seconds of the whole call and of its sampling loop, on one core and on two."""
     spec = WORKLOADS[workload]
     model = build(spec.model, spec.load())
     _rehearse(model)
 
+    def once(cores: int, seed: int) -> tuple[float, float]:
+        trace, seconds = timed(lambda: _sample(model, cores, seed, chains=2, **budget), time.perf_counter)
+        return seconds, trace.posterior.attrs["sampling_time"]
+
     def on(cores: int) -> dict:
-        trace, seconds = timed(lambda: _sample(model, cores, chains=2, **budget), time.perf_counter)
-        return {"call": seconds, "loop": trace.posterior.attrs["sampling_time"]}
+        call, loop = np.mean([once(cores, seed) for seed in range(1, seeds + 1)], axis=0)
+        return {"call": call, "loop": loop}
 
     return {"one_core": on(1), "two_cores": on(2)}

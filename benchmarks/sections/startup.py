@@ -17,7 +17,8 @@ from benchmarks.workloads import WORKLOADS
 TITLE = "Start-up and cores"
 
 NUTS_FORM = next(iter(NUTS_FORMS["w2"]))
-PARALLEL_WORKLOADS = ("w2", "influenza", "volatility_10000")
+PARALLEL_WORKLOADS = ("w2", "w1b", "influenza", "volatility_10000")
+PARALLEL_SEEDS = 6
 
 
 def measurements(quick: bool) -> Iterator[Measurement]:
@@ -32,7 +33,7 @@ def measurements(quick: bool) -> Iterator[Measurement]:
             f"first/{name}", f"{__name__}:cold_then_warm", script, digest=digest, wall_clock=True
         )
     for workload in PARALLEL_WORKLOADS:
-        arguments = {"workload": workload, "budget": budget}
+        arguments = {"workload": workload, "budget": budget, "seeds": 1 if quick else PARALLEL_SEEDS}
         target = "benchmarks.product.sampling:two_chains"
         yield Measurement(f"cores/{workload}", target, arguments, cores=2, wall_clock=True)
     yield Measurement("import", f"{__name__}:median_imports", {"repeats": 1 if quick else 3}, wall_clock=True)
@@ -97,13 +98,19 @@ and PyTensor caches are empty. nutpie's total is worked out: its measured start-
 rate in the sampling table.
 """
 
+_CORES = f"""
+Wall seconds for two chains, with warm caches, as a mean over {PARALLEL_SEEDS} seeds. Each chain tunes itself,
+and two cores wait for the slower one. PyMC's set-up runs on one core, and its traffic between processes costs
+about as much as a draw of W2.
+"""
+
 
 def render(results: Results) -> str:
     first_header = ["Caches", "pmc_smc, s", "ESS", "nutpie start-up, s", "nutpie total, s", "Speed-up"]
     return paragraphs(
         _FIRST_POSTERIOR,
         table(first_header, _first_posterior_rows(results)),
-        "Wall seconds for two chains, with warm caches.",
+        _CORES,
         table(["Workload", "Part", "One core, s", "Two cores, s", "Speed-up"], _core_rows(results)),
         _import_line(results),
     )

@@ -61,10 +61,10 @@ def measure_noise(
 
 def _support(course: Course, choice: Choice, spec: Spec) -> np.ndarray:
     """A filter that looks ahead shows its trouble when it resamples, not in the weights that follow."""
-    if choice.method.filter in FITTED_FILTERS:
-        return course.parents / choice.n_particles
-    looks_ahead = "look" in spec.derived.program(choice.method.filter).routines
-    return (np.minimum(course.ess, course.parents) if looks_ahead else course.ess) / choice.n_particles
+    if "look" not in spec.derived.program(choice.method.filter).routines:
+        return course.ess / choice.n_particles
+    is_fitted = choice.method.filter in FITTED_FILTERS
+    return (course.parents if is_fitted else np.minimum(course.ess, course.parents)) / choice.n_particles
 
 
 def _variance(estimates: np.ndarray) -> np.ndarray:

@@ -30,7 +30,9 @@ PARTICLE_FILTERS = (
 )
 # Built around one likely path, so they need the whole series.
 FITTED_FILTERS = ("twisted", "tilted", "linearised", "hedged")
-# All their particles keep near that path, so they can miss a mode that nonlinear dynamics add.
+# "auto" considers one of these, which is the fastest if it is safe.
+FAST_FILTERS = ("twisted", "tilted", "linearised")
+# All their particles keep near the path, so they can miss a mode that nonlinear dynamics add.
 STEERED_FILTERS = ("twisted", "tilted")
 FILTERS = ("auto", *PARTICLE_FILTERS, "exact")
 NOISES = ("auto", *(noise.name.lower() for noise in Noise))

@@ -62,9 +62,6 @@ def needs_comparison(estimator: Estimator, method: Method) -> bool:
 
 def referee(estimator: Estimator) -> Method:
     """The robust filter to compare with."""
-    spec = estimator.spec
-    return (
-        Method("hedged", spec.noises("hedged")[0])
-        if isinstance(_fitted(estimator), Twist)
-        else spec.methods()[0]
-    )
+    if isinstance(_fitted(estimator), Twist):
+        return Method("hedged", estimator.spec.noises("hedged")[0])
+    return estimator.spec.methods()[0]

@@ -25,8 +25,12 @@ from pmc_smc.kernels.simd.expr import ZERO
 
 type Fitted = Twist | Tilting | Linearisation
 
-_FITTERS: dict[str, type[Fitted]] = {"twisted": Twist, "tilted": Tilting, "linearised": Linearisation}
-_FITTERS["hedged"] = Twist
+_FITTERS: dict[str, type[Fitted]] = {
+    "twisted": Twist,
+    "tilted": Tilting,
+    "linearised": Linearisation,
+    "hedged": Twist,
+}
 UNTUNED_PARTICLES = 1_000
 _TWISTED_CHECK_EVERY = 12  # Twisted weights drift slowly, and a check costs as much as a step.
 _ADAPTED_CHECK_EVERY = (

@@ -31,7 +31,7 @@ class Audit:
     def passes(self, points: Sequence[Inputs], beyond: Sequence[tuple[Inputs, float]] = ()) -> bool:
         """`beyond` lie past the chain's reach, each with its log prior less that of a typical point."""
         points = points[::-1][:_MOST_POINTS]
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore", over="ignore"):
             claims = self._claims(points)
             if self._falls_short(points, claims) and self._falls_short(points, self._claims(points)):
                 return False
@@ -86,9 +86,10 @@ class Audit:
 def _is_short_on_average(shortfalls: np.ndarray) -> bool | None:
     """From robust less fitted estimates, as (point, series). None if they are too noisy to tell."""
     mean, variance = shortfalls.mean(), shortfalls.var()
-    error = np.sqrt(variance / shortfalls.size)
-    series_errors = np.sqrt(np.maximum(shortfalls.var(axis=0), variance) / len(shortfalls))
-    if mean > _HARMLESS + 1.5 * error or np.any(shortfalls.mean(axis=0) > _HARMLESS + 3.5 * series_errors):
+    means, variances = shortfalls.mean(axis=0), shortfalls.var(axis=0)
+    error, errors = np.sqrt(variance / shortfalls.size), np.sqrt(variances / len(shortfalls))
+    if mean > _HARMLESS + 1.5 * error or np.any(means > _HARMLESS + 4 * errors):
         return True
-    # Noise in the robust filter lowers the mean by half its variance, and so could hide a shortfall.
-    return False if mean > -0.6 and mean + variance / 2 + error < _HARMFUL else None
+    # Noise in the robust filter lowers a mean by half its variance, and so could hide a shortfall.
+    worst = max(mean + variance / 2 + error, np.max(means + variances / 2))
+    return False if mean > -0.6 and worst < _HARMFUL else None

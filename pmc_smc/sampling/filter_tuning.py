@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.distributions.choice import FITTED_FILTERS, STEERED_FILTERS, Choice, Method
+from pmc_smc.distributions.choice import FAST_FILTERS, FITTED_FILTERS, Choice, Method
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.safety import looks_log_concave, needs_comparison
 from pmc_smc.distributions.spec import Inputs
@@ -32,7 +32,6 @@ _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no 
 _MEASURABLE, _PAST_MEASURING, _LARGEST_GROWTH = 3.0, 6.0, 4
 _FEWEST = {"hedged": REFEREE_COUNTS[0]}  # With fewer it would look quiet before it had found every mode.
 _FIRST_COUNTS = {"twisted": 16, "adapted": 16, "tilted": 32, "defensive": 32, "linearised": 32} | _FEWEST
-_LIKELY_BEST = (*STEERED_FILTERS, "linearised")
 CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
 
 
@@ -140,10 +139,9 @@ class Pilot:
         return all(looks_log_concave(self.estimator, inputs, self.rng) for inputs in points)
 
     def agrees_with_robust(self, choices: list[Choice]) -> bool:
-        audit = Audit(self.estimator, choices, self.rng)
-        return not needs_comparison(self.estimator, choices[0].method) or audit.passes(
-            self.points, self.beyond
-        )
+        if not needs_comparison(self.estimator, choices[0].method):
+            return True
+        return Audit(self.estimator, choices, self.rng).passes(self.points, self.beyond)
 
     def choose(self, current: list[Choice], may_twist: bool = True) -> Trial:
         """The cheapest safe filter. The costly comparison with a robust filter waits for a `final` pilot."""
@@ -162,7 +160,7 @@ class Pilot:
     def _cheapest(self, methods: list[Method], current: list[Choice]) -> Trial:
         best = Trial([], np.empty(0), np.inf)
         # The likely winners go first, so that the others can be given up early.
-        for method in sorted(methods, key=lambda m: m != current[0].method and m.filter not in _LIKELY_BEST):
+        for method in sorted(methods, key=lambda m: m != current[0].method and m.filter not in FAST_FILTERS):
             # No filter does much better than its own smallest useful run.
             fewest = _FEWEST.get(method.filter, 3 * WIDTH)
             smallest = self.estimator.filter(method, self.points[0]).cost(fewest) * len(current)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.distributions.choice import FITTED_FILTERS, Choice
+from pmc_smc.distributions.choice import FAST_FILTERS, Choice
 from pmc_smc.sampling.blocks import ALL_SEEDS, Kernel
 from pmc_smc.sampling.chain import Chain
 from pmc_smc.sampling.filter_tuning import Pilot, Trial, first_choice
@@ -119,9 +119,7 @@ class Warmup(Runner):
         return rule
 
     def _twisted(self) -> int:
-        return sum(
-            c.method.filter in FITTED_FILTERS and c.method.filter != "hedged" for c in self.chain.choices
-        )
+        return sum(choice.method.filter in FAST_FILTERS for choice in self.chain.choices)
 
     def _with_fixed_proposals(self, kernel: Kernel) -> Stage[Kernel]:
         for final in (False, False, True):

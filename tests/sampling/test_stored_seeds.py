@@ -49,3 +49,21 @@ def test_so_does_one_for_heavy_tailed_moves(seed, name, observation, estimate):
     )
     assert Choice.in_seed(seed) == Choice(Method(name, Noise.LATTICE), 24)
     assert data_logp(model, y_seed=np.array(seed)) == pytest.approx(estimate, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    "seed, choice, estimate",
+    [
+        (0.36792989688183475, Choice(Method("twisted", Noise.ANTITHETIC), 16), -82.958995239),
+        (0.36792989692369815, Choice(Method("hedged", Noise.LATTICE), 256), -82.952826931),
+    ],
+)
+def test_so_does_one_for_nonlinear_dynamics(seed, choice, estimate):
+    model = model_of(
+        initial=1.0,
+        transition=lambda x: pm.Normal.dist(x + 0.5 - 0.1 * pt.exp(x), 0.5),
+        observation=lambda x: pm.Poisson.dist(pt.exp(x)),
+        observed=COUNTS,
+    )
+    assert Choice.in_seed(seed) == choice
+    assert data_logp(model, y_seed=np.array(seed)) == pytest.approx(estimate, abs=1e-7)
