@@ -33,7 +33,9 @@ class Audit:
         points = points[::-1][:_MOST_POINTS]
         with np.errstate(invalid="ignore", over="ignore"):
             claims = self._claims(points)
-            if self._falls_short(points, claims) and self._falls_short(points, self._claims(points)):
+            if self._falls_short(points, claims) and self._falls_short(
+                points, self._claims(points), again=True
+            ):
                 return False
             typical = np.median(claims.sum(axis=1))
             return not any(self._is_cut_off(inputs, prior - typical) for inputs, prior in beyond)
@@ -52,7 +54,8 @@ class Audit:
         sd_of_gaps = 1.5 * np.median(np.abs(np.diff(runs, axis=1)), axis=(0, 1))
         return np.median(runs, axis=1) + np.fmin(sd_of_gaps, 1) ** 2 / 4
 
-    def _falls_short(self, points: Sequence[Inputs], claims: np.ndarray) -> bool:
+    def _falls_short(self, points: Sequence[Inputs], claims: np.ndarray, again: bool = False) -> bool:
+        """Stops as soon as it can tell. To check a finding `again` it runs every round, and needs less."""
         total, cleared = np.full(claims.shape, -np.inf), np.zeros(len(points), bool)
         for count, pooled in zip(REFEREE_COUNTS, np.cumsum(REFEREE_COUNTS), strict=True):
             total = np.logaddexp(total, np.log(count) + [self._robust(inputs, count) for inputs in points])
@@ -61,9 +64,10 @@ class Audit:
             if any(self._fails_at(points[index]) for index in suspects.tolist()):
                 return True
             cleared[suspects] = True
-            if (verdict := _is_short_on_average(np.clip(shortfalls, -1.5, 1.5))) is not None:
-                return verdict
-        return False
+            verdict = _is_short_on_average(np.clip(shortfalls, -1.5, 1.5), errors=0.5 if again else 1.5)
+            if verdict is not None and not again:
+                break
+        return bool(verdict)
 
     def _is_cut_off(self, inputs: Inputs, offset: float) -> bool:
         """Whether the chain stops short of a likely point only because the fitted filter fails there."""
@@ -83,13 +87,13 @@ class Audit:
         return bool(evidence.max() >= _UNLIKELY)
 
 
-def _is_short_on_average(shortfalls: np.ndarray) -> bool | None:
-    """From robust less fitted estimates, as (point, series). None if they are too noisy to tell."""
+def _is_short_on_average(shortfalls: np.ndarray, errors: float) -> bool | None:
+    """By so many standard errors, from shortfalls as (point, series). None if they are too noisy to tell."""
     mean, variance = shortfalls.mean(), shortfalls.var()
     means, variances = shortfalls.mean(axis=0), shortfalls.var(axis=0)
-    error, errors = np.sqrt(variance / shortfalls.size), np.sqrt(variances / len(shortfalls))
-    if mean > _HARMLESS + 1.5 * error or np.any(means > _HARMLESS + 4 * errors):
+    error, series_errors = np.sqrt(variance / shortfalls.size), np.sqrt(variances / len(shortfalls))
+    if mean > _HARMLESS + errors * error or np.any(means > _HARMLESS + 4 * series_errors):
         return True
-    # Noise in the robust filter lowers a mean by half its variance, and so could hide a shortfall.
-    worst = max(mean + variance / 2 + error, np.max(means + variances / 2))
+    # Noise in the robust filter lowers a mean by half its variance or more, and so could hide a shortfall.
+    worst = max(max(mean, -0.15) + variance / 2 + error, np.max(means + variances / 2))
     return False if mean > -0.6 and worst < _HARMFUL else None
