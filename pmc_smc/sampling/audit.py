@@ -19,6 +19,9 @@ REFEREE_COUNTS = (256, 256, 512, 1_024, 2_048)  # Of rounds, which are pooled.
 _MOST_POINTS, _FITTED_RUNS, _FEWEST_FITTED, _CONFIRMING_GROWTH = 14, 5, 32, 8
 # Shortfalls in log-likelihood: on average, and at one point.
 _HARMLESS, _HARMFUL, _SUSPICIOUS = 0.06, 0.2, 2.5
+_GROWTHS, _QUIET = (1, 4, 16), 0.55  # Of the fitted filter's count, until its sd is below that.
+_MEDIAN_GAP = 0.954  # Between two standard normal draws.
+_SHORT_SERIES = 100
 _UNLIKELY = 9.0  # A fall in log density, or in log probability.
 
 
@@ -49,10 +52,16 @@ class Audit:
         return self.estimator.replicate(inputs, choices, 1, self.rng)[0]
 
     def _claims(self, points: Sequence[Inputs]) -> np.ndarray:
-        """The median run at each point, raised by what log-normal noise takes from a median."""
-        runs = np.array([self._fitted(inputs, _FITTED_RUNS) for inputs in points])
-        sd_of_gaps = 1.5 * np.median(np.abs(np.diff(runs, axis=1)), axis=(0, 1))
-        return np.median(runs, axis=1) + np.fmin(sd_of_gaps, 1) ** 2 / 4
+        """The median of quiet runs at each point, raised by what log-normal noise takes from a median."""
+        for growth in _GROWTHS:
+            runs = np.array([self._fitted(inputs, _FITTED_RUNS, growth) for inputs in points])
+            gaps = np.median(np.abs(np.diff(runs, axis=1)), axis=(0, 1))
+            sds = np.nan_to_num(gaps / _MEDIAN_GAP, posinf=0)
+            if sds.max() < _QUIET:
+                break
+        # Shortfalls add up along a series, but its posterior narrows, so that they vary less across it.
+        allowance = _HARMLESS * max(0, np.sqrt(self.estimator.n_rows / _SHORT_SERIES) - 1)
+        return np.median(runs, axis=1) + np.minimum(sds, 1) ** 2 / 2 + allowance
 
     def _falls_short(self, points: Sequence[Inputs], claims: np.ndarray, again: bool = False) -> bool:
         """Stops as soon as it can tell. To check a finding `again` it runs every round, and needs less."""

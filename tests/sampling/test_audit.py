@@ -55,3 +55,17 @@ def test_one_series_of_a_panel_is_enough_to_condemn_a_twist():
     assert all(verdicts(panel(y), 5))
     y[0, 0] = 0.04  # Now it is 0.2 or -0.2, which holds 31% of the likelihood.
     assert not any(verdicts(panel(y), 5))
+
+
+def test_the_plain_noise_of_a_long_series_is_not_taken_for_a_missed_mode():
+    rng, x, y = np.random.default_rng(1), 1.0, []
+    for _ in range(3_000):
+        x = rng.normal(3.8 + x - np.exp(x), 0.3)
+        y.append(rng.poisson(10 * np.exp(x)))
+    model = model_of(
+        initial=1.0,
+        transition=lambda x: pm.Normal.dist(3.8 + x - pt.exp(x), 0.3),
+        observation=lambda x: pm.Poisson.dist(10 * pt.exp(x)),
+        observed=y,
+    )
+    assert all(verdicts(model, 3))
