@@ -87,6 +87,11 @@ def _laplace() -> np.ndarray:
     return rng.negative_binomial(DISPERSION, DISPERSION / (DISPERSION + means))
 
 
+def _logistic() -> np.ndarray:
+    rng = np.random.default_rng(10)
+    return rng.poisson(np.exp(1.5 + _path(lambda x: 0.9 * x, 0.0, rng.logistic(0, 0.12, 300))))
+
+
 def _volatility(length: int) -> np.ndarray:
     rng = np.random.default_rng(6)
     log_variance = -1 + _path(lambda x: 0.95 * x, 0.0, rng.normal(0, 0.25, length))
@@ -169,6 +174,7 @@ COMPARED = {
     ),
     "student": Workload("Student-t transition, T = 200", "student", _student, _LGSS),
     "laplace": Workload("Laplace transition, counts, T = 200", "laplace", _laplace, _AR1),
+    "logistic": Workload("Logistic transition, counts, T = 300", "logistic", _logistic, _AR1),
     "binomial": Workload("Binomial observation, T = 300", "binomial", _binomial, _AR1),
 }
 

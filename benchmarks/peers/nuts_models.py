@@ -34,7 +34,7 @@ def _ar1(form: str, length: int, level, phi, scale, noise=pm.Normal, **noise_par
         )
     states = pm.Flat("states", shape=length)
     mean = level + phi * _previous(states - level, 0.0)
-    spread = {"b" if noise is pm.Laplace else "sigma": scale}
+    spread = {{pm.Laplace: "b", pm.Logistic: "s"}.get(noise, "sigma"): scale}
     _add_moves(states, noise.dist(**noise_parameters | spread | {"mu": mean}))
     return states
 
@@ -83,6 +83,11 @@ def _laplace(y, form):
     pm.NegativeBinomial("y", mu=pt.exp(log_means), alpha=workloads.DISPERSION, observed=y)
 
 
+def _logistic(y, form):
+    log_means = _ar1(form, len(y), *priors.counts(), pm.Logistic, mu=0, s=1)
+    pm.Poisson("y", pt.exp(log_means), observed=y)
+
+
 def _binomial(y, form):
     log_odds = _stationary_ar1(form, len(y), *priors.counts())
     pm.Binomial("y", workloads.BINOMIAL_TRIALS, logit_p=log_odds, observed=y)
@@ -97,6 +102,7 @@ _MODELS = {
     "polio": _polio,
     "student": _student,
     "laplace": _laplace,
+    "logistic": _logistic,
     "binomial": _binomial,
 }
 

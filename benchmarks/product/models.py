@@ -98,6 +98,17 @@ def _laplace(y):
     )
 
 
+def _logistic(y):
+    mu, phi, sigma = priors.counts()
+    smc.StateSpace(
+        "y",
+        initial=0.0,
+        transition=lambda x: pm.Logistic.dist(phi * x, sigma),
+        observation=lambda x: pm.Poisson.dist(pt.exp(mu + x)),
+        observed=y,
+    )
+
+
 def _binomial(y):
     smc.StateSpace(
         "y",
@@ -117,6 +128,7 @@ _MODELS = {
     "polio": _polio,
     "student": _student,
     "laplace": _laplace,
+    "logistic": _logistic,
     "binomial": _binomial,
 }
 

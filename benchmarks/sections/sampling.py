@@ -25,6 +25,7 @@ NUTS_FORMS = {
     "polio": {"centred": 2000, "noncentred": 2000},
     "student": {"centred": 2000, "noncentred": 2000},
     "laplace": {"centred": 2000, "noncentred": 2000},
+    "logistic": {"centred": 2000, "noncentred": 2000},
     "binomial": {"centred": 2000, "noncentred": 2000},
 }
 # Where the race is close, both sides also run one longer job: a short run is good to only a quarter.
@@ -147,7 +148,8 @@ compilation apart. pmc_smc runs `pm.sample(chains=2, cores=1)` with its defaults
 fills the caches. *Loop* runs from the first warm-up draw to the last draw; *call* is all of `pm.sample()`.
 *Compile* is building the model plus the first call's extra, with the disk caches as they were.
 *Deviation* is the largest distance of a posterior mean from the reference, in standard errors of the
-difference. The Laplace and Binomial workloads were not used in tuning pmc_smc.
+difference. The logistic and Binomial workloads were not used in tuning pmc_smc. A row is one seed: its rate
+varies by about a fifth, and falls to a third or less in the odd run where a chain sticks in a tail.
 """
 _PEERS = f"""
 nutpie samples every state, in the form named. The PMH peers (jax, which is written by hand, pypomp and

@@ -16,7 +16,8 @@ from pmc_smc.distributions.safety import referee
 from pmc_smc.distributions.spec import Inputs
 
 REFEREE_COUNTS = (256, 256, 512, 1_024, 2_048)  # Of rounds, which are pooled.
-_MOST_POINTS, _FITTED_RUNS, _FEWEST_FITTED, _CONFIRMING_GROWTH = 14, 5, 32, 8
+_MOST_POINTS, _FITTED_RUNS, _CONFIRMING_GROWTH = 14, 5, 8
+_FEWEST_FITTED, _MOST_FITTED = 32, 16_384
 # Shortfalls in log-likelihood: on average, and at one point.
 _HARMLESS, _HARMFUL, _SUSPICIOUS = 0.06, 0.2, 2.5
 _GROWTHS, _QUIET = (1, 4, 16), 0.55  # Of the fitted filter's count, until its sd is below that.
@@ -44,7 +45,8 @@ class Audit:
             return not any(self._is_cut_off(inputs, prior - typical) for inputs, prior in beyond)
 
     def _fitted(self, inputs: Inputs, runs: int, growth: int = 1) -> np.ndarray:
-        quiet = [Choice(own.method, growth * max(_FEWEST_FITTED, own.n_particles)) for own in self.choices]
+        counts = (min(growth * max(_FEWEST_FITTED, own.n_particles), _MOST_FITTED) for own in self.choices)
+        quiet = [Choice(own.method, count) for own, count in zip(self.choices, counts, strict=True)]
         return self.estimator.replicate(inputs, quiet, runs, self.rng)
 
     def _robust(self, inputs: Inputs, count: int) -> np.ndarray:
