@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 
 import pmc_smc as smc
 
@@ -22,6 +23,23 @@ def random_walk(**changes):
         "transition": lambda x: pm.Normal.dist(x, 1.0),
         "observation": lambda x: pm.Normal.dist(x, 1.0),
     } | changes
+
+
+def ricker_dynamics(log_r, sigma, scale, start):
+    """The arguments of a Ricker model of counts. The state is the logarithm of the population."""
+    return {
+        "initial": start,
+        "transition": lambda x: pm.Normal.dist(log_r + x - pt.exp(x), sigma),
+        "observation": lambda x: pm.Poisson.dist(scale * pt.exp(x)),
+    }
+
+
+def ricker_counts(log_r, sigma, scale, start, length, seed):
+    rng, x, y = np.random.default_rng(seed), start, []
+    for _ in range(length):
+        x = rng.normal(log_r + x - np.exp(x), sigma)
+        y.append(rng.poisson(scale * np.exp(x)))
+    return y
 
 
 def queue_model(y, **options):

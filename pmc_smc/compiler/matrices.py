@@ -90,13 +90,8 @@ def factorise(matrix: np.ndarray, semidefinite: bool = False) -> tuple[np.ndarra
     return lower, pivots, every(checks)
 
 
-def cholesky(matrix: np.ndarray) -> np.ndarray:
-    lower, pivots, _ = factorise(matrix)
-    return lower * elementwise(sqrt, pivots)
-
-
-def semidefinite_root(matrix: np.ndarray) -> np.ndarray:
-    lower, pivots, _ = factorise(matrix, semidefinite=True)
+def cholesky(matrix: np.ndarray, semidefinite: bool = False) -> np.ndarray:
+    lower, pivots, _ = factorise(matrix, semidefinite)
     return lower * elementwise(sqrt, pivots)
 
 

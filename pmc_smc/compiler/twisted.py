@@ -14,6 +14,7 @@ from pmc_smc.compiler.description import IS_START, Description, leaves
 from pmc_smc.compiler.filters import Unsuitable, assemble, looking_by_quadratic, moving, typical
 from pmc_smc.compiler.matrices import (
     as_array,
+    cholesky,
     dot,
     elementwise,
     identity,
@@ -21,7 +22,6 @@ from pmc_smc.compiler.matrices import (
     inverse_root,
     left_inverse,
     product,
-    semidefinite_root,
     solve_triangular,
     symmetric,
 )
@@ -179,7 +179,7 @@ def _correction(
     n_states = len(mean)
     covariance = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
     carried = elementwise(finite_or, product(product(slopes, lagged(covariance, 1)), slopes.T), 0)
-    root = semidefinite_root(symmetric(carried + _LOOSENESS**2 * product(loading, loading.T)))
+    root = cholesky(symmetric(carried + _LOOSENESS**2 * product(loading, loading.T)), semidefinite=True)
     peak = nearest_peak(model, mean, root, as_array(np.zeros(n_states)), _GUESS_RADIUS, _GUESS_STEPS)
     precision = tilt_noise(peak.curvature, peak.slope, root).precision
     table.assign("guess", covariance, symmetric(product(product(root, inverse(precision)), root.T)))

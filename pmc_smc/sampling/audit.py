@@ -16,7 +16,8 @@ from pmc_smc.distributions.safety import referee
 from pmc_smc.distributions.spec import Inputs
 
 REFEREE_COUNTS = (256, 256, 512, 1_024, 2_048)  # Of rounds, which are pooled.
-_MOST_POINTS, _FITTED_RUNS, _CONFIRMING_GROWTH = 14, 5, 8
+_MOST_POINTS, _FITTED_RUNS = 14, 5
+_CONFIRMING_RUNS, _CONFIRMING_GROWTH = 6, 8
 _FEWEST_FITTED, _MOST_FITTED = 32, 16_384
 # Shortfalls in log-likelihood: on average, and at one point.
 _HARMLESS, _HARMFUL, _SUSPICIOUS = 0.06, 0.2, 2.5
@@ -91,7 +92,7 @@ class Audit:
     def _fails_at(self, inputs: Inputs) -> bool:
         """A product of unbiased estimates exceeds the truth's by a factor k with probability at most 1/k."""
         claim, evidence = self._fitted(inputs, 2, _CONFIRMING_GROWTH).max(axis=0), np.zeros(len(self.choices))
-        for _ in range(int(np.ceil(_UNLIKELY / (_SUSPICIOUS - 1)))):
+        for _ in range(_CONFIRMING_RUNS):
             evidence += np.nan_to_num(self._robust(inputs, REFEREE_COUNTS[-1]) - claim, nan=-np.inf) - 0.5
             if not 0 < evidence.max() < _UNLIKELY:
                 break

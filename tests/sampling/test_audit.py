@@ -8,7 +8,7 @@ from pmc_smc.distributions.choice import Choice
 from pmc_smc.distributions.estimator import Estimator
 from pmc_smc.distributions.terms import find_terms
 from pmc_smc.sampling.filter_tuning import Pilot
-from tests.building import model_of
+from tests.building import model_of, ricker_counts, ricker_dynamics
 
 
 def verdicts(model, count):
@@ -58,14 +58,6 @@ def test_one_series_of_a_panel_is_enough_to_condemn_a_twist():
 
 
 def test_the_plain_noise_of_a_long_series_is_not_taken_for_a_missed_mode():
-    rng, x, y = np.random.default_rng(1), 1.0, []
-    for _ in range(3_000):
-        x = rng.normal(3.8 + x - np.exp(x), 0.3)
-        y.append(rng.poisson(10 * np.exp(x)))
-    model = model_of(
-        initial=1.0,
-        transition=lambda x: pm.Normal.dist(3.8 + x - pt.exp(x), 0.3),
-        observation=lambda x: pm.Poisson.dist(10 * pt.exp(x)),
-        observed=y,
-    )
+    truth = (3.8, 0.3, 10, 1.0)
+    model = model_of(**ricker_dynamics(*truth), observed=ricker_counts(*truth, 3_000, seed=1))
     assert all(verdicts(model, 3))

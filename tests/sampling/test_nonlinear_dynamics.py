@@ -9,25 +9,15 @@ import pytest
 from scipy import stats
 
 import pmc_smc as smc
-from tests.building import estimates, model_of
+from tests.building import estimates, model_of, ricker_counts, ricker_dynamics
 from tests.oracles import assert_unbiased, quadrature
 from tests.sampling.posteriors import assert_matches, grid, moments, sample
 
 
 def ricker(log_r, sigma, scale, length):
-    rng, x, y = np.random.default_rng(4), np.log(7), []
-    for _ in range(length):
-        x = rng.normal(log_r + x - np.exp(x), sigma)
-        y.append(rng.poisson(scale * np.exp(x)))
+    y = ricker_counts(log_r, sigma, scale, np.log(7), length, seed=4)
     with pm.Model() as model:
-        spread = pm.HalfNormal("sigma")
-        smc.StateSpace(
-            "y",
-            initial=np.log(7),
-            transition=lambda x: pm.Normal.dist(log_r + x - pt.exp(x), spread),
-            observation=lambda x: pm.Poisson.dist(scale * pt.exp(x)),
-            observed=y,
-        )
+        smc.StateSpace("y", **ricker_dynamics(log_r, pm.HalfNormal("sigma"), scale, np.log(7)), observed=y)
     return model, y
 
 
@@ -73,15 +63,8 @@ RUGGED = {
 def rugged(case, **options):
     log_r, scale, counts = RUGGED[case]
     with pm.Model() as model:
-        sigma = pm.Uniform("sigma", 0.04, 0.44)
-        smc.StateSpace(
-            "y",
-            initial=1.0,
-            transition=lambda x: pm.Normal.dist(log_r + x - pt.exp(x), sigma),
-            observation=lambda x: pm.Poisson.dist(scale * pt.exp(x)),
-            observed=np.array(counts.split(), int),
-            **options,
-        )
+        dynamics = ricker_dynamics(log_r, pm.Uniform("sigma", 0.04, 0.44), scale, 1.0)
+        smc.StateSpace("y", **dynamics, observed=np.array(counts.split(), int), **options)
     return model
 
 
