@@ -24,7 +24,7 @@ class Uniformity:
     p_value: float
 
     @classmethod
-    def of(cls, ranks: Sequence[float]) -> "Uniformity":
+    def of(cls, ranks: Sequence[float]) -> Uniformity:
         polynomials = special.eval_legendre(_DEGREES, 2 * np.array(ranks)[:, None] - 1)
         scores = polynomials.sum(axis=0) * np.sqrt((2 * _DEGREES + 1) / len(ranks))
         return cls(-scores[0], -scores[1], stats.chi2.sf(scores @ scores, len(_DEGREES)))

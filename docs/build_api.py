@@ -9,7 +9,13 @@ from pathlib import Path
 import pmc_smc as smc
 
 PAGE = Path(__file__).with_name("api.md")
-_TITLES = {"distributions": "Models", "sampling": "Samplers", "analysis": "Analysis", "plots": "Plots"}
+_TITLES = {
+    "variables": "Models",
+    "mcmc": "Sampling",
+    "online": "Online learning",
+    "analysis": "Analysis",
+    "plots": "Plots",
+}
 _PREAMBLE = """# API reference
 
 Every name is in `pmc_smc`. `python docs/build_api.py` writes this page from their docstrings.

@@ -11,5 +11,5 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 def __getattr__(name: str) -> Any:
     value = _load(name)
-    import_module("pmc_smc.sampling.pmh")  # It registers itself with pm.sample.
+    import_module("pmc_smc.mcmc.pmh")  # It registers itself with pm.sample.
     return value

@@ -9,13 +9,13 @@ import pytest
 from numpy.testing import assert_allclose
 from pytensor.gradient import NullTypeGradError
 
-from pmc_smc.compiler.description import leaves
-from pmc_smc.compiler.lower import Lowering
-from pmc_smc.distributions.exact_ops import ExactLoglik, forward_loglik, kalman_loglik
-from pmc_smc.distributions.stationary import SmallSolve, stationary
-from pmc_smc.kernels.forward import forward_filter
-from pmc_smc.kernels.kalman_states import kalman_filter
-from pmc_smc.kernels.simd.expr import Source, evaluate
+from pmc_smc.exact.forward import forward_filter
+from pmc_smc.exact.kalman_states import kalman_filter
+from pmc_smc.model.description import leaves
+from pmc_smc.model.lower import Lowering
+from pmc_smc.symbolic.expr import Source, evaluate
+from pmc_smc.variables.exact_ops import ExactLoglik, forward_loglik, kalman_loglik
+from pmc_smc.variables.stationary import SmallSolve, stationary
 
 pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode", "error:Cannot cache")
 

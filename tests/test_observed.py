@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_array_equal
 
-from pmc_smc.distributions.observed import read_array, read_covariate, require_counts
+from pmc_smc.data.observed import read_array, read_covariate, require_counts
 
 NAN = np.nan
 DAYS = pd.date_range("2020-01-01", periods=3, name="day")

@@ -7,7 +7,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 from pandas.tseries.holiday import USFederalHolidayCalendar
 
-from pmc_smc.distributions.timeline import continue_index, read_timeline
+from pmc_smc.data.timeline import continue_index, read_timeline
 
 pytestmark = pytest.mark.filterwarnings("error")
 

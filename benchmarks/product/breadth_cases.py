@@ -11,8 +11,8 @@ import pytensor.tensor as pt
 import xarray as xr
 
 import pmc_smc as smc
-from pmc_smc.distributions.choice import Choice
-from pmc_smc.distributions.terms import find_terms
+from pmc_smc.filters.choice import Choice
+from pmc_smc.variables.terms import find_terms
 
 DRAWS, PARTICLES, PANEL_ROWS = 200, 64, 30
 

@@ -16,7 +16,7 @@ import xarray as xr
 import pmc_smc as smc
 from benchmarks.harness.clock import timed
 from benchmarks.product.calibration_cases import CASES, ROWS, Case
-from pmc_smc.distributions.choice import Choice
+from pmc_smc.filters.choice import Choice
 
 DRAWS = 99
 _RANKED_ROW = ROWS // 2

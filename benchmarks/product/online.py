@@ -9,9 +9,9 @@ import pmc_smc as smc
 from benchmarks.harness.clock import seconds_per_call, timed
 from benchmarks.product.models import build
 from benchmarks.workloads import WORKLOADS
-from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.terms import find_terms
-from pmc_smc.sampling.smc2.workers import Workers
+from pmc_smc.filters.estimator import Estimator
+from pmc_smc.online.workers import Workers
+from pmc_smc.variables.terms import find_terms
 
 
 def _started(y: np.ndarray, **options) -> smc.SMC2:

@@ -13,12 +13,12 @@ from pymc.pytensorf import extract_obs_data
 from pytensor.graph.replace import graph_replace, vectorize_graph
 
 from pmc_smc.analysis.trace import SAMPLE_DIMS, has_group, posterior_of
-from pmc_smc.compiler.parameters import Input
-from pmc_smc.distributions.choice import Choice, require_count
-from pmc_smc.distributions.dynamics import Tables
-from pmc_smc.distributions.exact_values import ExactValues
-from pmc_smc.distributions.spec import Derived, Inputs, Spec
-from pmc_smc.distributions.terms import INTERPRETED, Term, find_terms
+from pmc_smc.filters.choice import Choice, require_count
+from pmc_smc.filters.dynamics import Tables
+from pmc_smc.filters.exact_values import ExactValues
+from pmc_smc.filters.spec import Derived, Inputs, Spec
+from pmc_smc.model.parameters import Input
+from pmc_smc.variables.terms import INTERPRETED, Term, find_terms
 
 _VALUES_PER_BATCH, _LARGEST_BATCH, _FEWEST_BATCHES = 2**21, 256, 16
 
@@ -86,7 +86,7 @@ class Draws:
         self._kept = (2 * np.arange(self.count) + 1) * total // (2 * self.count)
 
     @classmethod
-    def of_trace(cls, trace: Any) -> "Draws":
+    def of_trace(cls, trace: Any) -> Draws:
         posterior_of(trace)
         return cls(trace)
 
@@ -174,7 +174,7 @@ def _arrange(term: Term, values: list[np.ndarray]) -> tuple[np.ndarray, np.ndarr
     )
     columns = [*description.parameters, *description.covariates.values()]
     inputs = replace(term.spec, derived=Derived(separate)).inputs(
-        n_draws * n_series, n_rows, times[0], *map(spread, values, columns)
+        n_draws * n_series, n_rows, times[0], *map(spread, values, columns, strict=True)
     )
     covariates = np.broadcast_to(inputs.covariates, (n_draws * n_series, *inputs.covariates.shape[1:]))
     return (

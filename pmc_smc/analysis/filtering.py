@@ -13,10 +13,10 @@ from arviz_base import rcParams
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.forward_pass import describing_filter, each_draw
 from pmc_smc.analysis.marginals import Cloud, Mixture, Normal
-from pmc_smc.compiler.structure import FiniteSystem
-from pmc_smc.distributions.labels import Labels, as_one_dataset
-from pmc_smc.distributions.terms import Term
-from pmc_smc.sampling.progress import Advance, progress
+from pmc_smc.machine.progress import Advance, progress
+from pmc_smc.model.structure import FiniteSystem
+from pmc_smc.variables.labels import Labels, as_one_dataset
+from pmc_smc.variables.terms import Term
 
 
 def filter_states(

@@ -17,11 +17,11 @@ from pmc_smc.analysis.future import Future, covariate_sources, future_covariates
 from pmc_smc.analysis.paths import draw_paths
 from pmc_smc.analysis.results import Results, require_room
 from pmc_smc.analysis.trace import with_groups
-from pmc_smc.distributions.choice import require_count
-from pmc_smc.distributions.dynamics import Dynamics
-from pmc_smc.distributions.labels import Labels
-from pmc_smc.distributions.terms import Term
-from pmc_smc.sampling.progress import progress
+from pmc_smc.filters.choice import require_count
+from pmc_smc.filters.dynamics import Dynamics
+from pmc_smc.machine.progress import progress
+from pmc_smc.variables.labels import Labels
+from pmc_smc.variables.terms import Term
 
 # Each step of a batch is a call from Python, so batches must not shrink as the forecast grows.
 _FEWEST_MOVED_AT_ONCE = 256

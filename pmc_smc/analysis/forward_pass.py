@@ -13,15 +13,15 @@ import numpy as np
 
 from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.marginals import Cloud, Normal
-from pmc_smc.compiler.structure import FiniteSystem
-from pmc_smc.distributions.choice import STEERED_FILTERS, Choice, Method
-from pmc_smc.distributions.dynamics import Dynamics, Tables
-from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.spec import Inputs, Spec
-from pmc_smc.distributions.terms import Term
-from pmc_smc.kernels.forward import forward_filter
-from pmc_smc.kernels.kalman_states import kalman_filter
-from pmc_smc.kernels.particle_filter import ParticleFilter, Recording
+from pmc_smc.exact.forward import forward_filter
+from pmc_smc.exact.kalman_states import kalman_filter
+from pmc_smc.filters.choice import STEERED_FILTERS, Choice, Method
+from pmc_smc.filters.dynamics import Dynamics, Tables
+from pmc_smc.filters.estimator import Estimator
+from pmc_smc.filters.spec import Inputs, Spec
+from pmc_smc.machine.particles.particle_filter import ParticleFilter, Recording
+from pmc_smc.model.structure import FiniteSystem
+from pmc_smc.variables.terms import Term
 
 type Report = Callable[[str, int, Cloud | Normal], None]
 """Takes the name of a distribution, the first row that it covers, and its values over some rows."""
@@ -59,7 +59,7 @@ def describing_filter(term: Term, draws: Draws, **options: Any) -> tuple[Spec, C
     return spec, Choice(method, spec.options.n_particles or enough)
 
 
-def each_draw(term: Term, spec: Spec, draws: Draws, rng: np.random.Generator) -> Iterator["ForwardPass"]:
+def each_draw(term: Term, spec: Spec, draws: Draws, rng: np.random.Generator) -> Iterator[ForwardPass]:
     estimator, dynamics = None, Dynamics(spec.description, rng)
     for batch in draws.batches(term):
         estimator = estimator or Estimator(spec, term.observed, batch.times)

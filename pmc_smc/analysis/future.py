@@ -12,12 +12,12 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
-from pmc_smc.compiler.parameters import Input
-from pmc_smc.distributions.dates import as_dates
-from pmc_smc.distributions.observed import read_covariate
-from pmc_smc.distributions.spec import Spec
-from pmc_smc.distributions.terms import Term
-from pmc_smc.distributions.timeline import continue_index, read_timeline
+from pmc_smc.data.dates import as_dates
+from pmc_smc.data.observed import read_covariate
+from pmc_smc.data.timeline import continue_index, read_timeline
+from pmc_smc.filters.spec import Spec
+from pmc_smc.model.parameters import Input
+from pmc_smc.variables.terms import Term
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ def _counts_as(index: pd.Index, times: np.ndarray) -> bool:
     """Whether the model's times were read from these labels."""
     try:
         return bool(np.allclose(np.diff(_clock(index)), np.diff(times), rtol=1e-9, atol=0))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
 
 

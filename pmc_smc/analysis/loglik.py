@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pmc_smc.distributions.choice import require_count
-from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.exact_values import ExactValues
-from pmc_smc.distributions.terms import find_terms
-from pmc_smc.kernels.limits import require_memory
-from pmc_smc.sampling.filter_tuning import choose_at_point
+from pmc_smc.filters.choice import require_count
+from pmc_smc.filters.estimator import Estimator
+from pmc_smc.filters.exact_values import ExactValues
+from pmc_smc.filters.tuning import choose_at_point
+from pmc_smc.machine.limits import require_memory
+from pmc_smc.variables.terms import find_terms
 
 
 def estimate_loglik(

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
-from pmc_smc.kernels.limits import require_memory
+from pmc_smc.machine.limits import require_memory
 
 _POOL_VALUES, _SMALLEST_POOL, _LARGEST_POOL = 2**22, 200, 4_000
 

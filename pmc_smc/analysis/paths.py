@@ -14,18 +14,18 @@ from typing import Any
 import numpy as np
 
 from pmc_smc.analysis.draws import Batch, Draws
-from pmc_smc.compiler.backward import backward
-from pmc_smc.distributions.choice import Choice, low_bits
-from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.exact_values import ExactValues
-from pmc_smc.distributions.spec import Inputs, Spec
-from pmc_smc.distributions.terms import Term
-from pmc_smc.kernels.forward import forward_sample_path
-from pmc_smc.kernels.kalman_states import kalman_sample_path
-from pmc_smc.kernels.particle_filter import ParticleFilter
-from pmc_smc.kernels.smoother import Smoother, draw_last_state
-from pmc_smc.sampling.filter_tuning import choose_at_point, particles_for
-from pmc_smc.sampling.progress import Advance
+from pmc_smc.exact.forward import forward_sample_path
+from pmc_smc.exact.kalman_states import kalman_sample_path
+from pmc_smc.filters.choice import Choice, low_bits
+from pmc_smc.filters.estimator import Estimator
+from pmc_smc.filters.exact_values import ExactValues
+from pmc_smc.filters.programs.backward import backward
+from pmc_smc.filters.spec import Inputs, Spec
+from pmc_smc.filters.tuning import choose_at_point, particles_for
+from pmc_smc.machine.particles.particle_filter import ParticleFilter
+from pmc_smc.machine.particles.smoother import Smoother, draw_last_state
+from pmc_smc.machine.progress import Advance
+from pmc_smc.variables.terms import Term
 
 # At this variance of the log-likelihood, so many Metropolis iterations leave the seed within 0.4% of its
 # target in total variation, if the noise is Gaussian. Fewer of more particles, or the reverse, cost no less.
@@ -69,7 +69,7 @@ def draw_paths(
         sampler = _PathSampler(task, first)
         yield from ((batch, sampler.draw(batch, advance)) for batch in batches)
         return
-    for wave in batched(batches, _BATCHES_IN_FLIGHT):
+    for wave in batched(batches, _BATCHES_IN_FLIGHT, strict=False):
         for batch, future in zip(wave, client.map(task, wave, pure=False), strict=True):
             yield batch, client.gather([future])[0]
             advance(len(batch))

@@ -7,10 +7,10 @@ import xarray as xr
 
 from pmc_smc.analysis.draws import Batch, Draws
 from pmc_smc.analysis.trace import SAMPLE_DIMS
-from pmc_smc.distributions.dynamics import Dynamics, Tables
-from pmc_smc.distributions.labels import Axes, Labels
-from pmc_smc.distributions.terms import Term
-from pmc_smc.kernels.limits import require_memory
+from pmc_smc.filters.dynamics import Dynamics, Tables
+from pmc_smc.machine.limits import require_memory
+from pmc_smc.variables.labels import Axes, Labels
+from pmc_smc.variables.terms import Term
 
 _VALUES_AT_ONCE = 2**20
 

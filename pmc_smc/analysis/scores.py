@@ -15,9 +15,9 @@ import xarray as xr
 
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.forward_pass import describing_filter, each_draw
-from pmc_smc.distributions.labels import Labels, as_one_dataset
-from pmc_smc.distributions.terms import Term
-from pmc_smc.sampling.progress import Advance, progress
+from pmc_smc.machine.progress import Advance, progress
+from pmc_smc.variables.labels import Labels, as_one_dataset
+from pmc_smc.variables.terms import Term
 
 
 def predictive_scores(

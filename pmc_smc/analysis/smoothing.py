@@ -11,9 +11,9 @@ from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.paths import draw_paths
 from pmc_smc.analysis.results import Results
 from pmc_smc.analysis.trace import has_group, with_groups
-from pmc_smc.distributions.dynamics import Dynamics
-from pmc_smc.distributions.labels import Labels
-from pmc_smc.sampling.progress import progress
+from pmc_smc.filters.dynamics import Dynamics
+from pmc_smc.machine.progress import progress
+from pmc_smc.variables.labels import Labels
 
 
 def sample_states(

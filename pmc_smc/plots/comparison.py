@@ -5,7 +5,7 @@ from typing import Any
 import xarray as xr
 from arviz_plots import PlotCollection, plot_dist
 
-from pmc_smc.analysis.comparison import shared_parameters
+from pmc_smc.analysis.diagnosis.comparison import shared_parameters
 from pmc_smc.plots.panels import add_legend, figure_options
 
 

@@ -8,9 +8,9 @@ import xarray as xr
 from arviz_plots import PlotCollection
 
 from pmc_smc.analysis.trace import group_of, has_group
-from pmc_smc.distributions.labels import TIME_DIM
 from pmc_smc.plots.over_time import Summary, label_time, on_plain_axis, select, time_dims
 from pmc_smc.plots.panels import Panels, line
+from pmc_smc.variables.labels import TIME_DIM
 
 
 def plot_forecast(

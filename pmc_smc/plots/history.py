@@ -9,9 +9,9 @@ from arviz_plots import PlotCollection
 from scipy.special import ndtri
 
 from pmc_smc.analysis.trace import has_group
+from pmc_smc.online.learner import SMC2
 from pmc_smc.plots.over_time import Summary, label_time, select, time_dims
 from pmc_smc.plots.panels import Panels
-from pmc_smc.sampling.smc2 import SMC2
 
 
 def plot_history(

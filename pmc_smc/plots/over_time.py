@@ -12,9 +12,9 @@ import xarray as xr
 from arviz_base import rcParams
 
 from pmc_smc.analysis.trace import SAMPLE_DIMS
-from pmc_smc.distributions.dates import DAY, as_dates
-from pmc_smc.distributions.labels import TIME_DIM
+from pmc_smc.data.dates import DAY, as_dates
 from pmc_smc.plots.panels import Panels, band, line
+from pmc_smc.variables.labels import TIME_DIM
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Summary:
     words: str
 
     @classmethod
-    def of_draws(cls, draws: xr.Dataset, ci_prob: float | None, ci_kind: str | None) -> "Summary":
+    def of_draws(cls, draws: xr.Dataset, ci_prob: float | None, ci_kind: str | None) -> Summary:
         probability, kind = ci_prob or rcParams["stats.ci_prob"], ci_kind or rcParams["stats.ci_kind"]
         if kind not in ("eti", "hdi"):
             raise ValueError(f'ci_kind={kind!r} is not known. Choose "eti" or "hdi".')

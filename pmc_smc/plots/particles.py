@@ -10,8 +10,8 @@ from arviz_base import rcParams
 from arviz_plots import PlotCollection
 from arviz_plots.visuals import hline
 
+from pmc_smc.analysis.diagnosis.noise import noise_and_cost
 from pmc_smc.analysis.draws import Draws, select_terms
-from pmc_smc.analysis.noise import noise_and_cost
 from pmc_smc.plots.panels import Panels, add_legend, dots, line
 
 _TITLES = {"loglik_sd": "Sd of the log-likelihood estimate", "milliseconds": "CPU milliseconds for a run"}

@@ -12,9 +12,9 @@ from scipy import stats
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import pmc_smc as smc
-from pmc_smc.distributions.choice import Choice
-from pmc_smc.distributions.estimator import Estimator
-from pmc_smc.distributions.terms import find_terms
+from pmc_smc.filters.choice import Choice
+from pmc_smc.filters.estimator import Estimator
+from pmc_smc.variables.terms import find_terms
 
 Y = np.array([1.4, 0.2, np.nan, -1.9, -0.7, 0.8, 2.6, 1.1, 1.5, np.nan])
 PHI, SIGMA_V, SIGMA_E = 0.8, 0.7, 0.9

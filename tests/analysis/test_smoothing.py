@@ -13,9 +13,9 @@ import xarray as xr
 from scipy import stats
 
 import pmc_smc as smc
-from pmc_smc.distributions.choice import Choice
-from pmc_smc.distributions.terms import find_terms
-from pmc_smc.sampling import progress
+from pmc_smc.filters.choice import Choice
+from pmc_smc.machine import progress
+from pmc_smc.variables.terms import find_terms
 from tests.analysis import references as ref
 from tests.analysis.references import PHI, assert_mean, assert_moments, trace_of, weighted_seeds
 

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import pmc_smc as smc
-from pmc_smc.kernels.simd import routine
+from pmc_smc.machine.simd import routine
 from tests import oracles
 from tests.building import INTERPRETED, data_logp, draw, estimates, exact, model_of, random_walk
 
@@ -260,7 +260,7 @@ def test_counts_broadcast_over_series(observation):
             model_of(**drift, observation=lambda x: observation(x, share), observed=y), replicates=1
         )[0]
 
-    assert loglik(y, shares) == pytest.approx(sum(map(loglik, y, shares)))
+    assert loglik(y, shares) == pytest.approx(sum(map(loglik, y, shares, strict=True)))
 
 
 def test_set_data_changes_the_length_of_a_panel():

@@ -5,8 +5,8 @@ import pytest
 import xarray as xr
 
 import pmc_smc as smc
-from pmc_smc.sampling.smc2 import liu_west
-from pmc_smc.sampling.smc2.workers import Workers
+from pmc_smc.online.population import liu_west
+from pmc_smc.online.workers import Workers
 from tests.building import model_of, random_walk
 from tests.online.grids import ar1_model, ar1_series, learner
 

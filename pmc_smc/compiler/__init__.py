@@ -1,1 +1,0 @@
-"""From PyMC expressions to structure, per-particle functions and machine code."""

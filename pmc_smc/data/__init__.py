@@ -1,0 +1,1 @@
+"""Rows, labels and times, as users hold them."""

@@ -1,0 +1,259 @@
+"""Data as people hold it, read into one form.
+
+Lists, arrays, pandas and xarray objects all become a float64 array with NaN for missing values,
+beside the labels that they came with. Several series become a panel of shape (series, time).
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pmc_smc.data.cells import as_floats
+from pmc_smc.data.dates import as_dates, describe_row, is_default, names_time
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """Values, with the labels of the time axis (`index`) and of the first other axis (`columns`).
+
+    `time_axis` is the axis that the container itself says is time, and None for a bare array.
+    """
+
+    values: np.ndarray
+    index: pd.Index | None = None
+    columns: pd.Index | None = None
+    time_axis: int | None = None
+
+
+def read_array(data: Any, argument: str) -> Labelled:
+    """A copy of `data` as floats, with its labels. Errors call it `argument`."""
+    if hasattr(data, "data_vars"):
+        raise TypeError(f"{argument} is a whole Dataset. Select one of its variables, {list(data)}.")
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        data = pd.DataFrame(data)
+    if isinstance(data, pd.Series | pd.DataFrame) and data.index.nlevels > 1:
+        data = _split_series(data, argument)
+    if isinstance(data, Mapping):
+        return _read_panel(list(data.values()), pd.Index(list(data), tupleize_cols=False), argument)
+    if _is_list_of_series(data):
+        return _read_panel(list(data), None, argument)
+    raw = _unwrap(data)
+    if raw.values.ndim == 0:
+        raise TypeError(
+            f"{argument} is a single {type(data).__name__}, not a series. "
+            "Give a list, an array, or a pandas or xarray object with one row per time."
+        )
+    if raw.values.size == 0:
+        raise ValueError(f"{argument} is empty. Give at least one row, with NaN if it was not observed.")
+    return replace(raw, values=as_floats(raw.values, argument, partial(_locate, raw)))
+
+
+def require_counts(labelled: Labelled, argument: str) -> None:
+    """Refuse fractional and negative values. Missing ones pass."""
+    values = labelled.values
+    wrong = (values < 0) | (values > np.floor(values))
+    if not wrong.any():
+        return
+    value = values[wrong][0]
+    cure = (
+        "If that marks a missing value, replace it with NaN."
+        if value < 0
+        else "Give whole numbers rather than rates, or observe a continuous distribution."
+    )
+    raise ValueError(f"{argument} must hold counts, but is {value} at {_locate(labelled, wrong)}. {cure}")
+
+
+def read_covariate(data: Any, name: str, observed_index: pd.Index | None, observed: str = "y") -> Labelled:
+    """As `read_array`, for values that must be complete and line up with the series named `observed`."""
+    covariate = read_array(data, f"covariate {name!r}")
+    require_aligned(covariate, name, observed_index, observed)
+    return covariate
+
+
+def require_aligned(covariate: Labelled, name: str, observed_index: pd.Index | None, observed: str) -> None:
+    argument = f"covariate {name!r}"
+    if _should_agree(covariate.index, observed_index):
+        _require_same_rows(covariate.index, observed_index, argument, observed)
+    if (missing := np.isnan(covariate.values)).any():
+        raise ValueError(
+            f"{argument} is missing at {_locate(covariate, missing)}. "
+            "The state moves at every row, so fill it in, for example with .interpolate()."
+        )
+
+
+def _should_agree(index: pd.Index | None, other: pd.Index | None) -> bool:
+    """Pandas' default 0, 1, 2, ... says nothing, except beside the same numbers in another order."""
+    if index is None or other is None:
+        return False
+    if has_labels(index) and has_labels(other):
+        return True
+    return index.dtype.kind == other.dtype.kind == "i" and np.array_equal(np.sort(index), np.sort(other))
+
+
+def _unwrap(data: Any) -> Labelled:
+    """A container's labels and its cells, which are not yet checked or copied."""
+    if isinstance(data, pd.Series):
+        return Labelled(data.to_numpy(), data.index, None, 0)
+    if isinstance(data, pd.DataFrame):
+        # pandas would cast the NaN in a column of integer categories to an integer.
+        is_plain = all(isinstance(dtype, np.dtype) for dtype in data.dtypes)
+        return Labelled((data if is_plain else data.astype(object)).to_numpy(), data.index, data.columns, 0)
+    if hasattr(data, "dims") and hasattr(data, "indexes"):
+        return _unwrap_data_array(data)
+    if hasattr(data, "to_numpy"):
+        cells = np.asanyarray(data.to_numpy())
+        is_table = cells.ndim == 2 and hasattr(data, "columns")
+        return Labelled(cells, None, pd.Index(data.columns), 0) if is_table else Labelled(cells)
+    # As objects, so that one word in a list does not turn its numbers into text.
+    return Labelled(np.array(data, dtype=object) if isinstance(data, Sequence) else np.asanyarray(data))
+
+
+def _unwrap_data_array(data: Any) -> Labelled:
+    indexes = [data.indexes.get(dim) for dim in data.dims]
+    called_time = [axis for axis, dim in enumerate(data.dims) if str(dim).lower() == "time"]
+    dated = [axis for axis, index in enumerate(indexes) if index is not None and _is_temporal(index)]
+    called_a_period = [axis for axis, dim in enumerate(data.dims) if names_time(dim)]
+    axis = next(iter(called_time + dated + called_a_period), 0 if data.ndim == 1 else None)
+    if axis is None:
+        return Labelled(data.to_numpy())
+    index = indexes.pop(axis)
+    return Labelled(data.to_numpy(), index, next(iter(indexes), None), axis)
+
+
+def _is_temporal(index: pd.Index) -> bool:
+    return index.dtype.kind == "m" or as_dates(index) is not None
+
+
+def _is_list_of_series(data: Any) -> bool:
+    is_object_array = isinstance(data, np.ndarray) and data.dtype == object and data.ndim == 1
+    if not (isinstance(data, list | tuple) or is_object_array) or len(data) == 0:
+        return False
+    if not all(pd.api.types.is_list_like(member) and getattr(member, "ndim", 1) for member in data):
+        return False
+    is_plain_table = all(isinstance(row, list | tuple) and len(row) == len(data[0]) for row in data)
+    return is_object_array or not is_plain_table
+
+
+def _split_series(data: pd.Series | pd.DataFrame, argument: str) -> dict[Any, Any]:
+    """Long data by series. The levels are (series, time), unless only the first holds dates."""
+    if data.index.nlevels != 2:
+        raise ValueError(
+            f"{argument} has an index of {data.index.nlevels} levels. Give two, (series, time), or one."
+        )
+    if all(map(names_time, data.index.names)):
+        raise ValueError(
+            f"{argument} is indexed by {list(data.index.names)}, which are both times. Join them into one "
+            "with pd.to_datetime or, if the first tells separate series apart, rename it."
+        )
+    level = int(_is_temporal(data.index.levels[0]) and not _is_temporal(data.index.levels[1]))
+    if (unnamed := data.index.get_level_values(level).isna()).any():
+        row = describe_row(int(unnamed.argmax()), data.index)
+        raise ValueError(f"{argument} names no series at {row}. Fill in the name or drop the row.")
+    groups = data.groupby(level=level, sort=False, observed=True)
+    return {key: group.droplevel(level) for key, group in groups}
+
+
+def _read_panel(series: list[Any], keys: pd.Index | None, argument: str) -> Labelled:
+    if not series:
+        raise ValueError(f"{argument} is empty. Give at least one series.")
+    names = [f"{argument}[{key!r}]" for key in (range(len(series)) if keys is None else keys)]
+    members = [read_array(data, name) for data, name in zip(series, names, strict=True)]
+    blocks = [np.moveaxis(member.values, member.time_axis or 0, 0) for member in members]
+    for member, block, name in zip(members, blocks, names, strict=True):
+        labelled = member.columns is not None and members[0].columns is not None
+        reordered = labelled and not pd.Index(member.columns).equals(members[0].columns)
+        if reordered or block.shape[1:] != blocks[0].shape[1:]:
+            raise ValueError(f"{name} and {names[0]} have different columns. Give every series the same.")
+    lengths = [len(block) for block in blocks]
+    if keys is None and len(set(lengths)) == 1 and all(member.time_axis is None for member in members):
+        return Labelled(np.stack(blocks))  # These may as well be the rows of a table.
+
+    index, rows = None, [np.arange(length) for length in lengths]
+    if any(has_labels(member.index) for member in members):
+        index, rows = _align([member.index for member in members], names)
+    values = np.full(
+        (len(blocks), max(lengths) if index is None else len(index), *blocks[0].shape[1:]), np.nan
+    )
+    for padded, block, where in zip(values, blocks, rows, strict=True):
+        padded[where] = block
+    return Labelled(values, index, keys, 1)
+
+
+def _align(indexes: list[pd.Index], names: list[str]) -> tuple[pd.Index, list[np.ndarray]]:
+    """The union of the indexes, and where the rows of each lie in it."""
+    for index, name in zip(indexes, names, strict=True):
+        if index is None:
+            raise ValueError(f"{name} has no index but other series do. Label all of them, or none.")
+        if index.has_duplicates:
+            row = describe_row(int(index.duplicated().argmax()), index)
+            raise ValueError(f"{name} repeats a time at {row}. Merge or drop the repeats.")
+    if all(index.equals(indexes[0]) for index in indexes):
+        return indexes[0], [np.arange(len(indexes[0]))] * len(indexes)
+    if len({index.dtype for index in indexes}) > 1 or indexes[0].dtype == object:
+        indexes = [_comparable(index) for index in indexes]
+    kinds = [_kind_of_time(index) for index in indexes]
+    for index, kind, name in zip(indexes, kinds, names, strict=True):
+        if kind != kinds[0]:
+            raise ValueError(
+                f"{name} is indexed by {kind} but {names[0]} by {kinds[0]}. Give every series one kind."
+            )
+        if kind == "text" and not index.isin(max(indexes, key=len)).all():
+            raise ValueError(
+                f"{name} has labels that other series lack, and text does not tell their order. "
+                "Convert the indexes with pd.to_datetime or pd.to_numeric."
+            )
+    union = (
+        max(indexes, key=len)
+        if kinds[0] == "text"
+        else reduce(lambda a, b: a.union(b), indexes).sort_values()
+    )
+    return union, [union.get_indexer(index) for index in indexes]
+
+
+def _kind_of_time(index: pd.Index) -> str:
+    dates = as_dates(index)
+    if dates is not None:
+        return "dates" if dates.tz is None else "dates with a time zone"
+    return {"i": "numbers", "u": "numbers", "f": "numbers", "m": "durations"}.get(index.dtype.kind, "text")
+
+
+def has_labels(index: pd.Index | None) -> bool:
+    return index is not None and not is_default(index)
+
+
+def _comparable(index: pd.Index) -> pd.Index:
+    """The index in a form in which one date is equal to itself, however it was written."""
+    dates = as_dates(index)
+    return index if dates is None else dates
+
+
+def _require_same_rows(index: pd.Index, expected: pd.Index, argument: str, observed: str) -> None:
+    if len(index) != len(expected):
+        raise ValueError(
+            f"{observed} has {len(expected)} rows but {argument} has {len(index)}. "
+            "Give one row per observation."
+        )
+    ours, theirs = _comparable(index), _comparable(expected)
+    if ours.equals(theirs):
+        return
+    differs = np.asarray(pd.Series(ours.to_numpy(object)) != pd.Series(theirs.to_numpy(object)))
+    if differs.any():
+        row = int(differs.argmax())
+        raise ValueError(
+            f"{argument} has {describe_row(row, index)} where {observed} has {describe_row(row, expected)}. "
+            "Align it with .reindex(), or pass .to_numpy() to match the rows by position."
+        )
+
+
+def _locate(labelled: Labelled, mask: np.ndarray) -> str:
+    """The place of the first True, in words."""
+    position = [int(i) for i in np.unravel_index(mask.argmax(), mask.shape)]
+    row = describe_row(position.pop(labelled.time_axis or 0), labelled.index)
+    if not position:
+        return row
+    label = position[0] if labelled.columns is None else labelled.columns.tolist()[position[0]]
+    return f"{row}, {'series' if labelled.time_axis else 'column'} {label!r}"

@@ -1,1 +1,0 @@
-"""The PyMC distributions, their likelihoods and their data."""

@@ -1,0 +1,1 @@
+"""The Kalman and forward recursions, with their gradients and smoothers."""

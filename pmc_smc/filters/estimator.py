@@ -1,0 +1,126 @@
+"""The particle filters of one distribution on one data set."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from pmc_smc.filters.choice import Choice, Method
+from pmc_smc.filters.spec import Inputs, Spec
+from pmc_smc.machine.particles.particle_filter import ParticleFilter
+
+_REMEMBERED = 4
+
+
+class Estimator:
+    """`observed` is (series, row, component). Seeds are (series, block): see `Chain.shift_seeds`."""
+
+    def __init__(self, spec: Spec, observed: np.ndarray, times: np.ndarray, n_blocks: int = 1) -> None:
+        self.spec, self.observed, self.times, self.n_blocks = spec, observed.copy(), times.copy(), n_blocks
+        self.n_series, self.n_rows, _ = observed.shape
+        self.data = spec.data_table(observed, times)
+        seen = ~np.isnan(observed).all(axis=2)
+        self._last_step = spec.substeps * np.where(seen, np.arange(1, self.n_rows + 1), 1).max(axis=1)
+        self._filters: dict[Method, ParticleFilter] = {}
+        self.loads = 0  # Counts the calls of `loaded`.
+        self._recent: OrderedDict[bytes, np.ndarray] = OrderedDict()
+
+    def filter(self, method: Method, inputs: Inputs) -> ParticleFilter:
+        """The method's filter, loaded with `inputs`."""
+        if method not in self._filters:
+            program, settings = self.spec.derived.program(method.filter), self.spec.loop_settings(method)
+            self._filters[method] = ParticleFilter(
+                program, settings, self.data, inputs.covariates, self.n_blocks
+            )
+            self._filters[method].jobs["last_step"] = self._last_step
+        loaded = self._filters[method]
+        loaded.parameters[:], loaded.covariates[:] = inputs.parameters, inputs.covariates
+        return loaded
+
+    @contextmanager
+    def first_rows(self, n_rows: int) -> Iterator[None]:
+        """Within this, the filters that have been made stop after so many rows."""
+
+        def stop_at(n_steps: int) -> None:
+            self._recent.clear()
+            for loaded in self._filters.values():
+                loaded.jobs["n_steps"], loaded.jobs["last_step"] = (
+                    n_steps,
+                    np.minimum(self._last_step, n_steps - 1),
+                )
+
+        stop_at(1 + min(n_rows, self.n_rows) * self.spec.substeps)
+        try:
+            yield
+        finally:
+            stop_at(self.data.shape[2])
+
+    def loaded(
+        self, inputs: Inputs, seeds: np.ndarray, choices: list[Choice] | None = None
+    ) -> list[ParticleFilter]:
+        """For each series, a filter ready to `run` or `record` it: the seed's own unless `choices` says."""
+        self.loads += 1
+        choices = choices or [self.spec.choice(seed) for seed in seeds[:, 0]]
+        filters = {method: self.filter(method, inputs) for method in {choice.method for choice in choices}}
+        for method, loaded in filters.items():
+            loaded.set_particles(np.array([c.n_particles if c.method == method else 1 for c in choices]))
+            loaded.seeds[:] = seeds
+        return [filters[choice.method] for choice in choices]
+
+    def replicate(
+        self, inputs: Inputs, choices: list[Choice], count: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Independent log-likelihood estimates, as (count, series)."""
+        return self.estimates(inputs, choices, rng.random((count, self.n_series, self.n_blocks)))
+
+    def estimates(self, inputs: Inputs, choices: list[Choice], seeds: np.ndarray) -> np.ndarray:
+        """For each table of seeds, each series' log-likelihood estimate."""
+        filters, estimates = self.loaded(inputs, seeds[0], choices), np.empty(seeds.shape[:2])
+        for table, series in np.ndindex(estimates.shape):
+            filters[series].seeds[series] = seeds[table, series]
+            estimates[table, series] = filters[series].run(series)
+        return estimates
+
+    def loglik(self, inputs: Inputs, seeds: np.ndarray) -> np.ndarray:
+        """The estimate for each series. Other step methods ask for the same one again and again."""
+        key = _key(inputs, seeds)
+        if key not in self._recent:
+            self.remember(
+                inputs, seeds, np.array([f.run(s) for s, f in enumerate(self.loaded(inputs, seeds))])
+            )
+        self._recent.move_to_end(key)
+        return self._recent[key].copy()
+
+    def remember(self, inputs: Inputs, seeds: np.ndarray, loglik: np.ndarray) -> None:
+        self._recent[_key(inputs, seeds)] = loglik.copy()
+        if len(self._recent) > _REMEMBERED:
+            self._recent.popitem(last=False)
+
+    def explain_failure(self, failed: ParticleFilter, series: int) -> str:
+        """Where a run that gave -inf lost its last particle."""
+        steps = failed.record(series, steps_at_once=max(1, 2**20 // int(failed.jobs["width"][series])))
+        step = next(
+            part.first_step + int(np.argmin(part.loglik)) for part in steps if part.loglik[-1] == -np.inf
+        )
+        if step == 0:
+            return "`initial` has invalid parameters"
+        row = self.spec.describe_row(series, (step - 1) // self.spec.substeps)
+        return f"no particle can explain the observation at {row}"
+
+
+def _key(inputs: Inputs, seeds: np.ndarray) -> bytes:
+    return inputs.parameters.tobytes() + inputs.covariates.tobytes() + seeds.tobytes()
+
+
+def estimator_for(spec: Spec, observed: np.ndarray, times: np.ndarray, n_blocks: int) -> Estimator:
+    """The estimator that PMH and the model's log density share, so that neither repeats the other's runs."""
+    latest = spec.scratch.get("estimator")
+    if (
+        latest is None
+        or latest.n_blocks != n_blocks
+        or not np.array_equal(latest.observed, observed, equal_nan=True)
+        or not np.array_equal(latest.times, times)
+    ):
+        latest = spec.scratch["estimator"] = Estimator(spec, observed, times, n_blocks)
+    return latest

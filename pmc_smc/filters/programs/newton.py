@@ -1,0 +1,206 @@
+"""One Newton step towards the most likely path of states and noise, as routines over a table.
+
+Around a path r, the density of all observations from step t on is approximated by
+
+    psi_t(x) = exp(-d' A d / 2 + b' d),   d = x - r_t.
+
+Under psi, standard normal noise e that moves the state to m + L e has mean mu + G (m - r_t).
+Integrating psi over the noise gives the backward recursion for A and b.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pmc_smc.machine.particles.twist_solver import GAIN_COLUMN, MERIT_COLUMN
+from pmc_smc.machine.simd.routine import Loop, Routine
+from pmc_smc.model.description import Description, leaves
+from pmc_smc.symbolic.calculus import jacobian
+from pmc_smc.symbolic.expr import (
+    Expr,
+    Source,
+    Value,
+    at_least,
+    at_most,
+    finite_or,
+    fold,
+    leaf,
+    total,
+    where,
+)
+from pmc_smc.symbolic.matrices import (
+    as_array,
+    dot,
+    elementwise,
+    factorise,
+    identity,
+    inverse,
+    product,
+    symmetric,
+)
+
+MAX_STATES = 20
+STEP_LENGTH = leaf(Source.OTHER, 0)  # What the solver tells `forward`.
+_IMPOSSIBLE = -1e100  # Finite, so that paths with fewer impossible steps still compare as better.
+_JUMP_PENALTY = 1e10
+_LOOPS = {"guess": Loop.FORWARDS, "expand": Loop.STEPS, "backward": Loop.BACKWARDS}
+_LOOPS |= {"forward": Loop.FORWARDS, "finish": Loop.STEPS}
+
+
+class Table:
+    """Hands out columns of the twist table, and collects each routine's assignments to them."""
+
+    def __init__(self) -> None:
+        self.used = 1 + max(MERIT_COLUMN, GAIN_COLUMN)
+        self.assignments: dict[str, dict[Expr, Expr]] = {}
+
+    def columns(self, count: int) -> np.ndarray:
+        self.used += count
+        return leaves(Source.TWIST, count, self.used - count)
+
+    def assign(self, routine: str, targets: object, values: object) -> None:
+        pairs = zip(as_array(targets).flat, as_array(values).flat, strict=True)
+        self.assignments.setdefault(routine, {}).update(pairs)
+
+    def keep(self, routine: str, values: object) -> np.ndarray:
+        """Have `routine` store the entries that depend on the path, and give what to read them by."""
+        values = as_array(values)
+        varying = list(dict.fromkeys(value for value in values.flat if Source.TWIST in value.sources))
+        stored = dict(zip(varying, self.columns(len(varying)), strict=True))
+        self.assign(routine, list(stored.values()), varying)
+        return elementwise(lambda value: stored.get(value, value), values)
+
+    def routines(self) -> dict[str, Routine]:
+        return {name: Routine(loop, self.assignments[name]) for name, loop in _LOOPS.items()}
+
+
+def lagged(columns: np.ndarray, lag: int) -> np.ndarray:
+    return elementwise(lambda column: leaf(column.value[0], column.value[1], lag), columns)
+
+
+def _concave(curvature: np.ndarray) -> np.ndarray:
+    """The part of minus a Hessian that curves downwards."""
+    lower, pivots, _ = factorise(elementwise(finite_or, curvature, 0), semidefinite=True)
+    return symmetric(product(lower * pivots, lower.T))
+
+
+@dataclass(frozen=True)
+class Tilt:
+    """The noise under psi, and psi integrated over the noise as a quadratic in m - r."""
+
+    precision: np.ndarray
+    shift: np.ndarray
+    feedback: np.ndarray
+    curvature: np.ndarray
+    slope: np.ndarray
+
+
+def tilt_noise(curvature: np.ndarray, slope: np.ndarray, loading: np.ndarray) -> Tilt:
+    n_states, n_noise = loading.shape
+    if n_states == 1:
+        damping = 1 / (1 + dot(loading[0], loading[0]) * curvature[0, 0])
+        precision = identity(n_noise) + np.outer(loading, loading) * curvature
+        curvature, slope = curvature * damping, slope * damping
+        return Tilt(precision, loading[0] * slope, -loading.T * curvature, curvature, slope)
+    pulled = product(loading.T, curvature)
+    precision = symmetric(identity(n_noise) + product(pulled, loading))
+    covariance = inverse(precision)
+    feedback = -product(covariance, pulled)
+    closed = identity(n_states) + product(loading, feedback)
+    # Joseph's form, which rounding cannot make indefinite.
+    remaining = symmetric(product(product(closed.T, curvature), closed) + product(feedback.T, feedback))
+    shift = product(covariance, product(loading.T, slope))
+    return Tilt(precision, shift, feedback, remaining, product(closed.T, slope))
+
+
+def local_quadratic(model: Description, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The curvature and slope of the log observation density at `state`."""
+    gradient = jacobian([model.log_observation], model.states)[0]
+    curvature = symmetric(-jacobian(gradient, model.states))
+    return _concave(model.at(curvature, state)), elementwise(finite_or, model.at(gradient, state), 0)
+
+
+class Peak(NamedTuple):
+    """A state and the noise that leads to it, with `local_quadratic` there."""
+
+    state: np.ndarray
+    noise: np.ndarray
+    curvature: np.ndarray
+    slope: np.ndarray
+    height: np.ndarray
+
+
+def nearest_peak(
+    model: Description, mean: np.ndarray, root: np.ndarray, start: np.ndarray, radius: Value, steps: int
+) -> Peak:
+    """The peak of g(mean + root z) N(z; 0, I), by Newton's method in a trust region from z = `start`."""
+
+    def at(noise: np.ndarray) -> Peak:
+        state = mean + product(root, noise)
+        height = model.at(model.log_observation, state) - 0.5 * dot(noise, noise)
+        return Peak(state, noise, *local_quadratic(model, state), elementwise(finite_or, height, -np.inf))
+
+    best = at(start)
+    for _ in range(steps):
+        slope = best.slope + product(best.curvature, product(root, best.noise))
+        step = tilt_noise(best.curvature, slope, root).shift - best.noise
+        length = fold("maximum", map(abs, step), 0)
+        limited = (
+            [at_least(at_most(step[0], radius), -radius)]  # The same, with no division to wait for.
+            if len(step) == 1
+            else step * at_most(radius / length, 1)
+        )
+        tried = at(best.noise + limited)
+        better = tried.height.item() > best.height.item()
+        best = Peak(*(elementwise(where, better, *pair) for pair in zip(tried, best, strict=True)))
+        radius = at_most(length, radius) * where(better, 2, 0.3)
+    return best
+
+
+@dataclass(frozen=True)
+class Backward:
+    """What the backward pass knows at a step. `later_*` give psi's integral, in the state before."""
+
+    reference: np.ndarray
+    psi: tuple[np.ndarray, np.ndarray]
+    tilt: Tilt
+    newton: np.ndarray  # The change in the noise that a full step makes.
+    later_curvature: np.ndarray
+    later_slope: np.ndarray
+
+
+def backward_pass(
+    table: Table,
+    model: Description,
+    path: np.ndarray,
+    shocks: np.ndarray,
+    loading: np.ndarray,
+    dynamics: np.ndarray,
+    jumps: np.ndarray,
+) -> Backward:
+    """Write `expand` and `backward`, given the move's derivatives along the path by noise and by state.
+
+    `jumps` is the part of each step that no noise explains. Only a first guess has any.
+    """
+    n_states = len(path)
+    fit = model.at(model.log_observation, path).item() - 0.5 * dot(shocks, shocks)
+    fit = fit - where(total(map(abs, jumps)) > 0, _JUMP_PENALTY, 0)
+    table.assign("expand", leaf(Source.TWIST, MERIT_COLUMN), finite_or(fit, _IMPOSSIBLE))
+    bend, pull = (table.keep("expand", part) for part in local_quadratic(model, path))
+
+    later_bend = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
+    later_pull, reference = table.columns(n_states), table.columns(n_states)
+    psi = bend + lagged(later_bend, -1), pull + lagged(later_pull, -1)
+    tilt, gap = tilt_noise(*psi, loading), -product(loading, shocks) - jumps
+    newton = tilt.shift + product(tilt.feedback, gap) - shocks
+    earlier_bend = symmetric(product(product(dynamics.T, tilt.curvature), dynamics))
+    if n_states == 1:  # The same, in fewer operations that must wait for the step before.
+        earlier_bend = dynamics * dynamics * psi[0] / (1 + dot(loading[0], loading[0]) * psi[0])
+    table.assign("backward", later_bend, earlier_bend)
+    table.assign("backward", later_pull, product(dynamics.T, tilt.slope - product(tilt.curvature, gap)))
+    table.assign("backward", reference, path)
+    table.assign(
+        "backward", leaf(Source.TWIST, GAIN_COLUMN), 0.5 * dot(newton, product(tilt.precision, newton))
+    )
+    return Backward(reference, psi, tilt, newton, later_bend, later_pull)

@@ -1,0 +1,190 @@
+"""The twisted filter, derived from the expressions for x_t = m(x_{t-1}) + L e_t with Gaussian e.
+
+With psi as in `newton.py`, noise is drawn from N(0, I) tilted by psi: e = mu + G (m - r_t) + S z, with m
+exact. The weight is the exact ratio of densities, so the estimate is unbiased however poor the
+approximation. The integral of psi over the noise is the look-ahead. Step 0 twists x_0 alike.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from pmc_smc.filters.programs.newton import (
+    MAX_STATES,
+    STEP_LENGTH,
+    Table,
+    Tilt,
+    backward_pass,
+    lagged,
+    nearest_peak,
+    tilt_noise,
+)
+from pmc_smc.filters.programs.plain import Unsuitable, assemble, looking_by_quadratic, moving, typical
+from pmc_smc.machine.program import Program
+from pmc_smc.machine.simd.routine import Routine
+from pmc_smc.model.description import IS_START, Description, leaves
+from pmc_smc.model.structure import STATE, gaussian_form, on_log_scale
+from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
+from pmc_smc.symbolic.expr import (
+    Expr,
+    Source,
+    apply,
+    every,
+    finite_or,
+    leaf,
+    total,
+    where,
+)
+from pmc_smc.symbolic.matrices import (
+    as_array,
+    cholesky,
+    dot,
+    elementwise,
+    identity,
+    inverse,
+    inverse_root,
+    left_inverse,
+    product,
+    solve_triangular,
+    symmetric,
+)
+from pmc_smc.symbolic.rounding import FINEST_SPREAD
+
+_LOOSENESS = 2.0  # The first guess takes the noise to be this much larger, so as not to lose the data.
+_GUESS_STEPS, _GUESS_RADIUS = 3, 1.0
+
+
+class Twist:
+    """A model's twisted filter. Raises `Unsuitable` if it has none."""
+
+    def __init__(self, natural: Description) -> None:
+        model, self.logged = on_log_scale(natural)
+        self.model: Description = model
+        move, start = gaussian_form(model.transition), gaussian_form(model.initial)
+        if move is None or not move.loading.size or depends_on(move.loading.flat, STATE):
+            raise Unsuitable("needs Gaussian or log-normal moves whose spread does not depend on the state")
+        if model.layout.size > MAX_STATES:
+            raise Unsuitable(f"takes at most {MAX_STATES} states")
+        self.move, self.start = move, start
+        self.linear = is_affine(move.mean, STATE)
+        self.may_add_modes = not self.linear or bool(self.logged)
+
+    @cached_property
+    def program(self) -> Program:
+        return self._written(hedged=False)
+
+    @cached_property
+    def hedged(self) -> Program:
+        """A check on the twisted filter, and its fallback: half of the particles ignore the twist.
+
+        Nothing looks ahead. Its weights are at most twice the bootstrap filter's, so it finds the modes
+        which that one finds, and it is much quieter on the mode that the twist has found.
+        """
+        return self._written(hedged=True)
+
+    def _written(self, hedged: bool) -> Program:
+        model, move, start, table = self.model, self.move, self.start, Table()
+        n_states = model.layout.size
+        start_mean = start.mean if start else typical(model.initial)
+        loadings = [start.loading if start else np.empty((n_states, 0), object), move.loading]
+        n_noise = max(matrix.shape[1] for matrix in loadings)
+        wide = [as_array(np.pad(matrix, [(0, 0), (0, n_noise - matrix.shape[1])])) for matrix in loadings]
+        loading = elementwise(where, IS_START, *wide)
+        path, shocks = table.columns(n_states), table.columns(n_noise)
+        mean = elementwise(where, IS_START, start_mean, model.at(move.mean, lagged(path, 1)))
+
+        slopes = model.at(jacobian(move.mean, model.states), lagged(path, 1))
+        # A linear model starts from its prior mean. Chaos would make that useless, so others follow the data.
+        if self.linear:
+            table.assign("guess", [*path, *shocks], [*mean, *[0] * n_noise])
+            jumps = as_array(np.zeros(n_states))
+        else:
+            correction = _correction(table, model, mean, slopes, loading)
+            undo = elementwise(where, IS_START, *map(left_inverse, wide))
+            guess = elementwise(finite_or, product(undo, correction), 0)
+            table.assign("guess", [*path, *shocks], [*(mean + correction), *guess])
+            # With fewer noises than states, no noise leads along that guess.
+            jumps, unreached = table.columns(n_states), correction - product(loading, guess)
+            table.assign("guess", jumps, elementwise(_unless_rounding, unreached, correction))
+            table.assign("forward", jumps, np.zeros(n_states))
+
+        back = backward_pass(table, model, path, shocks, loading, table.keep("expand", slopes), jumps)
+        reference, psi = (
+            back.reference,
+            (table.keep("backward", back.psi[0]), table.keep("backward", back.psi[1])),
+        )
+        shift, feedback, newton = (
+            table.keep("backward", part) for part in (back.tilt.shift, back.tilt.feedback, back.newton)
+        )
+
+        stepped = (shift - (1 - STEP_LENGTH) * newton) + product(feedback, mean - reference)
+        table.assign("forward", [*path, *shocks], [*(mean + product(loading, stepped)), *stepped])
+
+        resolved = every(bend < FINEST_SPREAD**-2 for bend in psi[0].diagonal() * reference * reference)
+        routines = self._particle_routines(
+            table, tilt_noise(*psi, loading), reference, wide, resolved, hedged
+        )
+        return assemble(model, routines | table.routines(), logged_states=self.logged)
+
+    def _particle_routines(
+        self,
+        table: Table,
+        tilt: Tilt,
+        reference: np.ndarray,
+        loadings: list[np.ndarray],
+        resolved: Expr,
+        hedged: bool,
+    ) -> dict[str, Routine]:
+        root, log_scale = inverse_root(tilt.precision)
+        parts = [
+            root,
+            as_array(log_scale),
+            reference,
+            tilt.shift,
+            tilt.feedback,
+            tilt.curvature,
+            tilt.slope,
+        ]
+        # Where the solver overflowed or is too sharp, the step falls back to the untwisted move.
+        sound = resolved & (abs(total(entry for part in parts for entry in part.flat)) < np.inf)
+        plain = [identity(len(root)), *[0] * (len(parts) - 1)]
+        root, log_determinant, reference, shift, feedback, curvature, slope = (
+            table.keep("finish", elementwise(where, sound, part, fallback))
+            for part, fallback in zip(parts, plain, strict=True)
+        )
+
+        def tilted(mean: np.ndarray, loading: np.ndarray, used: int) -> tuple[np.ndarray, Expr]:
+            z, centre = leaves(Source.NORMAL, used), (shift + product(feedback, mean - reference))[:used]
+            shock = centre + product(root[:used, :used], z)
+            if hedged:
+                shock = elementwise(where, leaf(Source.UNIFORM, 0) < 0.5, z, shock)
+                z = solve_triangular(root[:used, :used], shock - centre, lower=False)
+            ratio = log_determinant.item() + 0.5 * dot(z - shock, z + shock)
+            ratio = np.log(2) + apply("log_expit", ratio) if hedged else ratio  # f / (f / 2 + q / 2)
+            return mean + product(loading[:, :used], shock), ratio
+
+        states, ratio = tilted(self.move.mean, loadings[1], self.move.loading.shape[1])
+        routines = {"move": moving(states, self.model.at(self.model.log_observation, states).item() + ratio)}
+        if not hedged:
+            routines["look"] = looking_by_quadratic(self.move.mean - reference, curvature, slope)
+        if self.start:
+            routines["start"] = moving(*tilted(self.start.mean, loadings[0], self.start.loading.shape[1]))
+        return routines
+
+
+def _correction(
+    table: Table, model: Description, mean: np.ndarray, slopes: np.ndarray, loading: np.ndarray
+) -> np.ndarray:
+    """What an iterated extended Kalman filter adds to its prediction `mean`."""
+    n_states = len(mean)
+    covariance = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
+    carried = elementwise(finite_or, product(product(slopes, lagged(covariance, 1)), slopes.T), 0)
+    root = cholesky(symmetric(carried + _LOOSENESS**2 * product(loading, loading.T)), semidefinite=True)
+    peak = nearest_peak(model, mean, root, as_array(np.zeros(n_states)), _GUESS_RADIUS, _GUESS_STEPS)
+    precision = tilt_noise(peak.curvature, peak.slope, root).precision
+    table.assign("guess", covariance, symmetric(product(product(root, inverse(precision)), root.T)))
+    return product(root, peak.noise)
+
+
+def _unless_rounding(remainder: Expr, whole: Expr) -> Expr:
+    return where(abs(remainder) > 1e-6 * abs(whole), remainder, 0)

@@ -1,1 +1,0 @@
-"""Numerics on NumPy and Numba alone: nothing here knows of PyMC."""

@@ -1,0 +1,1 @@
+"""The compiled particle filter: its noise, resampling, loop and smoother."""

@@ -1,0 +1,201 @@
+"""The one particle filter loop. Filters differ only in the routines that it calls.
+
+`move` propagates the particles and adds to their log weights, which always target the filtering
+distribution. `look`, if there is one, gives a log look-ahead h that steers resampling only:
+
+    resample in proportion to w exp(h);  the estimate gains mean(w exp(h));  a child carries exp(-h).
+
+When resampling is skipped the weights are carried on, so the estimate of the likelihood is unbiased
+for any h and any rule for when to resample. Step 0 draws x_0.
+"""
+
+import math
+from typing import Any
+
+from pmc_smc.machine.jit import helper, inlined
+from pmc_smc.machine.particles.job import N_STREAMS, Noise, job_at
+from pmc_smc.machine.particles.noise import GOLDEN, NOISE_BATCH, derive, fill_noise, hashed
+from pmc_smc.machine.particles.resampling import lane_sum, resample, sort_roughly
+from pmc_smc.machine.simd.emit import WIDTH
+from pmc_smc.machine.simd.intrinsics import address_of, blockwise, call, floats, integers, offset
+from pmc_smc.machine.simd.maths import exp_of_negative
+from pmc_smc.machine.simd.routine import NEXT_STEP
+from pmc_smc.symbolic.expr import Expr, Source, where
+
+_STATE, _NORMAL, _UNIFORM, _WEIGHT, _LOOK = (
+    2 * source for source in (Source.STATE, Source.NORMAL, Source.UNIFORM, Source.WEIGHT, Source.OTHER)
+)
+
+_larger = blockwise(lambda top, x: (where(x > top, x, top),))
+_sum = blockwise(lambda a, b: (a + b,))
+
+
+@blockwise
+def _exponentiate(total: Expr, squares: Expr, log_weight: Expr, top: Expr) -> tuple[Expr, Expr, Expr]:
+    weight = exp_of_negative(log_weight - top)
+    return weight, total + weight, squares + weight * weight
+
+
+@inlined
+def _maximum(values: Any, width: int, lanes: Any) -> float:
+    for lane in range(WIDTH):
+        lanes[lane] = -math.inf
+    for i in range(0, width, WIDTH):
+        _larger(lanes, lanes, offset(values, i))
+    low = max(max(lanes[0], lanes[1]), max(lanes[2], lanes[3]))
+    return max(low, max(max(lanes[4], lanes[5]), max(lanes[6], lanes[7])))
+
+
+@helper
+def weigh(job: Any, log_weights: Any) -> tuple[float, float, float]:
+    """Fill `job.weights`, scaled so that the largest is 1. Gives the log of the scale, their sum and ESS."""
+    weights, totals = floats(job.weights), floats(job.scratch)
+    squares = offset(totals, WIDTH)
+    top = _maximum(log_weights, job.width, totals)
+    for lane in range(2 * WIDTH):
+        totals[lane] = 0.0
+    for i in range(0, job.width, WIDTH):
+        _exponentiate(offset(weights, i), totals, squares, totals, squares, offset(log_weights, i), top)
+    total = lane_sum(totals)
+    return top, total, total * total / lane_sum(squares) if total > 0 else 0.0
+
+
+@helper
+def _look_ahead(job: Any, frame: Any, step: int) -> Any:
+    """The log weights for resampling before `step`."""
+    log_weights, look, steered = floats(frame[_WEIGHT]), floats(frame[_LOOK]), floats(job.weights)
+    call(job.look, address_of(frame), step, job.width)
+    if job.look_range < math.inf:
+        # A guessed look-ahead must not rule a particle out, or its weight would be unbounded.
+        top = _maximum(look, job.width, floats(job.scratch))
+        for i in range(job.width):
+            look[i] = max(look[i] - top, -job.look_range) if top > -math.inf else 0.0
+    for i in range(0, job.width, WIDTH):
+        _sum(offset(steered, i), offset(log_weights, i), offset(look, i))
+    return steered
+
+
+@helper
+def _select(job: Any, frame: Any, total: float, key: int) -> None:
+    """Replace the particles by their resampled offspring."""
+    n, width = job.n_particles, job.width
+    states, offspring = floats(frame[_STATE]), floats(job.spare_states)
+    weights, ancestors, scratch = floats(job.weights), integers(job.ancestors), floats(job.scratch)
+    if job.noise == Noise.LATTICE:
+        order = integers(job.order)
+        sort_roughly(order, states, weights, n, total, ancestors, scratch)
+        for i in range(n):
+            offspring[i] = weights[order[i]]
+        resample(ancestors, offspring, n, total, job.scheme, scratch, key)
+        for i in range(n):
+            ancestors[i] = order[ancestors[i]]
+    else:
+        resample(ancestors, weights, n, total, job.scheme, scratch, key)
+    for i in range(n, width):
+        ancestors[i] = ancestors[0]
+    for row in range(0, job.n_states * width, width):
+        for i in range(width):
+            offspring[row + i] = states[row + ancestors[i]]
+    frame[_STATE], job.spare_states = job.spare_states, frame[_STATE]
+    log_weights, look = floats(frame[_WEIGHT]), floats(frame[_LOOK])
+    if job.look:
+        for i in range(n):
+            log_weights[i] = -look[ancestors[i]]
+    else:
+        for i in range(n):
+            log_weights[i] = 0.0
+
+
+@helper
+def _estimate(job: Any, frame: Any) -> float:
+    """Update `job.loglik` to include the weights carried now, and give their ESS."""
+    top, total, ess = weigh(job, floats(frame[_WEIGHT]))
+    job.loglik = job.settled_loglik + top + math.log(total / job.n_particles) if total > 0 else -math.inf
+    return ess
+
+
+@helper
+def _record(job: Any, frame: Any, step: int, resampled: bool) -> None:
+    slot, width = step - job.history_origin, job.width
+    if job.summary:
+        summary = offset(floats(job.summary), 3 * slot)  # Log-likelihood, ESS, resampled.
+        summary[1] = _estimate(job, frame)
+        summary[0], summary[2] = job.loglik, 1.0 if resampled else 0.0
+    if job.history:
+        size = job.n_states * width
+        history = offset(floats(job.history), slot * (size + 2 * width))
+        states, log_weights, ancestors = (
+            floats(frame[_STATE]),
+            floats(frame[_WEIGHT]),
+            integers(job.ancestors),
+        )
+        for i in range(size):
+            history[i] = states[i]
+        for i in range(width):
+            history[size + i] = log_weights[i]
+            history[size + width + i] = ancestors[i] if resampled else i
+
+
+@helper
+def _supply_noise(job: Any, frame: Any, step: int, stop: int) -> tuple[int, int]:
+    """Make noise for the steps from `step` on. Gives the key of their seed, and where the noise runs out."""
+    n_blocks, block, key = job.n_seeds - 1, 0, hashed(integers(job.seeds)[0])
+    if n_blocks:
+        # Each stretch of time has a stream, named by its seed less the last one. See `Chain.shift_seeds`.
+        block, seeds = step * n_blocks // job.n_steps, floats(job.seeds)
+        key = hashed((int(seeds[block] * N_STREAMS) - int(seeds[n_blocks] * N_STREAMS)) % N_STREAMS + GOLDEN)
+    frame[_NORMAL], frame[_UNIFORM] = job.normal_buffer, job.uniform_buffer
+    if step == 0:
+        fill_noise(job, job.start_normals, job.start_uniforms, 0, 1, derive(key, 1))
+        return key, 1
+    steps = min(stop - step, max(1, NOISE_BATCH // max(1, job.width * (job.normals + job.uniforms))))
+    if n_blocks:
+        steps = min(steps, -(-(block + 1) * job.n_steps // n_blocks) - step)
+    fill_noise(job, job.normals, job.uniforms, step, steps, derive(key, 2))
+    return key, step + steps
+
+
+def advance(address: int, first: int, stop: int) -> None:
+    """Run steps `first` to `stop` - 1 of a job. A run in pieces equals a run in one, bit for bit."""
+    job, frame = job_at(address), integers(address)
+    n, home = job.n_particles, frame[_STATE]
+    log_weights = floats(frame[_WEIGHT])
+    if first == 0:
+        job.settled_loglik, job.failed_step = 0.0, -1
+        call(job.setup, address, 0, 1)
+        if job.solve_twist:
+            call(job.solve_twist, address, 0, 0)
+        for i in range(job.width):
+            log_weights[i] = 0.0 if i < n else -math.inf
+    until_check = (1 - first) % job.check_every if first else 1
+    key, supplied, step = 0, first, first
+    while step < stop and job.failed_step < 0:
+        if step == supplied:
+            key, supplied = _supply_noise(job, frame, step, stop)
+        resampled = False
+        if until_check == 0:
+            until_check = job.check_every
+            top, total, ess = weigh(job, _look_ahead(job, frame, step) if job.look else log_weights)
+            if not total > 0:
+                job.failed_step = step if job.look and _estimate(job, frame) > 0 else step - 1
+                break
+            resampled = ess < job.ess_threshold * n or job.ess_threshold >= 1
+            if resampled:
+                job.settled_loglik += top + math.log(total / n)
+                _select(job, frame, total, derive(key, -step))
+        is_recorded = job.summary or job.history
+        steps = 1 if is_recorded else min(until_check, supplied - step)
+        call(job.move if step else job.start, address, step, job.width + (steps - 1) * NEXT_STEP)
+        frame[_NORMAL] += 8 * steps * job.normals * job.width
+        frame[_UNIFORM] += 8 * steps * job.uniforms * job.width
+        if is_recorded:
+            _record(job, frame, step, resampled)
+        step, until_check = step + steps, until_check - steps
+    if job.failed_step >= 0:
+        job.loglik = -math.inf
+    elif _estimate(job, frame) == 0:
+        job.failed_step = stop - 1
+    if frame[_STATE] != home:
+        for i in range(job.n_states * job.width):
+            floats(home)[i] = floats(frame[_STATE])[i]
+        frame[_STATE], job.spare_states = home, frame[_STATE]

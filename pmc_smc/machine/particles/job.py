@@ -1,0 +1,58 @@
+"""The record that describes one particle filter to the compiled loop: sizes, settings and addresses."""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from pmc_smc.machine.simd.intrinsics import record_at
+from pmc_smc.machine.simd.routine import FRAME_LENGTH
+
+
+class Noise(IntEnum):
+    INDEPENDENT = 0
+    LATTICE = 1  # Particles are sorted before they are resampled.
+    ANTITHETIC = 2
+
+
+class Scheme(IntEnum):
+    SYSTEMATIC = 0
+    STRATIFIED = 1
+    MULTINOMIAL = 2
+    RESIDUAL = 3
+
+
+CHOICE_BITS = 28  # The low bits of a seed, which say what filter it drives.
+N_STREAMS = 2 ** (53 - CHOICE_BITS)
+LATTICE_ROWS = 4  # Further rows of noise are independent.
+FILTER_ROUTINES = ("setup", "start", "move", "look")
+TWIST_ROUTINES = ("guess", "expand", "backward", "forward", "finish")
+
+JOB = np.dtype(
+    # The frame comes first, so a job's address is also its frame's.
+    [("frame", "i8", FRAME_LENGTH)]
+    + [(name, "i8") for name in (*FILTER_ROUTINES, *TWIST_ROUTINES, "solve_twist")]
+    + [(name, "i8") for name in ("n_particles", "width", "n_states", "n_steps", "last_step")]
+    + [(name, "i8") for name in ("start_normals", "start_uniforms", "normals", "uniforms")]
+    + [(name, "i8") for name in ("noise", "scheme", "check_every", "seeds", "n_seeds")]
+    + [("lattice_steps", "i8", LATTICE_ROWS)]
+    + [(name, "i8") for name in ("spare_states", "weights", "ancestors", "order", "scratch")]
+    + [(name, "i8") for name in ("normal_buffer", "uniform_buffer")]
+    + [(name, "i8") for name in ("summary", "history", "history_origin", "failed_step")]
+    + [(name, "f8") for name in ("ess_threshold", "look_range", "settled_loglik", "loglik")]
+)
+
+job_at = record_at(JOB)
+
+
+def coarsen(bits: Any) -> Any:
+    """Round the bits of a float to 12 significant digits.
+
+    Parameters reach a filter by several routes that differ in the last place, and chaotic dynamics
+    would blow that up into a different estimate for the same seed.
+    """
+    return (bits + 2**11) & -(2**12)
+
+
+def coarse(values: np.ndarray) -> np.ndarray:
+    return coarsen(np.ascontiguousarray(values).view(np.int64)).view(np.float64)

@@ -1,0 +1,51 @@
+"""Find the most likely state path, around which the twisted filter's tables are built.
+
+This is Newton's method with a line search, in the form that control theory calls iLQR. The algebra
+is in the model's own routines. The result depends on the parameters and data alone, never on an
+earlier run, and any result gives an unbiased filter: stopping early costs only variance.
+"""
+
+from typing import Any
+
+from pmc_smc.machine.jit import helper
+from pmc_smc.machine.particles.job import job_at
+from pmc_smc.machine.simd.intrinsics import call, floats, integers, offset
+from pmc_smc.symbolic.expr import Source
+
+MERIT_COLUMN, GAIN_COLUMN = 0, 1
+_TWIST, _STEP_LENGTH = 2 * Source.TWIST, 2 * Source.OTHER
+_MAX_PASSES = 60
+_SHORTEST_STEP = 1e-9
+_ENOUGH = 0.5  # The log density that a further Newton step would gain.
+
+
+@helper
+def _column_sum(frame: Any, column: int, count: int) -> float:
+    values = offset(floats(frame[_TWIST]), column * frame[_TWIST + 1])
+    even = odd = 0.0
+    for i in range(1, count, 2):
+        even += values[i - 1]
+        odd += values[i]
+    return even + odd + (values[count - 1] if count % 2 else 0.0)
+
+
+def solve_twist(address: int, _: int, __: int) -> None:
+    job, frame = job_at(address), integers(address)
+    count = job.n_steps
+    call(job.guess, address, 0, count)
+    best, length = 0.0, 1.0
+    for attempt in range(_MAX_PASSES if job.expand else 0):  # The linearised filter keeps its guess.
+        call(job.expand, address, 0, count)
+        merit = _column_sum(frame, MERIT_COLUMN, count)
+        if attempt == 0 or merit > best:
+            best, length = merit, min(1.0, 4 * length)
+            call(job.backward, address, 0, count)
+            if not _column_sum(frame, GAIN_COLUMN, count) > _ENOUGH:
+                break
+        else:
+            length *= 0.3
+            if length < _SHORTEST_STEP:
+                break
+        floats(frame[_STEP_LENGTH])[0] = length
+        call(job.forward, address, 0, count)
+    call(job.finish, address, 0, count)

@@ -1,0 +1,172 @@
+"""Routines: loops that assign expressions to columns, compiled to machine code and cached on disk.
+
+Every routine is `void routine(frame, step, count)`. The frame holds, for each `Source`, the address
+of its first column and the distance between columns. The cache key is a hash of the expressions,
+this package's source and the processor, so new data or a new particle count never recompiles.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import pickle
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from pmc_smc.machine.jit import cache_root, source_stamp
+from pmc_smc.machine.simd.emit import DOUBLE, WIDTH, WORD, Emitter, link
+from pmc_smc.symbolic.expr import NOISE, PER_PARTICLE, PER_STEP, Expr, Source, leaf, walk
+
+
+class Loop(Enum):
+    PARTICLES = (
+        "`count` particles at one step, in lanes; and at a further step for each `NEXT_STEP` in `count`"
+    )
+    STEPS = "steps 0 to `count` - 1, in lanes"
+    FORWARDS = "steps 0 to `count` - 1, one at a time"
+    BACKWARDS = "steps `count` - 1 to 0, one at a time"
+
+
+@dataclass(frozen=True)
+class Routine:
+    """Assignments to leaves. All right-hand sides are read before anything is written."""
+
+    loop: Loop
+    assignments: Mapping[Expr, Expr]
+
+
+NEXT_STEP = 2**32  # With few particles, a call costs as much as their step.
+FRAME_LENGTH = 2 * len(Source)
+_PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+_libraries: dict[str, Any] = {}
+
+
+def run_routine(address: int, frame: int, step: int, count: int) -> None:
+    _PROTOTYPE(address)(int(frame), step, count)
+
+
+def compile_routines(routines: Mapping[str, Routine]) -> dict[str, int]:
+    """The address of each routine's machine code. The names are the library's own, never a user's."""
+    with global_compiler_lock:
+        codegen = cpu_target.target_context.codegen()
+        key = _fingerprint(routines, codegen.magic_tuple())
+        if key not in _libraries:
+            path = cache_root() / "models" / key
+            _libraries[key] = _load(codegen, path) or _build(codegen, path, routines)
+        return {name: _libraries[key].get_pointer_to_function(f"{name}_{key}") for name in routines}
+
+
+def _fingerprint(routines: Mapping[str, Routine], processor: tuple) -> str:
+    listing: list[Any] = [source_stamp(Path(__file__)), processor]
+    for name, routine in routines.items():
+        roots = [*routine.assignments, *routine.assignments.values()]
+        number = {node: i for i, node in enumerate(walk(roots))}
+        listing += [name, routine.loop.name, [number[root] for root in roots]]
+        listing += [(node.op, node.value, [number[arg] for arg in node.args]) for node in number]
+    return hashlib.sha256(repr(listing).encode()).hexdigest()[:32]
+
+
+def _load(codegen: Any, path: Path) -> Any:
+    try:
+        calls, code = pickle.loads(path.read_bytes())
+    except OSError, EOFError, pickle.UnpicklingError:
+        return None
+    for call in calls:
+        link(*call)
+    return codegen.unserialize_library(code)
+
+
+def _build(codegen: Any, path: Path, routines: Mapping[str, Routine]) -> Any:
+    library = codegen.create_library(path.name)
+    library.enable_object_caching()
+    module = library.create_ir_module(path.name)
+    calls = set().union(*(_define(module, f"{name}_{path.name}", body) for name, body in routines.items()))
+    library.add_ir_module(module)
+    library.finalize()
+    with contextlib.suppress(OSError):  # A full disk costs a compilation, not the run.
+        path.parent.mkdir(exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            pickle.dump((calls, library.serialize_using_object_code()), file)
+        os.replace(file.name, path)
+    return library
+
+
+def _define(module: ir.Module, name: str, routine: Routine) -> set[tuple[str, int]]:
+    """Add one routine to `module`, and return the outside functions that it calls."""
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD] * 3), name)
+    builder = ir.IRBuilder(function.append_basic_block())
+    frame_address, first_step, count = function.args
+    frame = builder.inttoptr(frame_address, WORD.as_pointer())
+    roots = [*routine.assignments, *routine.assignments.values()]
+    leaves = [node for node in walk(roots) if node.op == "leaf"]
+
+    def stride(source: Source) -> Any:
+        return builder.load(builder.gep(frame, [WORD(2 * source + 1)]))
+
+    starts = {}
+    for node in leaves:
+        source, column, lag = node.value
+        base = builder.inttoptr(builder.load(builder.gep(frame, [WORD(2 * source)])), DOUBLE.as_pointer())
+        starts[node] = builder.gep(base, [builder.sub(builder.mul(stride(source), WORD(column)), WORD(lag))])
+    if routine.loop is Loop.PARTICLES:
+        # A step's noise follows that of the step before.
+        rows = {
+            s: 1 + max((n.value[1] for n in leaves if n.value[0] is s), default=-1) for s in sorted(NOISE)
+        }
+        noise_per_step = {source: builder.mul(stride(source), WORD(n)) for source, n in rows.items()}
+        n_steps = builder.add(builder.udiv(count, WORD(NEXT_STEP)), WORD(1))
+        with cgutils.for_range(builder, n_steps) as steps:
+            shifts = dict.fromkeys(PER_STEP, builder.add(first_step, steps.index))
+            shifts |= {source: builder.mul(size, steps.index) for source, size in noise_per_step.items()}
+            starts = {n: builder.gep(start, [shifts.get(n.value[0], WORD(0))]) for n, start in starts.items()}
+            calls = _emit_loop(builder, routine, starts, builder.urem(count, WORD(NEXT_STEP)))
+    else:
+        calls = _emit_loop(builder, routine, starts, count)
+    builder.ret_void()
+    return calls
+
+
+def _emit_loop(
+    builder: ir.IRBuilder, routine: Routine, starts: Mapping[Expr, Any], count: Any
+) -> set[tuple[str, int]]:
+    """The loop over particles or steps. `starts` points to each leaf's first value."""
+    in_lanes = routine.loop in (Loop.PARTICLES, Loop.STEPS)
+    varying = PER_PARTICLE if routine.loop is Loop.PARTICLES else PER_STEP
+    roots = list(routine.assignments.values())
+
+    def place(node: Expr) -> tuple[Any, bool]:
+        if node.value[0] in varying:
+            return builder.gep(starts[node], [position]), in_lanes
+        return starts[node], False
+
+    # A recursion keeps its last step in registers, which start at zero.
+    lag = {Loop.FORWARDS: 1, Loop.BACKWARDS: -1}.get(routine.loop)
+    registers = {
+        target: cgutils.alloca_once_value(builder, DOUBLE(0)) for target in routine.assignments if lag
+    }
+    carried = {
+        leaf(target.value[0], target.value[1], lag): register for target, register in registers.items() if lag
+    }
+
+    def load(node: Expr) -> Any:
+        return builder.load(carried[node]) if node in carried else emitter.read(*place(node))
+
+    emitter = Emitter(builder, load)
+    emitter.emit(node for node in walk(roots) if not node.sources & varying)
+    with cgutils.for_range_slice(builder, WORD(0), count, WORD(WIDTH if in_lanes else 1)) as (position, _):
+        if routine.loop is Loop.BACKWARDS:
+            position = builder.sub(builder.sub(count, WORD(1)), position)
+        for target, value in zip(routine.assignments, emitter.emit(roots), strict=True):
+            emitter.write(value, *place(target))
+            if target in registers:
+                emitter.write(value, registers[target], False)
+    return emitter.calls

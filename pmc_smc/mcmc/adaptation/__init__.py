@@ -1,0 +1,1 @@
+"""Warm-up, a stage a file."""

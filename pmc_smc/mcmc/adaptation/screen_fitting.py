@@ -1,0 +1,71 @@
+"""From weighted trials and a mixture, a surrogate and the mixture that suits it best."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmc_smc.mcmc.blocks import Kernel
+from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.kernel_records import screening
+from pmc_smc.mcmc.proposals import Mixture, effective_size, fit_mixture, n_coefficients
+from pmc_smc.mcmc.samples import WeightedTrials
+from pmc_smc.mcmc.surrogate import Surrogate, fit_surrogate
+
+_REHEARSED, _WIDER, _REHEARSAL_GUARD, _LOOSEST = 1_000, 1.3, 0.25, 3.5
+_GUARD, _MOST_GUARDED_AXES = 0.15, 6  # Each guard makes a step on the surrogate dearer.
+# A chain mixes this much slower than the points that it was fitted to predict.
+_OPTIMISM, _OPTIMISM_PER_COORDINATE = 1.1, 0.07
+_UNEXPLORED, _HARDLY_TRIED = 0.03, 2.5  # A share of the surrogate's mass, and a log ratio of densities.
+_FARTHEST = 8.0  # Past a Gaussian's shell, in sds.
+
+
+@dataclass(frozen=True)
+class Fit:
+    mixture: Mixture
+    time: float  # The autocorrelation time that it should give.
+    cost: float  # Of a move, in nanoseconds.
+    surrogate: Surrogate | None = None
+    is_checked: bool = True  # Whether trials have been made wherever the surrogate has its mass.
+
+
+def _is_within_reach(mixture: Mixture, points: np.ndarray) -> np.ndarray:
+    """Far out the polynomial may claim anything, and in a chart one such point would decide the whole fit."""
+    assert mixture.chart
+    mean, root = mixture.overall(mixture.chart)
+    white = np.linalg.solve(root, (mixture.chart(points)[0] - mean).T)
+    return np.linalg.norm(white, axis=0) < np.sqrt(len(mean)) + _FARTHEST
+
+
+def fit_screen(
+    chain: Chain, kernel: Kernel, weighted: WeightedTrials, mixture: Mixture, rng: np.random.Generator
+) -> Fit | None:
+    """`kernel` made the last of the trials, and `mixture` is fitted to them all."""
+    trials, prior, tried = weighted.trials, chain.target.prior, kernel.blocks[0].proposal.mixture
+    assert mixture.chart and tried
+    size, charted = chain.target.size, mixture.chart(trials.points)[0]
+    values = trials.logliks if prior else trials.log_densities
+    if not (regression := fit_surrogate(charted, trials.log_densities, values, weighted.weights)):
+        return None
+    surrogate, unseen = regression
+
+    # The surrogate sees further into the tails than the trials do, so the mixture is fitted again to it.
+    guarded = replace(mixture, guard=_GUARD, guards_axes=size <= _MOST_GUARDED_AXES)
+    wide = replace(guarded, roots=_WIDER * mixture.roots, guard=_REHEARSAL_GUARD)
+    loose = replace(
+        surrogate.lowered(weighted.level(mixture.logpdf(trials.points))), lowest=-20.0, highest=_LOOSEST
+    )
+    rehearsal = kernel.with_block(proposal=replace(kernel.blocks[0].proposal, mixture=wide), surrogate=loose)
+    points, heights, log_weights = chain.rehearse(rehearsal, _REHEARSED + 30 * n_coefficients(size), rng)
+    weights = np.exp(log_weights) * _is_within_reach(mixture, points)
+    weights /= weights.sum()
+    refitted = fit_mixture(points, weights, effective_size(weights), mixture, heights, mixture.chart)
+    mixture = replace(refitted, guard=guarded.guard, guards_axes=guarded.guards_axes)
+    excess = heights - tried.logpdf(points)
+    is_checked = weights[excess > weights @ excess + _HARDLY_TRIED].sum() < _UNEXPLORED
+
+    log_mixture = mixture.logpdf(trials.points)
+    level, run_cost = weighted.level(log_mixture), chain.run_costs.sum()
+    corrections = np.clip(unseen - level - log_mixture, surrogate.lowest, surrogate.highest)
+    time = (_OPTIMISM + _OPTIMISM_PER_COORDINATE * min(size, 10)) * weighted.time(log_mixture + corrections)
+    cost = run_cost + screening(mixture, surrogate, prior, run_cost)[1]
+    return Fit(mixture, time, cost, surrogate.lowered(level), is_checked)

@@ -1,0 +1,43 @@
+"""Warm-up as generators, so that its work can be spread over PyMC's tuning draws."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmc_smc.mcmc.blocks import Kernel
+from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.samples import Samples
+
+# A stage yields how many sweeps it would like to run, and is told how many it may before the next draw.
+type Stage[Result] = Generator[int, int, Result]
+
+
+@dataclass
+class Runner:
+    chain: Chain
+    rng: np.random.Generator
+    sweeps_done: int = 0
+
+    def run(self, kernel: Kernel, sweeps: int, searching: bool = False) -> Stage[tuple[Samples, Samples]]:
+        """Gives the states and the trials."""
+        noise = self.chain.blocks["noise"].copy()
+        self.chain.load(kernel, searching)
+        self.chain.blocks["noise"] = noise
+        parts = []
+        while sweeps:
+            allowed = min(sweeps, (yield sweeps))
+            parts.append(self.chain.observe(allowed, self.rng))
+            sweeps, self.sweeps_done = sweeps - allowed, self.sweeps_done + allowed
+        states, trials = map(Samples.join, zip(*parts, strict=True))
+        return states, trials
+
+
+def run_through[Result](stage: Stage[Result]) -> Result:
+    """A stage with no pause."""
+    try:
+        sweeps = next(stage)
+        while True:
+            sweeps = stage.send(sweeps)
+    except StopIteration as finished:
+        return finished.value

@@ -1,0 +1,181 @@
+"""Refit the proposals of one block that moves everything, against a fixed target.
+
+Then every proposal tells the height of the density, not only where the chain went. A quadratic is regressed
+on those heights until the posterior is located, and then a mixture is fitted by importance weights. Last
+comes a surrogate, which screens the mixture's proposals.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pmc_smc.mcmc.adaptation.fitting import HOPELESS_NOISE, LONGEST_ROUND, MOST_INDEPENDENT, Fitter, adapted
+from pmc_smc.mcmc.adaptation.screen_fitting import Fit, fit_screen
+from pmc_smc.mcmc.blocks import ALL_SEEDS, Kernel
+from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.mixing import autocorrelation_time
+from pmc_smc.mcmc.proposals import (
+    Mixture,
+    Proposal,
+    effective_size,
+    fit_mixture,
+    fit_quadratic,
+    n_coefficients,
+)
+from pmc_smc.mcmc.samples import Samples, WeightedTrials
+
+MOST_REGRESSED = 40  # Coordinates.
+_FEW, _MOST_REGRESSIONS, _MOST_RELOCATIONS = 6, 7, 8
+_NOISY = 1.0  # Past this variance, a regression may lose the chain.
+_GOOD_WEIGHTS = 0.15  # Their effective size, as a share of their number.
+_EXPLORING, _REFINING = 0.4, 0.25  # The weight of the mixture's guards.
+_SURPRISING = 0.03  # A share of the importance weight that no one point should have.
+_OPTIMISM = 1.9  # A chain mixes this much slower than the points that it was fitted to predict.
+_TIMES_IN_LAST_ROUND = 60  # Autocorrelation times.
+
+
+class TrialFitter(Fitter):
+    def __init__(
+        self, chain: Chain, kernel: Kernel, searched: Samples, tried: Samples, rng: np.random.Generator
+    ) -> None:
+        super().__init__(chain, kernel, searched)
+        self.rng = rng
+        self._chart, first = chain.target.chart.usable_at(searched.points), self.kernel.blocks[0].proposal
+        assert first.mixture is not None
+        mixture = fit_quadratic(tried.points, tried.log_densities, first.mixture, self._chart)
+        self.kernel = self.kernel.with_proposals(
+            [Proposal(mixture.overall()[1], first.walk_scale, replace(mixture, guard=_EXPLORING), 0.7)]
+        )
+        self._trials: list[tuple[Samples, Mixture]] = []
+        self._searched, self._relocations, self._refinements, self._is_near = searched.points, 0, 0, False
+
+    def round_length(self) -> int:
+        if not self._is_near:
+            return 35 + 3 * n_coefficients(self.size)
+        length = (150 + 50 * self.size) * 1.4**self._refinements
+        longest = min((1.5 if self._refinements < 3 else 4) * length, LONGEST_ROUND)
+        return int(min(max(length, 25 * self.slowest), longest))
+
+    def go_on(self) -> None:
+        super().go_on()
+        self.kernel = self.kernel.with_block(surrogate=None)
+
+    def learn(self, states: Samples, trials: Samples, noise: float) -> None:
+        current = self.kernel.blocks[0].proposal.mixture
+        assert current is not None
+        self._counts = self.chain.blocks[0]  # A rehearsal would reset them.
+        self.rounds.append(states)
+        self._trials.append((trials, current))
+        if (
+            (self._is_near or noise > _NOISY)
+            and self._relocations < _MOST_RELOCATIONS
+            and self._has_escaped()
+        ):
+            return self._propose(self._relocated(states.points[len(states.points) // 2 :], current), noise)
+        self.slowest, self.located = autocorrelation_time(states.points), self._is_near
+        weighted = WeightedTrials.of(self._trials[-(2 + self._refinements if self.located else 1) :])
+        self._refinements += self.located
+        self.finished = self._refinements >= (2 if noise > HOPELESS_NOISE else 3 if noise > 0.5 else 5)
+        if not self.located:
+            self._propose(self._locating(weighted, current, noise), noise)
+        elif weighted.worth > 4 * n_coefficients(self.size):
+            self._refine(weighted, current, noise)
+        else:
+            self._propose(self._despite_poor_weights(weighted, current), noise)
+
+    def _propose(self, mixture: Mixture, noise: float) -> None:
+        if not self.finished:
+            mixture = replace(mixture, guard=_REFINING if self._refinements else _EXPLORING, guards_axes=True)
+        proposal = adapted(self.kernel.blocks[0].proposal, self._counts, mixture, noise, floor=0.4)
+        if self.finished:  # The last round's jumps were those of a poorer fit.
+            least = MOST_INDEPENDENT * (self.slowest < 3 + self.size)
+        else:  # Independent proposals are what the next fit learns from.
+            least = 0.7 if self._refinements < 2 else 0.2
+        proposal = replace(proposal, independent_share=max(proposal.independent_share, least))
+        self.kernel = self.kernel.with_proposals([proposal])
+
+    def _has_escaped(self) -> bool:
+        """Whether the random walk has led the chain to where the mixture hardly proposes."""
+        (trials, mixture), states = self._trials[-1], self.rounds[-1].points
+        proposed, visited = (
+            mixture.logpdf(trials.independent().points),
+            mixture.logpdf(states[len(states) // 2 :]),
+        )
+        return len(proposed) > 0 and bool(np.median(visited) < np.quantile(proposed, 0.08))
+
+    def _relocated(self, points: np.ndarray, current: Mixture) -> Mixture:
+        """Start again around `points`: old proposals cannot tell of a place they never reached."""
+        worth = min(len(points) / autocorrelation_time(points), 3 * n_coefficients(self.size))
+        self.rounds, self._trials, self._searched, self._relocations = [], [], points, self._relocations + 1
+        self.located, self._is_near, self._refinements, self.slowest = False, False, 0, 1.0
+        self._chart = self.chain.target.chart.usable_at(points)
+        # In the chart, the old fit's shape would be that of the place which the chain has left.
+        moved = Mixture.single(points.mean(axis=0), current.overall()[1])
+        return fit_mixture(points, np.ones(len(points)), 2 + worth, moved, chart=self._chart)
+
+    def _quadratic(self, current: Mixture) -> Mixture:
+        trials = Samples.join([trials for trials, _ in self._trials[-2:]])
+        return fit_quadratic(trials.points, trials.log_densities, current, self._chart)
+
+    def _locating(self, weighted: WeightedTrials, current: Mixture, noise: float) -> Mixture:
+        fitted = self._quadratic(current)
+        good = weighted.worth > _GOOD_WEIGHTS * np.exp(-min(noise, 1)) * len(weighted.weights)
+        self._is_near = (good and len(self.rounds) > 1) or len(self.rounds) >= _MOST_REGRESSIONS
+        if not self._is_near:
+            return fitted
+        # A quadratic follows the peak. Where the chain has been tells of the rest.
+        visited = np.concatenate([self._searched, *(states.points for states in self.rounds)])
+        spread = fit_mixture(
+            visited, np.ones(len(visited)), 3 * n_coefficients(self.size), fitted, chart=self._chart
+        )
+        means, roots = (
+            np.vstack([fitted.means, spread.means]),
+            np.concatenate([fitted.roots, 1.3 * spread.roots]),
+        )
+        share = 1.5 / (1 + self.size)
+        return Mixture(np.array([1 - share, share]), means, roots, chart=self._chart)
+
+    def _despite_poor_weights(self, weighted: WeightedTrials, current: Mixture) -> Mixture:
+        weights, enough = weighted.weights, 4 * n_coefficients(self.size)
+        if weighted.worth and self.size <= _FEW:
+            # Fit the best points as equals, which leads the next round there.
+            evened = np.minimum(weights, np.sort(weights[weights > 0])[-enough:][0])
+            return fit_mixture(
+                weighted.trials.points,
+                evened,
+                min(enough, effective_size(evened)),
+                current,
+                chart=self._chart,
+            )
+        states = self.recent_points()
+        if (worth := len(states) / self.slowest) > max(weighted.worth, enough / 2):
+            return fit_mixture(states, np.ones(len(states)), worth, current, chart=self._chart)
+        return self._quadratic(current)
+
+    def _refine(self, weighted: WeightedTrials, current: Mixture, noise: float) -> None:
+        trials, weights, likely = weighted.trials, weighted.weights, weighted.weights > 0
+        self._chart = self.chain.target.chart.best_for(trials.points[likely], weights[likely])
+        mixture = fit_mixture(
+            trials.points, weights, weighted.worth, current, trials.log_densities, self._chart
+        )
+        log_mixture = mixture.logpdf(trials.points)
+        shortfalls = np.where(weights > weights.mean(), trials.log_densities - log_mixture, -np.inf)
+        self.sticky_points = trials.points[np.argsort(-shortfalls)]
+
+        fit = Fit(mixture, _OPTIMISM * weighted.time(log_mixture), self.chain.run_costs.sum())
+        screened = fit_screen(self.chain, self.kernel, weighted, mixture, self.rng) or fit
+        if screened.is_checked and screened.time * screened.cost < fit.time * fit.cost:
+            fit = screened
+        # The chain's own figure is noisy, and is for the fit that this one replaces.
+        if self.kernel.blocks[0].seeds_refreshed == ALL_SEEDS:
+            self.slowest = min(fit.time, 3 * self.slowest)
+        else:  # The prediction knows nothing of seeds that are held, which cut the noise but mix slowly.
+            self.slowest = min(self.slowest, max(fit.time, self.slowest / 2))
+        is_even = weights.max() / weights.sum() < _SURPRISING * np.exp(np.sqrt(noise))
+        is_long = len(self.rounds[-1]) >= _TIMES_IN_LAST_ROUND * self.slowest
+        self.finished |= screened.is_checked and is_even and is_long
+        if self.finished:
+            self._propose(fit.mixture, noise)
+            self.kernel = self.kernel.with_block(surrogate=fit.surrogate)
+        else:  # The next round tests what the surrogate claims.
+            self._propose(screened.mixture, noise)

@@ -1,0 +1,100 @@
+"""Which coordinates move together.
+
+Usually all do, with all seeds. In a panel whose series have parameters of their own, each series moves
+alone, with its seed, at the cost of its own filter. The shared parameters then move with every seed held,
+so that the series' noises largely cancel, and hyperparameters move with no filter run at all.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pmc_smc.mcmc.particle_rule import ParticleRule
+from pmc_smc.mcmc.proposals import Proposal
+from pmc_smc.mcmc.surrogate import Surrogate
+from pmc_smc.mcmc.target import Target
+
+ALL_SEEDS = 2**30
+_FEWEST_SERIES_APART = 3
+_MOST_SHARED_REPEATS = 4  # Shared parameters mix slowest.
+_FREE_REPEATS = 6  # Moves that run no filter cost next to nothing.
+_UNTUNED_STEP = 0.1
+
+
+@dataclass(frozen=True)
+class Block:
+    coordinates: np.ndarray
+    units: range  # The filters that a move runs.
+    seeds_refreshed: int  # Of each unit's, in each move.
+    proposal: Proposal
+    repeats: int = 1
+    shears: bool = False
+    surrogate: Surrogate | None = None  # Screens the independent proposals.
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The blocks of a sweep. `shear` is each coordinate's regression on the `shared` ones."""
+
+    blocks: tuple[Block, ...]
+    shared: np.ndarray
+    shear: np.ndarray
+    sweeps_per_draw: int = 1
+    particle_rule: ParticleRule | None = None
+
+    def with_proposals(self, proposals: list[Proposal]) -> Kernel:
+        blocks = (replace(block, proposal=new) for block, new in zip(self.blocks, proposals, strict=True))
+        return replace(self, blocks=tuple(blocks))
+
+    def with_block(self, **changes: Any) -> Kernel:
+        """For a kernel of one block."""
+        return replace(self, blocks=(replace(self.blocks[0], **changes),))
+
+    def sheared(self, points: np.ndarray) -> np.ndarray:
+        return points - points[:, self.shared] @ self.shear.T
+
+
+def _block(
+    coordinates: np.ndarray, units: range, seeds: int, repeats: int = 1, shears: bool = False
+) -> Block:
+    return Block(
+        coordinates, units, seeds, Proposal(np.eye(len(coordinates)), _UNTUNED_STEP), repeats, shears
+    )
+
+
+def joint_kernel(size: int, n_units: int) -> Kernel:
+    return Kernel(
+        (_block(np.arange(size), range(n_units), ALL_SEEDS),), np.empty(0, np.int64), np.empty((size, 0))
+    )
+
+
+def find_kernel(target: Target, position: np.ndarray, n_units: int) -> Kernel:
+    """Blocks from a nudge of each coordinate. A dependence that this misses costs speed, not exactness."""
+    if n_units < _FEWEST_SERIES_APART:
+        return joint_kernel(target.size, n_units)
+    base = position.copy()
+    base[: target.size] += 1e-3 * np.cos(
+        np.arange(target.size)
+    )  # Off zero, where products hide their factors.
+    before, reach = target.function(base).copy(), np.zeros((target.size, n_units), bool)
+    for coordinate in range(target.size):
+        nudged = base.copy()
+        nudged[coordinate] += 1e-3 * (1 + abs(base[coordinate]))
+        changed = target.function(nudged) != before
+        reach[coordinate] = np.concatenate(
+            [likelihood.series_in(changed) for likelihood in target.likelihoods]
+        )
+    counts = reach.sum(axis=1)
+    if not np.any(counts == 1):
+        return joint_kernel(target.size, n_units)
+    blocks = [
+        _block(np.flatnonzero(reach[:, u] & (counts == 1)), range(u, u + 1), ALL_SEEDS)
+        for u in range(n_units)
+    ]
+    shared, free = np.flatnonzero(counts > 1), np.flatnonzero(counts == 0)
+    blocks += [
+        _block(shared, range(n_units), 0, repeats=min(len(shared) + 1, _MOST_SHARED_REPEATS), shears=True)
+    ] * bool(len(shared))
+    blocks += [_block(free, range(0), 0, repeats=_FREE_REPEATS * len(free))] * bool(len(free))
+    return Kernel(tuple(blocks), shared, np.zeros((target.size, len(shared))))

@@ -1,0 +1,1 @@
+"""The compiled Metropolis-Hastings loop."""

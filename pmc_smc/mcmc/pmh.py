@@ -1,0 +1,262 @@
+"""`PMH`, the step method."""
+
+import functools
+import math
+import multiprocessing
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+from pymc.stats.convergence import SamplerWarning, WarningType
+from pymc.step_methods import STEP_METHODS
+from pymc.step_methods.compound import BlockedStep, Competence, StepMethodState
+from pymc.step_methods.state import dataclass_state
+from pymc.util import get_random_generator, get_value_vars_from_user_vars
+from pytensor.graph.basic import Variable
+from rich.progress import TextColumn
+from rich.table import Column
+from threadpoolctl import ThreadpoolController
+
+from pmc_smc.filters.choice import PARTICLE_FILTERS, require_count
+from pmc_smc.mcmc.adaptation.stages import Stage
+from pmc_smc.mcmc.adaptation.warmup import Warmup, first_choices
+from pmc_smc.mcmc.assignment import seeds_of, suits_pmh
+from pmc_smc.mcmc.blocks import Kernel, find_kernel, joint_kernel
+from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.proposals import Proposal
+from pmc_smc.mcmc.reports import describe_trouble, describe_tuning
+from pmc_smc.mcmc.starting import find_start
+from pmc_smc.mcmc.target import Target
+from pmc_smc.variables.ops import SeedRV
+
+type Point = dict[str, np.ndarray]
+
+
+@dataclass_state
+class PMHState(StepMethodState):
+    tune: bool
+    kernel: Kernel | None  # None until warm-up has ended. The filter's settings are in the seed.
+    tuning_draws_left: int
+    draws_left: int
+    longest_rejection: int
+
+
+class PMH(BlockedStep):
+    """Particle Metropolis-Hastings. `pm.sample()` picks it by itself for a state-space model.
+
+    It moves the parameters on their unconstrained scale, together with the filter's seed, and is exact for
+    any number of particles. All tuning ends with warm-up. To get the textbook algorithm, give `proposal_cov`
+    and `iterations=1` here, and `filter` and `n_particles` to the distribution.
+
+    Parameters
+    ----------
+    vars
+        Continuous variables to move; by default those that the filters depend on. Seeds are always included.
+    proposal_cov
+        A fixed covariance for a Gaussian random walk on the unconstrained scale, in the order of `vars`.
+        A number or a vector gives variances.
+    iterations
+        Metropolis-Hastings iterations in each draw. None tunes it.
+    """
+
+    name = "pmh"
+    default_blocked = True
+    default_tune_steps = 100
+    _state_class = PMHState
+    stats_dtypes_shapes: ClassVar[dict[str, tuple]] = {
+        "pmh_acceptance_rate": (np.float64, []),
+        "pmh_loglik": (np.float64, []),
+        "pmh_filter": (np.int64, []),
+        "pmh_n_particles": (np.int64, []),
+        "pmh_iterations": (np.int64, []),
+        "pmh_filter_runs": (np.int64, []),
+        "pmh_rejection_run": (np.int64, []),
+        "warning": (SamplerWarning, None),
+    }
+
+    def __init__(
+        self,
+        vars: Sequence[Variable] | Variable | None = None,
+        *,
+        proposal_cov: Any = None,
+        iterations: int | None = None,
+        model: pm.Model | None = None,
+        rng: Any = None,
+        initial_point: Point | None = None,
+        compile_kwargs: dict[str, Any] | None = None,
+        blocked: bool = True,
+    ) -> None:
+        model = pm.modelcontext(model)
+        seeds = seeds_of(model)
+        chosen = [rv for rv in model.free_RVs if suits_pmh(rv, model)] if vars is None else vars
+        moved = [value for value in get_value_vars_from_user_vars(chosen, model) if value not in seeds]
+        if discrete := [value.name for value in moved if "float" not in value.dtype]:
+            raise ValueError(
+                f"PMH moves continuous variables only. Leave {discrete} to a Gibbs or Metropolis step."
+            )
+        if iterations is not None:
+            require_count(iterations, "iterations")
+        point = initial_point or model.initial_point()
+        self.vars, self.iterations, self.rng = [*moved, *seeds], iterations, get_random_generator(rng)
+        self.target = Target(model, moved, point)
+        self.proposal = None if proposal_cov is None else _fixed_walk(proposal_cov, self.target.size)
+        self._has_company = len(self.vars) < len(model.value_vars)
+        self._restart(0, 0)
+        Chain(self.target, self.target.flatten(point)).compile()  # Once, before any worker is forked.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_chain": None, "_plan": None, "_warmup": None}
+
+    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
+        super().setup_chain(rng, tune, draws)
+        self._restart(tune, draws)
+
+    def _restart(self, tune: int, draws: int) -> None:
+        self.tune, self.tuning_draws_left, self.draws_left = bool(tune), tune, draws
+        self.kernel: Kernel | None = None
+        self.longest_rejection = 0
+        self._chain: Chain | None = None
+        self._is_shared = False
+        self._left_at: list[bytes] = []
+        self._plan: Stage[Kernel] | None = None
+        self.target.follow_data()
+
+    def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
+        chain, message = self._follow(point), None
+        chain.counters.fill(0)
+        if self.kernel is None:
+            with _openblas().limit(limits=1):
+                self._warm_up(chain)
+            message = self.kernel and SamplerWarning(WarningType.BAD_PARAMS, describe_tuning(chain), "info")
+        else:
+            if self._is_shared and self.kernel.particle_rule:
+                # Another step moves the parameters or the seed alone, and would not keep to the rule.
+                self.kernel = replace(self.kernel, particle_rule=None)
+            if chain.kernel is not self.kernel:
+                chain.load(self.kernel)
+            idle = self.tune and not self.target.context and not self.iterations
+            chain.run(1 if idle else self.kernel.sweeps_per_draw, self.rng)
+        moves, accepted, filter_runs, longest_rejection = map(int, chain.counters.tolist())
+        if not self.tune:
+            self.longest_rejection = max(self.longest_rejection, longest_rejection)
+            self.draws_left -= 1
+            if self.draws_left == 0:
+                message = self._warn(chain) or message
+        chain.shift_seeds(self.rng)
+        if self._has_company:
+            chain.share_estimate()
+        stats = {
+            "pmh_acceptance_rate": accepted / max(moves, 1),
+            "pmh_loglik": float(chain.record["loglik"]),
+            "pmh_filter": PARTICLE_FILTERS.index(chain.choices[0].method.filter),
+            "pmh_n_particles": max(choice.n_particles for choice in chain.choices),
+            "pmh_iterations": moves,
+            "pmh_filter_runs": filter_runs,
+            "pmh_rejection_run": longest_rejection,
+            "warning": message,
+        }
+        point = point | self.target.unflatten(chain.position, chain.seeds)
+        self._left_at = self.target.fingerprint(point)
+        return point, [stats]
+
+    def _follow(self, point: Point) -> Chain:
+        """The chain, at `point`. The estimate is held unless another step has changed its inputs."""
+        if self._chain is not None and self.target.fingerprint(point) == self._left_at:
+            self._chain.reclaim_filters()
+            return self._chain
+        position, self._is_shared = self.target.flatten(point), self._chain is not None
+        if self._chain is None:
+            self._chain = Chain(self.target, position)
+            if self.kernel is None:
+                return self._start(self._chain)
+        self._chain.move_to(position, self.target.flatten_seeds(point))
+        return self._chain
+
+    def _start(self, chain: Chain) -> Chain:
+        estimators = [likelihood.estimator for likelihood in chain.likelihoods]
+        untuned = [estimator.spec.choice() for estimator in estimators for _ in range(estimator.n_series)]
+        find_start(chain, first_choices(chain, self.rng) if self.tune else untuned, self.rng)
+        chain.load(self._first_kernel(chain))
+        if not self.tune or (self.proposal and self.target.leaves_nothing_open() and self.iterations):
+            self.kernel = chain.kernel
+        return chain
+
+    def _first_kernel(self, chain: Chain) -> Kernel:
+        if self.proposal:
+            kernel = joint_kernel(self.target.size, len(chain.units)).with_proposals([self.proposal])
+        else:
+            kernel = find_kernel(self.target, chain.position, len(chain.units))
+        return replace(kernel, sweeps_per_draw=self.iterations or 1)
+
+    def _warm_up(self, chain: Chain) -> None:
+        """Run this draw's share of warm-up, and all that is left of it on the last tuning draw."""
+        if self._plan is None:
+            self._warmup = Warmup(chain, self.rng, fits_proposals=self.proposal is None)
+            self._plan = self._warmup.plan(chain.kernel)
+            self._wanted = next(self._plan)
+        self.tuning_draws_left -= 1
+        expected, done = self._warmup.expected_sweeps(chain.kernel), self._warmup.sweeps_done
+        draws = 0.8 * self.tuning_draws_left
+        budget = math.ceil(max(expected - done, done / 2) / draws) if draws >= 1 and self.tune else math.inf
+        try:
+            while budget > 0:
+                allowed = int(min(budget, self._wanted))
+                budget -= allowed
+                self._wanted = self._plan.send(allowed)
+        except StopIteration as finished:
+            self.kernel = replace(
+                finished.value, sweeps_per_draw=self.iterations or finished.value.sweeps_per_draw
+            )
+            chain.load(self.kernel)
+
+    def _warn(self, chain: Chain) -> SamplerWarning | None:
+        trouble = describe_trouble(chain, self.longest_rejection, self.rng)
+        if trouble and multiprocessing.parent_process():
+            return SamplerWarning(WarningType.BAD_ACCEPTANCE, trouble, "warn")  # PyMC logs it in the parent.
+        if trouble:
+            warnings.warn(trouble, RuntimeWarning, stacklevel=2)
+        return None
+
+    @staticmethod
+    def competence(var: Variable, has_grad: bool) -> Competence:
+        model = pm.Model.get_context(error_if_none=False)
+        is_seed = var.owner is not None and isinstance(var.owner.op, SeedRV)
+        return Competence.IDEAL if is_seed or suits_pmh(var, model, has_grad) else Competence.INCOMPATIBLE
+
+    @staticmethod
+    def _progressbar_config(n_chains: int = 1) -> tuple[list[TextColumn], dict[str, list]]:
+        shown = {"pmh_acceptance_rate": ("Accept", ".2f"), "pmh_loglik": ("Log-lik", ".1f")}
+        shown |= {"pmh_n_particles": ("Particles", "d")}
+        columns = [
+            TextColumn(f"{{task.fields[{stat}]:{form}}}", table_column=Column(header, ratio=1))
+            for stat, (header, form) in shown.items()
+        ]
+        return columns, {stat: [0] * n_chains for stat in shown}
+
+    @staticmethod
+    def _make_progressbar_update_functions() -> tuple[Any, ...]:
+        return (lambda stats: {name: value for name, value in stats.items() if name.startswith("pmh_")},)
+
+
+@functools.cache
+def _openblas() -> ThreadpoolController:
+    """Its threads spin after each of warm-up's small products, and PyMC does not limit them under fork."""
+    return ThreadpoolController().select(internal_api="openblas")
+
+
+def _fixed_walk(covariance: Any, size: int) -> Proposal:
+    covariance = np.asarray(covariance, dtype=float)
+    if covariance.shape not in ((), (size,), (size, size)):
+        raise ValueError(
+            f"proposal_cov has shape {covariance.shape}. PMH moves {size} values, so give ({size}, {size})."
+        )
+    covariance = covariance if covariance.ndim == 2 else covariance * np.eye(size)
+    if not np.allclose(covariance, covariance.T) or not np.all(np.linalg.eigvalsh(covariance) > 0):
+        raise ValueError("proposal_cov is not symmetric and positive definite. Give a covariance matrix.")
+    return Proposal(np.linalg.cholesky(covariance))
+
+
+STEP_METHODS.append(PMH)

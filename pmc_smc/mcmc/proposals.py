@@ -1,0 +1,213 @@
+"""A block's proposals, and how they are fitted to what warm-up has seen."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import gammaln
+
+from pmc_smc.mcmc.charts import Chart
+from pmc_smc.mcmc.loop.chain_records import MOST_DEGREES
+
+_GUARD_DEGREES, _WIDE_STRETCH, _AXIS_STRETCH, _MOST_GUARDED_AXES = 2, 1.5, 3.0, 30
+_MOST_COMPONENTS, _EM_PASSES = 5, 7
+_LEAN = 0.6  # 1 would minimise the variance of the importance weights, but noisily.
+_TO_THE_EDGE, _WIDEST = 0.7, 0.3  # Shares of the way to a chart's edge, and of its range.
+_LARGEST_CHANGE = 3.0  # Of a standard deviation, in one regression.
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Gaussian components, proposed from as Student t's, with heavy-tailed guards of total weight `guard`.
+
+    One guard is wide in every direction. Each of the others is long in one coordinate only: a scale that
+    may be near zero has a long, thin tail on the log scale, which a wide guard would almost never hit.
+    """
+
+    weights: np.ndarray
+    means: np.ndarray
+    roots: np.ndarray
+    guard: float = 0.1
+    guards_axes: bool = True
+    chart: Chart | None = None  # Where the components live. The guards never do.
+
+    @classmethod
+    def single(cls, mean: np.ndarray, root: np.ndarray, chart: Chart | None = None) -> Mixture:
+        return cls(np.ones(1), mean[None], root[None], chart=chart)
+
+    def overall(self, chart: Chart | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The mean, and a square root of the covariance, in `chart`."""
+        if chart and self.chart and np.array_equal(chart.rates, self.chart.rates):
+            return self._moments
+        return chart.enter(*self._plain_moments) if chart else self._plain_moments
+
+    @cached_property
+    def _plain_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.chart.leave(*self._moments) if self.chart else self._moments
+
+    @cached_property
+    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+        mean = self.weights @ self.means
+        pieces = np.concatenate([self.roots, (self.means - mean)[..., None]], axis=2)
+        stacked = (np.sqrt(self.weights)[:, None, None] * pieces).transpose(0, 2, 1).reshape(-1, len(mean))
+        return mean, np.linalg.qr(stacked, mode="r").T
+
+    @cached_property
+    def students(self) -> tuple[np.ndarray, ...]:
+        """Weights, log normalisers, degrees of freedom, means, roots, inverse roots. The wide one is last."""
+        (mean, root), size = self.overall(), self.means.shape[1]
+        sds = np.linalg.norm(root, axis=1)
+        correlation, axes = (
+            (root / sds[:, None]) @ (root / sds[:, None]).T,
+            np.eye(size)[: size * (self.guards_axes and size <= _MOST_GUARDED_AXES)],
+        )
+        stretched = correlation + _AXIS_STRETCH**2 * axes[:, None] * axes[..., None] + 1e-12 * np.eye(size)
+        guards = np.concatenate([sds[:, None] * np.linalg.cholesky(stretched), [_WIDE_STRETCH * root]])
+        weights = np.append(self.weights * (1 - self.guard), np.full(len(guards), self.guard / len(guards)))
+        # A fixed, small number of degrees of freedom would miss a Gaussian's shell in many dimensions.
+        degrees = np.repeat([min(3 + size, MOST_DEGREES), _GUARD_DEGREES], [len(self.weights), len(guards)])
+        means, roots = np.vstack([self.means, *[mean] * len(guards)]), np.concatenate([self.roots, guards])
+        constants = gammaln((degrees + size) / 2) - gammaln(degrees / 2) - size / 2 * np.log(degrees * np.pi)
+        normalisers = np.log(weights) + constants - np.linalg.slogdet(roots)[1]
+        return weights, normalisers, degrees, means, roots, np.linalg.inv(roots)
+
+    def table(self) -> np.ndarray:
+        """The components as the compiled loop reads them."""
+        weights, *others = self.students
+        return np.hstack([part.reshape(len(weights), -1) for part in (np.cumsum(weights), *others)])
+
+    def logpdf(self, points: np.ndarray) -> np.ndarray:
+        _, normalisers, degrees, means, _, inverses = self.students
+        count, slopes = len(self.weights), np.zeros((len(means), len(points)))
+        charted = points
+        if self.chart:
+            charted, each = self.chart(points)
+            slopes[:count] = each.sum(axis=1)
+        distances = np.vstack(
+            [
+                _distances(charted, means[:count], inverses[:count]),
+                _distances(points, means[count:], inverses[count:]),
+            ]
+        )
+        powers = (degrees[:, None] + points.shape[1]) / 2
+        terms = normalisers[:, None] + slopes - powers * np.log1p(distances / degrees[:, None])
+        top = terms.max(axis=0)
+        return top + np.log(np.exp(terms - top).sum(axis=0))
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A random walk, `walk_scale * root @ z`, mixed with draws from `mixture`."""
+
+    root: np.ndarray
+    walk_scale: float = 1.0
+    mixture: Mixture | None = None
+    independent_share: float = 0.0
+
+
+def _distances(points: np.ndarray, means: np.ndarray, inverses: np.ndarray) -> np.ndarray:
+    white = inverses @ (points.T - means[..., None])
+    return np.einsum("kin,kin->kn", white, white)
+
+
+def n_coefficients(size: int) -> int:
+    """Of a quadratic, or of a weighted Gaussian."""
+    return (size + 1) * (size + 2) // 2
+
+
+def effective_size(weights: np.ndarray) -> float:
+    shares = weights / weights.sum()
+    return float(1 / (shares @ shares))
+
+
+def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixture, chart: Chart) -> Mixture:
+    """The Gaussian whose log density best matches the target's at `points`, within a trust region.
+
+    Each point tells the height of the density, not only that it was visited, so this needs far fewer
+    evaluations than a sample covariance does.
+    """
+    (mean, root), size, (points, slopes) = current.overall(chart), points.shape[1], chart(points)
+    log_densities, finite = log_densities - slopes.sum(axis=1), np.isfinite(log_densities)
+    if finite.sum() < 1.5 * n_coefficients(size):
+        return Mixture.single(mean, root / 2, chart)
+    white, heights = np.linalg.solve(root, (points[finite] - mean).T).T, log_densities[finite]
+    # Points far below the best, or far out, say little of the bulk, yet would dominate least squares.
+    drop = np.minimum(np.quantile(heights, 0.95) - heights, 1e100)
+    weights = 1 / (1 + (np.maximum(drop, 0) / max(2 + size, np.median(drop))) ** 2)
+    weights /= 1 + ((white**2).sum(axis=1) / (6 + 2 * size)) ** 2
+    upper = np.triu_indices(size)
+    design = (
+        np.hstack([np.ones((len(white), 1)), white, white[:, upper[0]] * white[:, upper[1]]])
+        * weights[:, None]
+    )
+    gram = design.T @ design
+    coefficients = np.linalg.solve(gram + 1e-9 * np.diag(gram.diagonal() + 1), design.T @ (-drop * weights))
+    half = np.zeros((size, size))
+    half[upper] = coefficients[1 + size :]
+    curvatures, axes = np.linalg.eigh(-half - half.T)
+    variances = 1 / np.clip(curvatures, _LARGEST_CHANGE**-2, _LARGEST_CHANGE**4)
+    step = np.clip(variances * (axes.T @ coefficients[1 : 1 + size]), -_LARGEST_CHANGE, _LARGEST_CHANGE)
+    (low, high), axes = chart.bounds, root @ axes
+    move, axes = axes @ step, axes * np.sqrt(variances)
+    # Both shrink along their own direction to suit the chart's range, so that they stay on a ridge.
+    move /= max(1, np.max(np.abs(move) / (_TO_THE_EDGE * np.where(move > 0, high - mean, mean - low))))
+    axes /= np.maximum(1, np.max(np.abs(axes) / (_WIDEST * (high - low))[:, None], axis=0))
+    return Mixture.single(mean + move, axes, chart)
+
+
+def fit_mixture(
+    points: np.ndarray,
+    weights: np.ndarray,
+    worth: float,
+    current: Mixture,
+    heights: np.ndarray | None = None,
+    chart: Chart | None = None,
+) -> Mixture:
+    """Weighted EM, with as many components as `worth` independent draws can support.
+
+    Given the target's log density at the points, `heights`, later passes lean towards where the fit falls
+    short of it, because an independent sampler sticks there.
+    """
+    (mean, root), size = current.overall(chart), points.shape[1]
+    if chart:
+        points, slopes = chart(points)
+        heights = heights if heights is None else heights - slopes.sum(axis=1)
+    kept = weights > 1e-3 * weights.mean()
+    points, weights, heights = points[kept], weights[kept], heights if heights is None else heights[kept]
+    white, weights = np.linalg.solve(root, (points - mean).T).T, weights / weights.sum()
+    count = int(np.clip(worth / (4 * n_coefficients(size)), 1, _MOST_COMPONENTS))
+
+    def fit(shares: np.ndarray, prior: np.ndarray) -> Mixture:
+        """The M step. Each covariance is shrunk towards `prior` by the worth of a few draws."""
+        masses = shares.sum(axis=1)
+        means = shares @ white / masses[:, None]
+        centred = white.T - means[..., None]
+        scatter = worth * (centred * shares[:, None]) @ centred.transpose(0, 2, 1)
+        covariances = (scatter + (size + 1) * prior) / (worth * masses + size + 1)[:, None, None]
+        covariances *= 1 + 1e-12 * np.eye(size)  # Points far out along a line would round the prior away.
+        return Mixture(masses / masses.sum(), means, np.linalg.cholesky(covariances))
+
+    fitted = fit(weights[None], np.eye(size))
+    if count > 1:
+        centre, spread = fitted.means[0], fitted.roots[0]
+        standard = np.linalg.solve(spread, (white - centre).T).T
+        # Start with a component at the centre, and each next one where most weight lies far from the others.
+        gaps = [(standard**2).sum(axis=1)]
+        for _ in range(count - 1):
+            seed = standard[np.argmax(weights * np.minimum(np.min(gaps, axis=0), 4 * size))]
+            gaps.append(((standard - seed) ** 2).sum(axis=1))
+        membership = (np.argmin(gaps, axis=0) == np.arange(count)[:, None]) + 1e-3
+        leaning = weights
+        for done in range(_EM_PASSES):
+            fitted = fit(leaning * membership / membership.sum(axis=0), 0.1 * spread @ spread.T)
+            peaks = np.log(fitted.weights) - np.linalg.slogdet(fitted.roots)[1]
+            distances = _distances(white, fitted.means, np.linalg.inv(fitted.roots))
+            terms = peaks[:, None] - 0.5 * distances
+            membership = np.exp(terms - terms.max(axis=0)) + 1e-9
+            if heights is not None and done >= 3:
+                students = peaks[:, None] - (1.5 + size) * np.log1p(distances / (3 + size))
+                shortfall = heights - np.logaddexp.reduce(students)
+                shortfall -= weights @ shortfall
+                leaning = weights * np.exp(_LEAN * np.clip(shortfall, -2, 2))
+                leaning /= leaning.sum()
+    return Mixture(fitted.weights, mean + fitted.means @ root.T, root @ fitted.roots, chart=chart)

@@ -1,0 +1,61 @@
+"""What PMH tells the user: its choices after warm-up, and whether the chain was stuck or noisy."""
+
+from typing import Any
+
+import numpy as np
+
+from pmc_smc.filters.choice import Choice
+from pmc_smc.filters.tuning import Pilot, particles_for
+from pmc_smc.mcmc.chain import Chain
+
+_SUSPICIOUS_RUN, _STUCK_DRAWS = 60, 100
+_NOISY = 3.0  # Variance of the log-likelihood estimate.
+_MOST_MEASURED = 20_000
+
+
+def describe_tuning(chain: Chain) -> str:
+    kernel, counts = chain.kernel, sorted({choice.n_particles for choice in chain.choices})
+    if kernel.particle_rule:
+        counts = sorted({choice.n_particles for choice in kernel.particle_rule.choices})
+    methods = " and ".join(sorted({str(choice.method) for choice in chain.choices}))
+    particles = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
+    if len(kernel.blocks) > 1:
+        moves = f"{kernel.sweeps_per_draw} sweeps of {len(kernel.blocks)} blocks a draw"
+    else:
+        (block,) = kernel.blocks
+        moves = (
+            f"{kernel.sweeps_per_draw} iterations a draw, {block.proposal.independent_share:.0%} independent"
+        )
+        moves += ", screened" * bool(block.surrogate)
+        moves += ", correlated" * bool(block.seeds_refreshed < chain.units["n_seeds"].max())
+    return f"PMH: {methods} filter, {particles} particles, {moves}."
+
+
+def describe_trouble(chain: Chain, longest_rejection: int, rng: np.random.Generator) -> str | None:
+    """A warning for a chain with long runs of rejections, if noise caused them or they span many draws."""
+    if longest_rejection < _SUSPICIOUS_RUN:
+        return None
+    chain.settle()  # For the particle count that the held estimate has.
+    run = f"PMH's longest rejection run was {longest_rejection:,} iterations"
+    for likelihood, choices in zip(chain.likelihoods, chain.by_term(chain.choices), strict=True):
+        renewed = chain.kernel.blocks[0].seeds_refreshed
+        refreshed = renewed if renewed < likelihood.estimator.n_blocks else None
+        pilot = Pilot(
+            likelihood.estimator, [likelihood.inputs(chain.output)] * 16, rng, seeds_refreshed=refreshed
+        )
+        combined: Any = np.sum if len(chain.kernel.blocks) == 1 else np.max
+        method, count = choices[0].method, max(choice.n_particles for choice in choices)
+        if (variance := combined(pilot.variances(choices))) > _NOISY:
+            enough = particles_for(variance, count, method)
+            while (
+                enough < _MOST_MEASURED
+                and (left := combined(pilot.variances([Choice(method, enough)] * len(choices)))) > 2
+            ):
+                enough = particles_for(left, enough, method)
+            return (
+                f"{run}: with {count:,} particles the log-likelihood estimate is too noisy (sd at least "
+                f"{np.sqrt(variance):.1f}). Use about n_particles={enough}, or leave n_particles=None."
+            )
+    if longest_rejection < _STUCK_DRAWS * chain.kernel.sweeps_per_draw:
+        return None
+    return f"{run}, so the chain was stuck and its draws may mislead. Call pmc_smc.diagnose for the cause."

@@ -1,0 +1,60 @@
+"""Find a state at which the likelihood estimate is not zero."""
+
+import numpy as np
+
+from pmc_smc.filters.choice import Choice
+from pmc_smc.mcmc.chain import Chain
+
+_ATTEMPTS = 400
+_MOST_PARTICLES, _COSTLIEST_RUN = 16_384, 5e7
+
+
+def _progress(chain: Chain) -> float:
+    """How many steps the filters got through."""
+    if not np.isfinite(chain.output[0]):
+        return -np.inf
+    jobs = [loaded.jobs[series] for loaded, series in chain.filters]
+    return sum(job["n_steps"] if job["failed_step"] < 0 else job["failed_step"] for job in jobs)
+
+
+def find_start(chain: Chain, choices: list[Choice], rng: np.random.Generator) -> None:
+    """Try more particles, then climb towards parameters at which the filters get further."""
+    chain.reseed(choices, rng)
+    while not np.isfinite(chain.log_density) and np.isfinite(chain.output[0]):
+        if (
+            max(choice.n_particles for choice in choices) >= _MOST_PARTICLES
+            or chain.run_costs.sum() > _COSTLIEST_RUN
+        ):
+            break
+        choices = [Choice(choice.method, min(4 * choice.n_particles, _MOST_PARTICLES)) for choice in choices]
+        chain.reseed(choices, rng)
+    if np.isfinite(chain.log_density):
+        return
+
+    reason, moved = _explain(chain), chain.position[: chain.target.size]
+    best, furthest = moved.copy(), _progress(chain)
+    choices = [Choice(choice.method, min(choice.n_particles, 1_024)) for choice in choices]
+    for _ in range(_ATTEMPTS):
+        reach = np.exp(rng.uniform(-2, 1.5)) * np.where(rng.random(len(best)) < 0.3, 1 + np.abs(best), 1)
+        moved[:] = best + reach * rng.standard_normal(len(best))
+        chain.reseed(choices, rng)
+        if np.isfinite(chain.log_density):
+            return
+        if _progress(chain) > furthest:
+            best, furthest = moved.copy(), _progress(chain)
+    moved[:] = best
+    chain.reseed(choices, rng)
+    if not np.isfinite(chain.log_density):
+        raise ValueError(
+            f"PMH found no start of positive likelihood, with more particles or at {_ATTEMPTS} other points. "
+            f"At the initial point {reason}; at the best point {_explain(chain)}. "
+            "Check that observation against the model, or give `initvals`."
+        )
+
+
+def _explain(chain: Chain) -> str:
+    if not np.isfinite(chain.output[0]):
+        return "the prior density is zero"
+    unit = int(np.argmin(chain.units["loglik"]))
+    likelihood = chain.likelihoods[np.searchsorted(chain.unit_ends, unit, side="right") - 1]
+    return likelihood.estimator.explain_failure(*chain.filters[unit])

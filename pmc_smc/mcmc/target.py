@@ -1,0 +1,172 @@
+"""What PMH needs of a model: the log density of everything but the filters, and the filters' inputs."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import ancestors, graph_inputs
+
+from pmc_smc.filters.estimator import Estimator, estimator_for
+from pmc_smc.filters.spec import Inputs
+from pmc_smc.machine.particles.job import coarse
+from pmc_smc.mcmc.charts import Chart, natural_rate
+from pmc_smc.model.flat_function import FlatFunction
+from pmc_smc.model.graphs import evaluate_once, shape_of
+from pmc_smc.model.parameters import Input
+from pmc_smc.variables.ops import ParticleLoglik
+
+_COMPILED = ("_built", "prior")
+_COSTLIEST_PRIOR = 5e3  # Nanoseconds.
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """One state-space variable. Its parameters, and covariates that vary, are in the target's output."""
+
+    estimator: Estimator
+    seed: Variable
+    fixed: Inputs
+    parameters: slice  # Laid out as (series, column).
+    covariates: slice  # Laid out as (series or 1, row, column).
+
+    def inputs(self, output: np.ndarray) -> Inputs:
+        spec, covariates = self.estimator.spec, self.fixed.covariates
+        if self.covariates.stop > self.covariates.start:
+            rows = output[self.covariates].reshape(len(covariates), self.estimator.n_rows, -1)
+            covariates = rows[:, spec.row_of_step(self.estimator.n_rows)].transpose(0, 2, 1)
+        parameters = output[self.parameters].reshape(self.fixed.parameters.shape)
+        return Inputs(coarse(parameters), coarse(covariates), self.fixed.times)
+
+    def series_in(self, marked: np.ndarray) -> np.ndarray:
+        """For each series, whether any of its inputs is among the `marked` outputs."""
+        parameters = marked[self.parameters].reshape(self.fixed.parameters.shape).any(axis=1)
+        return parameters | marked[self.covariates].reshape(len(self.fixed.covariates), -1).any(axis=1)
+
+
+class Target:
+    """A function of one flat vector: the `moved` variables, then the others that they interact with.
+
+    Its output is the log density without the particle filters, then each `Likelihood`'s inputs.
+    """
+
+    def __init__(self, model: pm.Model, moved: Sequence[Variable], point: Mapping[str, np.ndarray]) -> None:
+        self.moved, self.nodes, terms = list(moved), list[Apply](), []
+        for term in model.logp(sum=False):
+            found = [v.owner for v in ancestors([term]) if v.owner and isinstance(v.owner.op, ParticleLoglik)]
+            self.nodes += found
+            if not found and not set(graph_inputs([term])).isdisjoint(moved):
+                terms.append(term.sum())
+        self.log_density = pt.add(0.0, 0.0, *terms)
+        roots = set(graph_inputs([self.log_density, *(v for node in self.nodes for v in node.inputs[1:])]))
+        self.context = [
+            variable for variable in model.value_vars if variable in roots and variable not in moved
+        ]
+        self.seeds = [node.inputs[0] for node in self.nodes]
+        self.shapes = {v.name: np.shape(point[v.name]) for v in (*self.moved, *self.context, *self.seeds)}
+        self.size = sum(int(np.prod(self.shapes[variable.name])) for variable in self.moved)
+        rvs = [model.values_to_rvs[variable] for variable in self.moved]
+        rates = [natural_rate(model.rvs_to_transforms.get(rv), rv) for rv in rvs]
+        self.chart = Chart(np.repeat(rates, [np.size(point[variable.name]) for variable in self.moved]))
+        self._layout, end = [], 0
+        for variable in (*self.moved, *self.seeds):
+            shape = self.shapes[variable.name]
+            where = np.arange(end, end := end + math.prod(shape)).reshape(shape)
+            self._layout.append((variable.name, where if shape else int(where), np.dtype(variable.dtype)))
+        self._data = [root for root in roots if isinstance(root, SharedVariable)]
+        self._data_seen: list[np.ndarray] = []
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name not in _COMPILED}
+
+    def flatten(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([(), *(point[v.name] for v in (*self.moved, *self.context))], axis=None)
+
+    def flatten_seeds(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([point[seed.name] for seed in self.seeds], axis=None)
+
+    def unflatten(self, position: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
+        """The values of the moved variables and the seeds."""
+        flat = np.concatenate([position[: self.size], seeds])
+        return {name: np.asarray(flat[where], dtype) for name, where, dtype in self._layout}
+
+    def fingerprint(self, point: Mapping[str, np.ndarray]) -> list[bytes]:
+        """Equal for two points just when all that the chain holds of them is."""
+        return [point[name].tobytes() for name in self.shapes]
+
+    def leaves_nothing_open(self) -> bool:
+        """Whether the user has fixed every filter and its particle count."""
+        return all(
+            node.op.spec.options.n_particles and len(node.op.spec.methods()) == 1 for node in self.nodes
+        )
+
+    def follow_data(self) -> None:
+        """Forget what was built if `pm.set_data` has changed the data since."""
+        current = [shared.get_value() for shared in self._data]
+        if not all(
+            np.array_equal(*pair, equal_nan=True) for pair in zip(current, self._data_seen, strict=False)
+        ):
+            for name in _COMPILED:
+                vars(self).pop(name, None)
+        self._data_seen = current
+
+    @property
+    def function(self) -> FlatFunction:
+        return self._built[0]
+
+    @property
+    def likelihoods(self) -> list[Likelihood]:
+        return self._built[1]
+
+    @cached_property
+    def prior(self) -> FlatFunction | None:
+        """A compiled function whose first output is the log density without the filters, if one is cheap."""
+        prior = self.function
+        if not prior.address or any(lk.covariates.stop > lk.covariates.start for lk in self.likelihoods):
+            prior = FlatFunction(prior.inputs, prior.shapes, [self.log_density], n_densities=1)
+        return prior if prior.cost < _COSTLIEST_PRIOR else None
+
+    @cached_property
+    def _built(self) -> tuple[FlatFunction, list[Likelihood]]:
+        variables = [*self.moved, *self.context]
+        outputs, likelihoods, end = [self.log_density], [], 1
+        for node in self.nodes:
+            spec, (seed, observed, times, *values) = node.op.spec, node.inputs
+            description, panel = spec.description, spec.as_panel(evaluate_once(observed))
+            (n_series, n_rows, _), count = panel.shape, len(description.parameters)
+            varying = not set(graph_inputs(values[count:])).isdisjoint(variables)
+            blank = [np.zeros((n_series,) * p.per_series + p.shape) for p in description.parameters]
+            blank += [
+                np.zeros(shape_of(value)) if varying else evaluate_once(value) for value in values[count:]
+            ]
+            fixed = spec.inputs(n_series, n_rows, evaluate_once(times), *blank)
+
+            outputs += _joined(description.parameters, values[:count], (n_series,))
+            parameters = slice(end, end := end + fixed.parameters.size)
+            leading = (len(fixed.covariates), n_rows)
+            outputs += _joined(description.covariates.values(), values[count:], leading) if varying else []
+            covariates = slice(end, end := end + varying * leading[0] * n_rows * fixed.covariates.shape[1])
+            n_blocks = int(np.prod(self.shapes[seed.name])) // n_series
+            estimator = estimator_for(spec, panel, fixed.times, n_blocks)
+            likelihoods.append(Likelihood(estimator, seed, fixed, parameters, covariates))
+        shapes = [self.shapes[variable.name] for variable in variables]
+        return FlatFunction(variables, shapes, outputs, n_densities=1), likelihoods
+
+
+def _joined(inputs: Iterable[Input], values: Sequence[Variable], leading: tuple[int, ...]) -> list[Variable]:
+    """Inputs side by side, as (series, ..., column), in as few Ops as will do."""
+    if leading == (1,):
+        return list(values)
+    columns = [
+        pt.broadcast_to(
+            value.reshape((leading[0] if known.per_series else 1, *leading[1:], known.size)),
+            (*leading, known.size),
+        )
+        for known, value in zip(inputs, values, strict=True)
+    ]
+    return [pt.concatenate(columns, axis=-1)] if columns else []

@@ -1,0 +1,1 @@
+"""From a user's PyMC expressions to one `Description` of the model, and its structure."""

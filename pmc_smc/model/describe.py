@@ -1,0 +1,245 @@
+"""Lower a model's graphs to its `Description`."""
+
+import math
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pymc.logprob import conditional_logp
+from pymc.pytensorf import find_rng_nodes
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.type import TensorType
+
+from pmc_smc.model.array_ops import MAX_ENTRIES, Unsupported
+from pmc_smc.model.binding import NO_DENSITY, Binding
+from pmc_smc.model.description import (
+    INTERVAL,
+    RESTARTS,
+    TIME,
+    Description,
+    RandomMap,
+    StateLayout,
+    leaves,
+    observed_leaves,
+)
+from pmc_smc.model.graphs import Graphs, shape_of
+from pmc_smc.model.lower import StrayDraw
+from pmc_smc.model.observation import GeneralDraw, lower_observation
+from pmc_smc.model.parameters import Cut, Input, cut_parameters
+from pmc_smc.symbolic.expr import Expr, Source, total, truth, walk, where
+from pmc_smc.symbolic.matrices import as_array, substituted
+from pmc_smc.symbolic.rounding import less_rounding
+
+_FUNCTIONS = ("initial", "transition", "observation", "proposal", "lookahead")
+_PASS_NAN_ON = {"add", "subtract", "multiply", "divide", "negative", "exp", "draw_poisson", "draw_binomial"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the compiler needs to know besides the graphs."""
+
+    covariates: Mapping[str, Input]
+    n_series: int
+    broadcast: bool  # The expressions are written for all series at once, along their first axis.
+    even_interval: float | None
+    substeps: int
+    accumulate: Collection[Any]
+    is_model_variable: Callable[[Variable], bool]
+
+
+def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variable]]:
+    """The description, and the expressions of model variables that are its parameters."""
+    if setting.broadcast and setting.n_series > MAX_ENTRIES:
+        raise ValueError(
+            f"Parameters broadcast over {setting.n_series:,} series, past the limit of {MAX_ENTRIES:,}. "
+            "Index them in the functions instead, as in lambda x, series: phi[series] * x."
+        )
+    graphs, cuts = _without_model_variables(graphs, setting)
+    parameters = _number_parameters(cuts)
+    shapes = tuple(() if setting.broadcast else state.type.shape for state in graphs.states)
+    layout = StateLayout(graphs.state_names, shapes, tuple(state.dtype == "int64" for state in graphs.states))
+    observation_shape = () if setting.broadcast else graphs.observation_shape
+    observed = observed_leaves(math.prod(observation_shape))[0].reshape(observation_shape)
+    binding = _bind(graphs, setting, layout, observed).given(
+        {
+            cut.stand_in: leaves(Source.PARAMETER, cut.shape, parameter.column)
+            for cut, parameter in zip(cuts, parameters, strict=True)
+        }
+    )
+    restarted = _restarted_accumulators(setting, layout)
+
+    with _blaming("initial"):
+        initial = _valid(binding.random_map(graphs.initial))
+    with _blaming("transition"):
+        transition = _valid(binding.random_map(graphs.transition, shapes)).given(restarted)
+    with _blaming("observation"):
+        if set(find_rng_nodes(graphs.transition)) & set(find_rng_nodes(graphs.observation)):
+            raise ValueError(
+                "it shares a draw with `transition`. Give each its own, or make that draw a state"
+            )
+        observation = lower_observation(graphs.observation, binding, observed.size)
+        if transition.probabilities is not None:
+            _require_entry_for(len(transition.probabilities) - 1, graphs, binding, observed.size)
+    proposal = log_proposal = lookahead = None
+    if graphs.proposal:
+        with _blaming("proposal"):
+            proposal = _valid(binding.random_map(graphs.proposal, shapes)).given(restarted)
+            log_proposal = _log_density(graphs.proposal, binding, layout, restarted)
+    if graphs.lookahead:
+        with _blaming("lookahead"):
+            lookahead = _lookahead(graphs.lookahead[0], binding, observed)
+
+    description = Description(
+        layout=layout,
+        parameters=parameters,
+        covariates=dict(setting.covariates),
+        initial=initial,
+        transition=transition,
+        log_observation=observation.log_density,
+        observation_shape=observation_shape,
+        observation=observation.sampler,
+        draw_observation=GeneralDraw(graphs.observation, binding),
+        counted=observation.counted,
+        inseparable=observation.inseparable,
+        proposal=proposal,
+        log_proposal=log_proposal,
+        lookahead=lookahead,
+        derive_log_transition=partial(_log_density, graphs.transition, binding, layout, restarted),
+    )
+    return description, [cut.value for cut in cuts]
+
+
+@contextmanager
+def _blaming(argument: str) -> Iterator[None]:
+    try:
+        yield
+    except StrayDraw:
+        raise ValueError(
+            f"`{argument}` has a draw as a parameter, so no density. Make that draw a state."
+        ) from None
+    except Unsupported as error:
+        raise NotImplementedError(
+            f"`{argument}` uses {error}, which cannot be compiled for each particle. Write it with "
+            "elementwise functions, indexing, sums and small matrix products; pass values over time in "
+            "`covariates`."
+        ) from None
+    except (ValueError, IndexError) as error:
+        raise ValueError(f"`{argument}` cannot be used: {error}.") from error
+
+
+def _without_model_variables(graphs: Graphs, setting: Setting) -> tuple[Graphs, list[Cut]]:
+    outputs, cuts = cut_parameters(
+        [output for name in _FUNCTIONS for output in getattr(graphs, name)],
+        [*graphs.states, *graphs.arguments.values()],
+        setting.is_model_variable,
+        graphs.arguments["series"],
+        setting.n_series,
+        setting.broadcast,
+    )
+    remaining = iter(outputs)
+    regrouped: dict[str, Any] = {
+        name: [next(remaining) for _ in getattr(graphs, name)] for name in _FUNCTIONS
+    }
+    return replace(graphs, **regrouped), cuts
+
+
+def _number_parameters(cuts: list[Cut]) -> tuple[Input, ...]:
+    parameters, column = [], 0
+    for cut in cuts:
+        if (size := math.prod(cut.shape)) > MAX_ENTRIES:
+            raise ValueError(
+                f"The functions use a variable of shape {cut.shape}, past the limit of {MAX_ENTRIES:,} "
+                "entries. Pass values over time in `covariates`."
+            )
+        parameters.append(Input(cut.shape, cut.per_series, column))
+        column += size
+    return tuple(parameters)
+
+
+def _bind(graphs: Graphs, setting: Setting, layout: StateLayout, observed: np.ndarray) -> Binding:
+    named = {"t": as_array(TIME), "dt": as_array(setting.even_interval or INTERVAL), "y": observed}
+    for name, covariate in setting.covariates.items():
+        named[name] = leaves(Source.COVARIATE, covariate.shape, covariate.column)
+    values = {graphs.arguments[name]: value for name, value in named.items()}
+    values.update(zip(graphs.states, layout.split(leaves(Source.STATE, layout.size)), strict=True))
+    return Binding(setting.n_series * setting.broadcast, values)
+
+
+def _restarted_accumulators(setting: Setting, layout: StateLayout) -> dict[Expr, Expr]:
+    """What a move reads in place of each accumulator: zero on the first sub-step after an observation."""
+    states = leaves(Source.STATE, layout.size)
+    known: dict[Any, np.ndarray] = dict(enumerate(states[:, None]))
+    if layout.names:
+        known = dict(zip(layout.names, layout.split(states), strict=True))
+    for key in setting.accumulate:
+        if key not in known:
+            raise ValueError(
+                f"`accumulate` names {key!r}, but the states are {list(known)}. Name one of those."
+            )
+    restart = truth(RESTARTS) if setting.substeps > 1 else 1
+    return {state: where(restart, 0, state) for key in setting.accumulate for state in known[key].flat}
+
+
+def _valid(random: RandomMap) -> RandomMap:
+    """Refuse a map that would give every particle zero weight, whatever the model's variables are."""
+    reached = walk(random.values, lambda node: node.args if node.op in _PASS_NAN_ON else ())
+    if any(node.op == "constant" and math.isnan(node.value) for node in reached):
+        raise ValueError("it holds NaN or an invalid parameter. Give finite numbers, and no negative scale")
+    return random
+
+
+def _require_entry_for(state: int, graphs: Graphs, binding: Binding, size: int) -> None:
+    """At run time an index past the end of a table would only give that state zero weight."""
+    (placeholder,) = graphs.states
+    fixed = binding.given({placeholder: np.full(binding.own[placeholder].shape, state)})
+    try:
+        lower_observation(graphs.observation, fixed, size)
+    except IndexError as error:
+        raise ValueError(
+            f"it has nothing for state {state} ({error}). Give one entry for each state"
+        ) from None
+
+
+def _log_density(
+    moves: list[Variable], binding: Binding, layout: StateLayout, restarted: dict[Expr, Expr]
+) -> Expr | None:
+    """The joint log density of a move, unless part of it is determined by the rest."""
+    if not _have_own_draws(moves):
+        return None
+    values = [move.type() for move in moves]
+    binding = binding.given(dict(zip(values, layout.split(leaves(Source.OTHER, layout.size)), strict=True)))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            terms = conditional_logp(dict(zip(moves, values, strict=True)), warn_rvs=False)
+        lowered = binding.lower([terms[value] for value in values])
+    except (*NO_DENSITY, Unsupported):
+        return None
+    return less_rounding(
+        substituted(total(entry for term in lowered for entry in term.flat), restarted).item()
+    )
+
+
+def _have_own_draws(moves: list[Variable]) -> bool:
+    """PyMC would score a draw that moves two states as if it were two independent draws."""
+    claimed: set[Variable] = set()
+    for move in moves:
+        others = [other for other in moves if other is not move]
+        parts = (v for v in ancestors([move], blockers=others) if v.owner and v not in others)
+        draws = {v for v in parts if isinstance(v.owner.op, RNGConsumerOp) and isinstance(v.type, TensorType)}
+        if draws & claimed or sum(math.prod(shape_of(draw)) for draw in draws) < math.prod(shape_of(move)):
+            return False
+        claimed |= draws
+    return True
+
+
+def _lookahead(result: Variable, binding: Binding, observed: np.ndarray) -> Expr:
+    """A log weight, or a distribution that is scored at the coming observation."""
+    if find_rng_nodes([result]):
+        return total(binding.log_density(result, observed))
+    return total(binding.lower([result])[0].flat)

@@ -1,0 +1,127 @@
+"""The one description of a model, in scalar expressions, from which every filter is derived.
+
+Leaves: `STATE` is the state before a move (or the state observed), `OTHER` the state after it,
+`PARAMETER` and `COVARIATE` the flattened inputs, and `DATA` the columns named here. A step is one
+sub-step, and only the last sub-step before an observation has its `seen` columns set.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pmc_smc.model.draws import NoiseSupply, noise_of
+from pmc_smc.model.parameters import Input
+from pmc_smc.symbolic.expr import NOISE, Expr, Source, leaf, truth, walk
+from pmc_smc.symbolic.matrices import as_array, substituted
+
+TIME, INTERVAL, RESTARTS, IS_START = (leaf(Source.DATA, column) for column in range(4))
+FIRST_OBSERVED_COLUMN = 4
+
+
+def leaves(source: Source, shape: int | tuple[int, ...], first: int = 0, lag: int = 0) -> np.ndarray:
+    return as_array([leaf(source, first + i, lag) for i in range(np.prod(shape, dtype=int))]).reshape(shape)
+
+
+def observed_leaves(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The observation, which holds a harmless value where it is missing, and whether each part is seen."""
+    seen = leaves(Source.DATA, size, FIRST_OBSERVED_COLUMN + size)
+    return leaves(Source.DATA, size, FIRST_OBSERVED_COLUMN), as_array([truth(flag) for flag in seen])
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """How named and vector states lie in a flat vector. `names` is None unless `initial` was a dict."""
+
+    names: tuple[str, ...] | None
+    shapes: tuple[tuple[int, ...], ...]
+    integer: tuple[bool, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def split(self, flat: np.ndarray) -> list[np.ndarray]:
+        """One array a component, from an array whose last axis is the flat state."""
+        parts = np.split(flat, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1], axis=-1)
+        return [part.reshape(flat.shape[:-1] + shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+
+@dataclass(frozen=True)
+class RandomMap:
+    """A flat random vector as a function of noise, with the structure that `NoiseSupply` recorded."""
+
+    values: np.ndarray
+    correlated: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
+    probabilities: np.ndarray | None = None  # Set if the vector is one draw from 0..K-1.
+
+    @classmethod
+    def of(cls, values: np.ndarray, noise: NoiseSupply) -> RandomMap:
+        """Noise is renumbered so that none is generated for draws that the values do not use."""
+        used = {source: noise_of(values, source) for source in NOISE}
+        packed = {old: leaf(source, i) for source in NOISE for i, old in enumerate(used[source])}
+        blocks = [
+            (marks[kept], covariance[np.ix_(kept, kept)])
+            for marks, covariance in noise.correlated
+            if (kept := [i for i, mark in enumerate(marks) if mark.args[1] in packed])
+        ]
+        probabilities = noise.choices.get(values[0]) if len(values) == 1 else None
+        return cls(values, tuple(blocks), probabilities).given(packed)
+
+    def given(self, replacements: dict[Expr, Any]) -> RandomMap:
+        return RandomMap(
+            substituted(self.values, replacements),
+            tuple((substituted(a, replacements), substituted(b, replacements)) for a, b in self.correlated),
+            None if self.probabilities is None else substituted(self.probabilities, replacements),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    layout: StateLayout
+    parameters: tuple[Input, ...]
+    covariates: dict[str, Input]
+    initial: RandomMap
+    transition: RandomMap
+    log_observation: Expr  # Of the seen components; zero if there are none.
+    observation_shape: tuple[int, ...]
+    observation: RandomMap | None  # None where only PyTensor can draw it: see `draw_observation`.
+    draw_observation: Callable[..., np.ndarray]
+    counted: tuple[bool, ...]  # For each observed component, whether it is a count.
+    inseparable: tuple[range, ...]  # Observed components that must be missing together.
+    proposal: RandomMap | None
+    log_proposal: Expr | None
+    lookahead: Expr | None
+    derive_log_transition: Callable[[], Expr | None]
+
+    @cached_property
+    def log_transition(self) -> Expr | None:
+        """The log density of moving from `STATE` to `OTHER`, if the transition has one."""
+        return self.derive_log_transition()
+
+    @property
+    def states(self) -> np.ndarray:
+        return leaves(Source.STATE, self.layout.size)
+
+    @property
+    def n_observed(self) -> int:
+        return math.prod(self.observation_shape)
+
+    @property
+    def n_parameters(self) -> int:
+        return sum(parameter.size for parameter in self.parameters)
+
+    @property
+    def n_data(self) -> int:
+        return FIRST_OBSERVED_COLUMN + 2 * self.n_observed
+
+    @property
+    def uses_time(self) -> bool:
+        return not {TIME, INTERVAL}.isdisjoint(walk([*self.transition.values, self.log_observation]))
+
+    def at(self, expressions: Any, state: np.ndarray) -> np.ndarray:
+        """`expressions` with `state` in place of the `STATE` leaves."""
+        return substituted(expressions, dict(zip(self.states, state, strict=True)))

@@ -1,0 +1,201 @@
+"""Random variables as functions of supplied standard normal and uniform noise.
+
+An invalid parameter makes the draw NaN, and a particle with a NaN state gets zero weight.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pmc_smc.machine.simd.maths import rarely
+from pmc_smc.model.array_ops import softmax
+from pmc_smc.symbolic.expr import (
+    NOISE,
+    ZERO,
+    Expr,
+    Source,
+    Value,
+    apply,
+    equal,
+    every,
+    exp,
+    leaf,
+    log,
+    sqrt,
+    total,
+    walk,
+    where,
+)
+from pmc_smc.symbolic.matrices import as_array, elementwise, factorise, product, symmetric
+
+SUM_TOLERANCE = 1e-5  # As in PyMC's own check of probabilities.
+_LARGEST_CHECKED_APART = 4
+
+
+def checked(condition: Expr, value: Value) -> Expr:
+    return where(condition, value, np.nan)
+
+
+@dataclass
+class NoiseSupply:
+    """Hands out noise, and remembers the draws whose structure an exact filter can use."""
+
+    counts: dict[Source, int] = field(default_factory=lambda: dict.fromkeys(NOISE, 0))
+    correlated: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # Deviations, covariance.
+    choices: dict[Expr, np.ndarray] = field(default_factory=dict)  # A draw from 0..K-1, its probabilities.
+
+    def _next(self, source: Source) -> Expr:
+        self.counts[source] += 1
+        return leaf(source, self.counts[source] - 1)
+
+    def normal(self) -> Expr:
+        return self._next(Source.NORMAL)
+
+    def uniform(self) -> Expr:
+        return self._next(Source.UNIFORM)
+
+
+def noise_of(values: np.ndarray, source: Source) -> list[Expr]:
+    """The noise that `values` use, in the order that it was handed out."""
+    nodes = walk(values.flat, lambda node: node.args if source in node.sources else ())
+    leaves = (node for node in nodes if node.op == "leaf" and node.value[0] == source)
+    return sorted(leaves, key=lambda node: node.value[1])
+
+
+def _normal(noise: NoiseSupply, mean: Expr, scale: Expr) -> Expr:
+    return mean + checked(scale >= 0, scale) * noise.normal()
+
+
+def _gamma(noise: NoiseSupply, shape: Expr, logarithm: bool = False) -> Expr:
+    """Marsaglia and Tsang's first trial in lanes; the few that it rejects start again one by one."""
+    z, d = noise.normal(), shape - 1 / 3
+    root = 1 + z * (1 / sqrt(9 * d))
+    cube = root * root * root
+    log_cube = log(abs(cube))
+    accepted = (shape >= 1) & (root > 0) & (log(noise.uniform()) < 0.5 * z * z + d * (1 - cube + log_cube))
+    retry = Expr(
+        "draw_log_gamma" if logarithm else "draw_gamma", (noise.uniform(), checked(~accepted, shape))
+    )
+    return rarely(~accepted, retry, log(d) + log_cube if logarithm else d * cube)
+
+
+def _student_scale(noise: NoiseSupply, degrees: Expr) -> Expr:
+    return sqrt(0.5 * degrees / _gamma(noise, 0.5 * degrees))
+
+
+def _student(noise: NoiseSupply, degrees: Expr) -> Expr:
+    """A rising function of one normal, so that a lattice spreads it evenly, but for a few rejections.
+
+    w = log(1 + t^2 / degrees) is proposed as z^2 / (degrees - 1/2), and kept with probability
+    sqrt((w / 2) / sinh(w / 2)): 99.5% of the time at 4 degrees.
+    """
+    z, u, rate = noise.normal(), noise.uniform(), 1 / (degrees - 0.5)
+    w = z * z * rate + 1e-30  # Never 0 / 0 below.
+    half = apply("expm1", 0.5 * w)
+    stretch = half * (half + 2) / w
+    accepted = (degrees > 0.5) & (u * u * stretch < half + 1)
+    retry = Expr("draw_student", (u, checked(~accepted, degrees)))
+    return rarely(~accepted, retry, z * sqrt(degrees * rate * stretch))
+
+
+def _beta(noise: NoiseSupply, a: Expr, b: Expr) -> Expr:
+    return apply("expit", _gamma(noise, a, True) - _gamma(noise, b, True))
+
+
+def _dirichlet(noise: NoiseSupply, concentrations: np.ndarray) -> np.ndarray:
+    return softmax(as_array([_gamma(noise, shape, True) for shape in concentrations]))
+
+
+def _skew_normal(noise: NoiseSupply, mean: Expr, scale: Expr, skew: Expr) -> Expr:
+    mixed = (skew * abs(noise.normal()) + noise.normal()) / sqrt(1 + skew * skew)
+    return mean + checked(scale >= 0, scale) * mixed
+
+
+def _exponential(noise: NoiseSupply) -> Expr:
+    return -log(1 - noise.uniform())
+
+
+def _poisson(noise: NoiseSupply, rate: Expr) -> Expr:
+    return apply("draw_poisson", noise.uniform(), rate)
+
+
+def _binomial(noise: NoiseSupply, n: Expr, p: Expr) -> Expr:
+    return apply("draw_binomial", noise.uniform(), n, p)
+
+
+def normalised(probabilities: np.ndarray) -> np.ndarray:
+    whole = total(probabilities)
+    sound = every(p >= 0 for p in probabilities) & (abs(whole - 1) < SUM_TOLERANCE)
+    return probabilities / checked(sound, whole)
+
+
+def _categorical(noise: NoiseSupply, probabilities: np.ndarray) -> Expr:
+    u, shares = noise.uniform(), normalised(probabilities)
+    bounds = np.cumsum(shares)
+    # Scaling by the last bound keeps rounding from reaching a last category of probability zero.
+    choice = checked(bounds[-1] > 0, total(bound < u * bounds[-1] for bound in bounds[:-1]))
+    noise.choices[choice] = shares
+    return choice
+
+
+def _bernoulli(noise: NoiseSupply, p: Expr) -> Expr:
+    sound = (p >= 0) & (p <= 1)
+    choice = checked(sound, 1 - noise.uniform() < p)
+    noise.choices[choice] = as_array([checked(sound, 1 - p), p])
+    return choice
+
+
+def _multinomial(noise: NoiseSupply, n: Expr, probabilities: np.ndarray) -> np.ndarray:
+    shares, counts = normalised(probabilities), []
+    for share, remaining in zip(shares[:-1], np.cumsum(shares[::-1])[::-1], strict=False):
+        counts.append(_binomial(noise, n, where(equal(remaining, 0), 0, share / remaining)))
+        n = n - counts[-1]
+    return as_array([*counts, n])
+
+
+def _multivariate_normal(noise: NoiseSupply, mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    covariance = symmetric(covariance)
+    lower, pivots, sound = factorise(covariance, semidefinite=True)
+    moving = [i for i, pivot in enumerate(pivots) if pivot is not ZERO or covariance[i, i] is not ZERO]
+    z = as_array([noise.normal() if i in moving else ZERO for i in range(len(mean))])
+    deviations = product(lower * elementwise(lambda d: sqrt(checked(sound, d)), pivots), z)
+    if sound is ZERO:
+        raise ValueError("its covariance is not positive semi-definite. Give one that is")
+    # The marks let an exact filter use the covariance itself, whose factor may have no gradient.
+    deviations[moving] = [Expr("correlated", (deviations[i], z[i])) for i in moving]
+    block = covariance[np.ix_(moving, moving)]
+    if moving:
+        # The Kalman kernel checks the total noise. Checking each large part too would swell its graph.
+        if len(moving) <= _LARGEST_CHECKED_APART:
+            block[0, 0] = checked(sound, block[0, 0])
+        noise.correlated.append((deviations[moving], block))
+    return mean + deviations
+
+
+# By the name of PyTensor's random Op, with its parameters.
+SAMPLERS: dict[str, Callable[..., Expr | np.ndarray]] = {
+    "normal": _normal,
+    "lognormal": lambda noise, mean, scale: exp(_normal(noise, mean, scale)),
+    "halfnormal": lambda noise, low, scale: low + checked(scale >= 0, scale) * abs(noise.normal()),
+    "t": lambda noise, degrees, mean, scale: mean + checked(scale >= 0, scale) * _student(noise, degrees),
+    "gamma": lambda noise, shape, scale: checked(scale >= 0, scale) * _gamma(noise, shape),
+    "invgamma": lambda noise, shape, scale: checked(scale >= 0, scale) / _gamma(noise, shape),
+    "beta": _beta,
+    "dirichlet": _dirichlet,
+    "exponential": lambda noise, scale: checked(scale >= 0, scale) * _exponential(noise),
+    "weibull": lambda noise, shape: exp(log(_exponential(noise)) / checked(shape > 0, shape)),
+    "skewnormal": _skew_normal,
+    "uniform": lambda noise, low, high: low + checked(high >= low, high - low) * noise.uniform(),
+    "bernoulli": _bernoulli,
+    "categorical": _categorical,
+    "poisson": _poisson,
+    "binomial": _binomial,
+    "beta_binomial": lambda noise, n, a, b: _binomial(noise, n, _beta(noise, a, b)),
+    "negative_binomial": lambda noise, n, p: _poisson(noise, _gamma(noise, n) * checked(p <= 1, (1 - p) / p)),
+    "multinomial": _multinomial,
+    "multivariate_normal": _multivariate_normal,
+    "multivariate_studentt": lambda noise, degrees, mean, scale: (
+        mean + _multivariate_normal(noise, mean * 0, scale) * _student_scale(noise, degrees)
+    ),
+}

@@ -1,0 +1,1 @@
+"""SMC2: learning the parameters as the data arrive."""

@@ -1,0 +1,183 @@
+"""`SMC2`, the online learner."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pmc_smc.filters.choice import require_count
+from pmc_smc.machine.limits import require_memory
+from pmc_smc.machine.progress import progress
+from pmc_smc.online import checkpoint
+from pmc_smc.online.population.cloud_weights import GROUPS
+from pmc_smc.online.population.learning import Learning, Settings, State
+from pmc_smc.online.problem import Problem
+from pmc_smc.online.reports import DEFAULT_DRAWS, Report
+from pmc_smc.online.stream import model_rows, new_rows, unobserved_rows
+from pmc_smc.online.table import Table
+from pmc_smc.online.workers import Workers
+
+_METHODS = ("smc2", "liu-west")
+_FIRST_PARTICLES, _FIXED_PARTICLES = 32, 512
+_FEWEST_DRAWS = 4 * GROUPS
+
+
+class SMC2:
+    """Learn a model's parameters and state as its observations arrive, and estimate its evidence.
+
+    A cloud of parameter values is reweighted at each row, and moved by PMH when its ESS falls. Under
+    `filter="exact"` this is IBIS. With no free variables it is a filter, in constant time for each row.
+    Construction takes in the rows that the model already observes.
+
+    Parameters
+    ----------
+    model
+        A model with one state-space variable, and continuous free variables with proper priors.
+    draws
+        Parameter values in the cloud, rounded up to a multiple of 16.
+    n_particles, max_particles
+        The state particles that each filter starts with, and the most that they may grow to.
+    method
+        "smc2" is exact. "liu-west" carries the parameters along with the state: it takes constant time for
+        each row after the first 128, and is approximate.
+    cores, client
+        The threads to use, all by default, and a Dask client. Neither changes the result.
+    """
+
+    def __init__(
+        self,
+        model: pm.Model | None = None,
+        *,
+        draws: int = DEFAULT_DRAWS,
+        n_particles: int | None = None,
+        max_particles: int = 4_096,
+        method: str = "smc2",
+        cores: int | None = None,
+        client: Any = None,
+        random_seed: Any = None,
+        progressbar: bool = True,
+    ) -> None:
+        if method not in _METHODS:
+            raise ValueError(f"method={method!r} is not known. Choose one of {list(_METHODS)}.")
+        require_count(draws, "draws")
+        require_count(max_particles, "max_particles")
+        if draws < _FEWEST_DRAWS:
+            raise ValueError(f"draws={draws} is too few to fit proposals to. Give at least {_FEWEST_DRAWS}.")
+        require_memory(1_000 * draws, f"draws={draws:,}")
+        workers, problem = _workers(cores, client), Problem(model)
+        if n_particles is None:
+            default = min(_FIRST_PARTICLES, max_particles) if problem.size else _FIXED_PARTICLES
+            n_particles = problem.spec.options.n_particles or default
+        require_count(n_particles, "n_particles")
+        seed = int(np.random.default_rng(random_seed).integers(2**63))
+        learning = Learning(problem, Settings(method, max_particles, seed), workers)
+        count = GROUPS * math.ceil(draws / GROUPS) if problem.size else GROUPS
+        self._report = Report(learning, learning.start(count, 1 if problem.exact else n_particles))
+        self.progressbar = progressbar
+        self._take_in(model_rows(problem))
+
+    def update(self, y_new: Any, covariates: Any = None, *, times: Any = None) -> Self:
+        """Take in one observation, or a batch laid out like the model's own data. NaN is missing.
+
+        `covariates` holds the new rows of each covariate, and `times` their times if the model has irregular
+        ones and `y_new` has no index. An update that fails or is interrupted changes nothing.
+        """
+        if getattr(y_new, "size", None) != 0 and not (isinstance(y_new, list | tuple) and not y_new):
+            past = self._state.rows
+            self._take_in(past.extended(new_rows(self._problem, past, y_new, covariates, times)))
+        return self
+
+    def _take_in(self, rows: Table) -> None:
+        learning, count = self._report.learning, len(rows) - self.n_observations
+        with progress("Learning", count, self.progressbar and count > 1) as advance:
+            state = learning.extend(self._state, rows, advance)
+        self._report = Report(learning, state)  # The one write, so an update happens whole or not at all.
+
+    @property
+    def _state(self) -> State:
+        return self._report.state
+
+    @property
+    def _problem(self) -> Problem:
+        return self._report.learning.problem
+
+    @property
+    def n_observations(self) -> int:
+        """The rows taken in so far, missing ones included."""
+        return self._state.cloud.n_rows
+
+    @property
+    def n_particles(self) -> int:
+        """The state particles in each filter now."""
+        return self._state.cloud.n_particles
+
+    @property
+    def log_evidence(self) -> float:
+        """The log marginal likelihood of the rows so far, and of the model's other terms."""
+        return self._state.cloud.weights.log_mean
+
+    @property
+    def log_evidence_error(self) -> float:
+        """The Monte Carlo standard error of `log_evidence`. It leaves out the bias of "liu-west"."""
+        return self._state.cloud.evidence_error
+
+    @property
+    def idata(self) -> xr.DataTree:
+        """Equally weighted draws in `posterior` and `states`, with `observed_data` and `history`."""
+        return self._report.tree()
+
+    @property
+    def history(self) -> xr.DataTree:
+        """The evidence and the sampler's figures after each row, with groups `mean`, `sd` and `quantiles`."""
+        return self._report.history()
+
+    @property
+    def filtered_state(self) -> xr.Dataset:
+        """`filtered_mean` and `filtered_sd` of the state now, with the parameters integrated out."""
+        return self._report.filtered_state()
+
+    def forecast(self, steps: int = 1, *, covariates: Any = None, times: Any = None) -> xr.DataTree:
+        """`idata` with the group `predictions`: `<name>` and `<name>_state` for the next `steps` rows."""
+        require_count(steps, "steps")
+        n_values = max(DEFAULT_DRAWS, len(self._state.cloud.log_weights)) * self._problem.n_series * steps
+        require_memory(48 * n_values * self._problem.spec.description.layout.size, f"steps={steps:,}")
+        past, idata = self._state.rows, self.idata
+        rows = past.extended(unobserved_rows(self._problem, past, steps, covariates, times))
+        idata["predictions"] = xr.DataTree(self._report.forecast(rows))
+        return idata
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a checkpoint. A file that is already there is replaced only by a complete one."""
+        checkpoint.save(Path(path), self._problem, self._report.learning.settings, self._state)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike,
+        model: pm.Model | None = None,
+        *,
+        cores: int | None = None,
+        client: Any = None,
+        progressbar: bool = True,
+    ) -> Self:
+        """Resume from a checkpoint of `model`. The data come from the checkpoint."""
+        workers, problem, learner = _workers(cores, client), Problem(model), cls.__new__(cls)
+        settings, state = checkpoint.load(Path(path), problem)
+        learner._report = Report(Learning(problem, settings, workers), state)
+        learner.progressbar = progressbar
+        return learner
+
+    def __repr__(self) -> str:
+        remark = ", approximate" * (self._report.learning.settings.method != "smc2")
+        evidence = f"log evidence {self.log_evidence:.2f} +- {self.log_evidence_error:.2f}"
+        return f"<SMC2 of {self._problem.term.name!r}: {self.n_observations} rows, {evidence}{remark}>"
+
+
+def _workers(cores: int | None, client: Any) -> Workers:
+    if cores is not None:
+        require_count(cores, "cores")
+    return Workers(cores, client)

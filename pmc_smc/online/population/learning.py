@@ -1,0 +1,125 @@
+"""Take in rows: advance every filter, reweigh, and renew the cloud when its ESS falls.
+
+All randomness is keyed by the seed and the row's number, and every decision is taken at a row. So how the
+rows were batched, and whether the run was saved between two of them, cannot change the result.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL
+from pmc_smc.online.history import Tracker
+from pmc_smc.online.population import liu_west
+from pmc_smc.online.population.cloud import Cloud, Weights, gain, resampled
+from pmc_smc.online.population.cloud_filter import Batch
+from pmc_smc.online.population.moves import Effort, Moved, Mover, prior
+from pmc_smc.online.population.renewal import renew
+from pmc_smc.online.problem import Problem
+from pmc_smc.online.table import Rows, Table
+from pmc_smc.online.timing import index_of
+from pmc_smc.online.workers import Workers
+
+_LOW_ESS = 0.5
+_MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE = 256, 2**20
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str
+    max_particles: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a learner knows. An update makes a new one."""
+
+    cloud: Cloud
+    rows: Table
+    history: Table
+
+
+class Learning:
+    def __init__(self, problem: Problem, settings: Settings, workers: Workers) -> None:
+        self.problem, self.settings, self.workers = problem, settings, workers
+        self._tracker = Tracker(problem.parameters.tracked)
+
+    def generator(self, n_rows: int, purpose: int = 0) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, n_rows, purpose])
+
+    def _mover(self, rows: Table, n_rows: int) -> Mover:
+        return Mover(self.problem, self.workers, rows, n_rows, self.generator(n_rows), self.problem.method)
+
+    def start(self, count: int, n_particles: int) -> State:
+        """The posterior before any row: the prior, times the other terms."""
+        mover = self._mover(Table(), 0)
+        cloud = mover.start(count, n_particles)
+        log_weights = cloud.log_weights + gain(cloud.members.log_posterior, cloud.members.log_prior)
+        if log_weights.max() == -np.inf:
+            raise ValueError(
+                "Every draw of the prior is impossible before the first observation. "
+                "Check `initial`, the Potentials and the other observed variables."
+            )
+        if not self.problem.size or Weights.of(log_weights).ess_share >= _LOW_ESS:
+            return State(replace(cloud, log_weights=log_weights), Table(), Table())
+        return State(mover.bridge(cloud, prior)[0], Table(), Table())  # type: ignore[index]
+
+    def extend(self, state: State, rows: Table, advance: Callable[[int], None]) -> State:
+        """The state after `rows`, which begin with those that it has seen."""
+        cloud, history, calm = state.cloud, state.history, 0
+        while (first := cloud.n_rows) < len(rows):
+            # Several rows at once save calls, but those past a fall in the ESS are wasted.
+            count = min(len(rows) - first, 1 + calm // 4, self._most_rows(cloud)) if calm else 1
+            ahead, record = self._advanced(cloud, rows, count)
+            kept = len(record["figures"])
+            calm = calm + count if kept == count else 0
+            if max(kept, 1) < count:
+                ahead, record = self._advanced(cloud, rows, max(kept, 1))
+            if not kept:
+                ahead, effort = self._renewed(State(cloud, rows, history), ahead)
+                record = self._tracker.renewal(ahead, effort)
+            cloud, history = ahead, history.extended(record)
+            advance(cloud.n_rows - first)
+        return State(cloud, rows, history)
+
+    def _most_rows(self, cloud: Cloud) -> int:
+        """In one call: few enough to take little memory, and for each member to be done soon after Ctrl-C."""
+        problem = self.problem
+        n_steps = problem.n_series * problem.spec.substeps
+        in_time = NANOSECONDS_PER_CALL / n_steps / problem.engine(problem.method).step_cost(cloud.n_particles)
+        return 1 + min(_MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE // len(cloud.log_weights), int(in_time))
+
+    def _advanced(self, cloud: Cloud, rows: Table, count: int) -> tuple[Cloud, Rows]:
+        """The cloud `count` rows on, and their history. That stops short where the ESS falls."""
+        problem, members, first, stop = self.problem, cloud.members, cloud.n_rows, cloud.n_rows + count
+        engine, window = problem.engine(problem.method), problem.window(problem.method, rows, first, stop)
+        substeps, key = problem.spec.substeps, self.settings.seed
+        steps = np.arange(1 + substeps * first, 2 + substeps * stop, substeps)
+        batch = Batch(engine, window, steps, cloud.n_particles, key, members.parameters, members.filters)
+        filters, logliks = self.workers.run(batch)
+        log_weights, record = self._tracker.follow(cloud, logliks, _LOW_ESS)
+        before = logliks[:, -2].copy() if count > 1 else members.loglik
+        members = replace(members, filters=filters, loglik=logliks[:, -1].copy(), loglik_before=before)
+        return replace(cloud, members=members, log_weights=log_weights, n_rows=stop), record
+
+    def _renewed(self, state: State, after: Cloud) -> Moved:
+        """`after` is one row on from the state's cloud, and its ESS is low."""
+        before, rows = state.cloud, state.rows
+        mover, renewed = self._mover(rows, after.n_rows), None
+        if self.problem.size and (self.settings.method == "smc2" or after.n_rows <= liu_west.EXACT_ROWS):
+            renewed = renew(mover, before, after, self.settings.max_particles)
+        elif after.log_weights.max() > -np.inf:
+            cloud = resampled(after, mover.rng)
+            if self.problem.size:
+                liu_west.warn_if_drifted(state.history)
+                cloud = liu_west.jittered(self.problem, cloud, mover.rng)
+            renewed = cloud, Effort()
+        if renewed is None:
+            raise ValueError(
+                f"No particle can explain the observation at row {before.n_rows} "
+                f"(t = {index_of(rows)[before.n_rows]}). Check the value, send NaN in its place, "
+                "or start again with more particles or a wider model."
+            )
+        return renewed

@@ -1,0 +1,184 @@
+"""Bring a cloud to the posterior by tempering, resampling and particle Metropolis-Hastings.
+
+Write the posterior as base x gain. The cloud passes through base x gain^power, by the largest steps in power
+that keep its ESS up. A member is a parameter value together with its filter, so this is exact for any
+number of state particles. Three bases serve:
+
+    the prior                       at the start, to take in the other terms of the model
+    the posterior one row earlier   for a new observation, which usually needs one step
+    a mixture fitted to the cloud   to start afresh with other filters
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pmc_smc.filters.choice import Method
+from pmc_smc.machine.limits import require_memory
+from pmc_smc.online.population.cloud import Cloud, Members, Weights, gain, resampled
+from pmc_smc.online.population.cloud_filter import Batch, Window
+from pmc_smc.online.population.proposer import Proposer, draw_from, fit
+from pmc_smc.online.problem import Problem
+from pmc_smc.online.table import Table
+from pmc_smc.online.workers import Workers
+
+type Base = Callable[[Members], np.ndarray]
+type Moved = tuple[Cloud, Effort]
+
+_LAST_STEP_ESS, _TEMPERED_ESS = 0.3, 0.4
+_MOST_STAGES = 200
+_ENOUGH_JUMPS = 2.5  # An independent draw from the posterior jumps by 2.
+_GOOD_SAMPLE = 0.6  # New draws with this ESS are cheaper to replace later than to move now.
+_GUIDES_PER_DIMENSION = 25
+_TRUSTED_ACCEPTANCE = 0.25  # Of independent proposals.
+
+
+@dataclass(frozen=True)
+class Effort:
+    sweeps: int = 0
+    acceptance_rate: float = np.nan  # Of the last move, if there was one.
+
+
+def prior(members: Members) -> np.ndarray:
+    return members.log_prior
+
+
+def earlier_posterior(members: Members) -> np.ndarray:
+    return members.log_prior + members.log_others + members.loglik_before
+
+
+@dataclass(frozen=True)
+class Mover:
+    """Works on the posterior given the first `n_rows` of `rows`, with filters of one `method`."""
+
+    problem: Problem
+    workers: Workers
+    rows: Table
+    n_rows: int
+    rng: np.random.Generator
+    method: Method
+
+    @cached_property
+    def _window(self) -> Window:
+        return self.problem.window(self.method, self.rows, 0, self.n_rows)
+
+    def evaluate(self, positions: np.ndarray, n_particles: int) -> Members:
+        """Members at `positions`, each with a new filter run from the start."""
+        problem, engine = self.problem, self.problem.engine(self.method)
+        n_bytes = 8 * len(positions) * problem.n_series * engine.row_length(n_particles)
+        require_memory(4 * n_bytes, f"A cloud of {len(positions):,} filters with {n_particles:,} particles")
+        log_prior, log_others, parameters = problem.inputs(positions)
+        pauses = 1 + problem.spec.substeps * np.array([max(self.n_rows - 1, 0), self.n_rows])
+        key = int(self.rng.integers(2**63))
+        batch = Batch(engine, self._window, np.append(0, pauses), n_particles, key, parameters, None)
+        filters, logliks = self.workers.run(batch)
+        return Members(positions, log_prior, log_others, parameters, filters, *logliks.T[::-1].copy())
+
+    def start(self, count: int, n_particles: int) -> Cloud:
+        """Draws of the prior."""
+        positions = self.problem.parameters.draw(count, self.rng)
+        allowed = np.isfinite(positions).all(axis=1)
+        members = self.evaluate(np.where(allowed[:, None], positions, 0.0), n_particles)
+        return Cloud(members, np.where(allowed, 0.0, -np.inf), n_particles, self.n_rows)
+
+    def restart(self, guide: Cloud, n_particles: int) -> Moved | None:
+        """A new cloud, and with it a new estimate of the evidence. `guide` only says where to look."""
+        mixture, count = fit(guide.members.position, guide.weights.shares), len(guide.log_weights)
+        members = self.evaluate(draw_from(mixture, count, self.rng), n_particles)
+        cloud = Cloud(members, np.zeros(count), n_particles, self.n_rows)
+        weighted = replace(cloud, log_weights=members.log_posterior - mixture.logpdf(members.position))
+        if weighted.weights.ess_share >= _GOOD_SAMPLE:
+            return weighted, Effort(sweeps=1)
+        return self.bridge(cloud, lambda members: mixture.logpdf(members.position), sweeps=1)
+
+    def bridge(self, cloud: Cloud, base: Base, sweeps: int = 0) -> Moved | None:
+        """From a cloud that is weighted for `base`. None if the posterior rules out every member."""
+        remaining, effort = 1.0, Effort(sweeps)
+        for stage in range(_MOST_STAGES):
+            gains = gain(cloud.members.log_posterior, base(cloud.members))
+            if np.all(cloud.log_weights + gains == -np.inf):
+                return None
+            step = _next_step(cloud.log_weights, gains, remaining) if stage < _MOST_STAGES - 1 else remaining
+            remaining -= step
+            cloud = replace(cloud, log_weights=cloud.log_weights + step * gains)
+            cloud, latest = self._move(cloud, base, remaining)
+            effort = replace(latest, sweeps=effort.sweeps + latest.sweeps)
+            if remaining == 0:
+                break
+        return cloud, effort
+
+    def _move(self, cloud: Cloud, base: Base, remaining: float) -> Moved:
+        """Resample, then sweep until the members have moved about as far as new draws would."""
+
+        def log_target(members: Members) -> np.ndarray:
+            if remaining == 0:
+                return members.log_posterior
+            log_base = base(members)
+            return log_base + max(1 - remaining, 1e-300) * gain(members.log_posterior, log_base)
+
+        proposer, rng, count = Proposer.of(cloud), self.rng, len(cloud.log_weights)
+        cloud = resampled(cloud, rng)
+        members, walk_share, jumps = cloud.members, 0.1, 0.0
+        rates, leaps, importance = list[float](), list[np.ndarray](), list[np.ndarray]()
+        while jumps < _ENOUGH_JUMPS and len(rates) < 6 + 3 * self.problem.size:
+            walks = rng.random(count) < walk_share
+            positions = np.where(
+                walks[:, None], proposer.walk(members.position, rng), proposer.independent(count, rng)
+            )
+            proposed = self.evaluate(positions, cloud.n_particles)
+            log_weights = log_target(proposed) - np.where(walks, 0, proposer.logpdf(positions))
+            held = log_target(members) - np.where(walks, 0, proposer.logpdf(members.position))
+            accepted = log_weights > held - rng.standard_exponential(count)
+            # One long jump out of a tail does not excuse the others.
+            jumped = np.minimum(proposer.jumps(positions - members.position), 10) * accepted
+            members.put(accepted, proposed.take(accepted))
+            walked, leapt = (jumped[kind].sum() / (kind.sum() + 1) + 1e-9 for kind in (walks, ~walks))
+            walk_share = float(np.clip(walked**2 / (walked**2 + leapt**2), 0.05, 0.9))
+            jumps += jumped.mean()
+            rates.append(accepted.mean())
+            leaps.append(accepted[~walks])
+            importance.append(log_weights[~walks])
+        leapt_to = np.concatenate(leaps)
+        if remaining == 0 and len(leapt_to) >= count and leapt_to.mean() >= _TRUSTED_ACCEPTANCE:
+            cloud = _with_new_evidence(cloud, np.concatenate(importance))
+        return cloud, Effort(len(rates), float(np.mean(rates)))
+
+
+def guide_between(before: Cloud, after: Cloud) -> Cloud:
+    """The cloud as near to `after` as leaves enough members to fit a mixture to."""
+    (count, size), gains = before.members.position.shape, gain(after.log_weights, before.log_weights)
+    if after.weights.ess_share >= (least := min(_GUIDES_PER_DIMENSION * size / count, _TEMPERED_ESS)):
+        return after
+    if Weights.of(np.where(gains > -np.inf, before.log_weights, -np.inf)).ess_share < least:
+        return before
+    return replace(after, log_weights=before.log_weights + _power(before.log_weights, gains, least) * gains)
+
+
+def _next_step(log_weights: np.ndarray, gains: np.ndarray, remaining: float) -> float:
+    if Weights.of(log_weights + remaining * gains).ess_share >= _LAST_STEP_ESS:
+        return remaining
+    return remaining * _power(log_weights, remaining * gains, _TEMPERED_ESS)
+
+
+def _power(log_weights: np.ndarray, gains: np.ndarray, least_ess: float) -> float:
+    """The largest that keeps the ESS. It is sought on the log scale, as a vague prior can make gains vast."""
+    low, high = -600.0, 0.0
+    for _ in range(16):
+        middle = (low + high) / 2
+        keeps_ess = Weights.of(log_weights + np.exp(middle) * gains).ess_share >= least_ess
+        low, high = (middle, high) if keeps_ess else (low, middle)
+    return float(np.exp(low))
+
+
+def _with_new_evidence(cloud: Cloud, log_importance: np.ndarray) -> Cloud:
+    """The independent proposals are an importance sample of the evidence, free of all earlier moves' error.
+
+    Whether to use it must not turn on its own spread, or the cloud's. A sample that has missed its large
+    weights looks the most precise, so choosing the smaller error would favour estimates that are too low.
+    """
+    sample = Weights.of(log_importance)
+    variance = max(1 / sample.ess_share - 1, 0) / len(log_importance)
+    log_weights = np.full_like(cloud.log_weights, sample.log_mean)
+    return replace(cloud, log_weights=log_weights, banked_variance=variance)

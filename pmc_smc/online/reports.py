@@ -1,0 +1,143 @@
+"""A learner's state as labelled arrays: the posterior, its history, the filtered state and forecasts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmc_smc.filters.dynamics import Dynamics, Tables
+from pmc_smc.online.history import QUANTILES, STATISTICS, SUMMARIES, by_name
+from pmc_smc.online.parameters import Columns
+from pmc_smc.online.population.cloud import systematic
+from pmc_smc.online.population.learning import Learning, State
+from pmc_smc.online.states import draw_states, state_moments
+from pmc_smc.online.table import Table
+from pmc_smc.online.timing import index_of
+from pmc_smc.variables.labels import TIME_DIM, Axes
+
+DEFAULT_DRAWS = 2_000
+_CHAINS = 4
+_DRAWING, _FORECASTING = 1, 2
+
+
+@dataclass(frozen=True)
+class Report:
+    learning: Learning
+    state: State
+
+    @cached_property
+    def _draws(self) -> tuple[np.ndarray, np.ndarray]:
+        """Members, and a state of each. Copies stay side by side, where an ESS sees them."""
+        problem, cloud = self.learning.problem, self.state.cloud
+        rng = self.learning.generator(cloud.n_rows, _DRAWING)
+        count = len(cloud.log_weights) if problem.size else DEFAULT_DRAWS
+        chosen = systematic(cloud.weights.shares, count, rng)
+        return chosen, draw_states(problem, cloud, chosen, rng)
+
+    @property
+    def _samples(self) -> Axes:
+        return {"chain": np.arange(_CHAINS), "draw": np.arange(len(self._draws[0]) // _CHAINS)}
+
+    def _variables(self, columns: Columns, matrix: np.ndarray, first: Axes) -> xr.Dataset:
+        """Model variables, under the model's own dims."""
+        model, variables = self.learning.problem.model, {}
+        coords, time = dict(first), self.learning.problem.labels.time
+        attrs = {TIME_DIM: time} if time in first else {}
+        for name, values in columns.split(matrix.reshape(*map(len, first.values()), columns.size)).items():
+            given = model.named_vars_to_dims.get(name) or [None] * len(columns.shapes[name])
+            dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(given)]
+            for dim, length in zip(dims, columns.shapes[name], strict=True):
+                coords[dim] = list(model.coords.get(dim) or range(length))
+            variables[name] = ((*first, *dims), values.copy(), attrs)
+        return xr.Dataset(variables, coords)
+
+    def _over(
+        self, index: pd.Index, values: np.ndarray, last: Axes, first: Mapping[str, Any], whole: Any = (False,)
+    ) -> xr.DataArray:
+        """`whole` says which components are integers."""
+        values = values.astype(int) if all(whole) and np.all(np.abs(values) < 2**62) else values.copy()
+        return self.learning.problem.labels.at(index).array(values, last, first)
+
+    @property
+    def _now(self) -> pd.Index:
+        rows = self.state.rows
+        return index_of(rows, len(rows) - 1) if len(rows) else pd.Index(self.learning.problem.times[:1])
+
+    def tree(self) -> xr.DataTree:
+        problem, (chosen, states), rows = self.learning.problem, self._draws, self.state.rows
+        reported, labels, name = problem.parameters.reported, problem.labels, problem.term.name
+        posterior = self._variables(
+            reported.columns, reported(self.state.cloud.members.position[chosen]), self._samples
+        )
+        posterior.attrs = {
+            "inference_library": "pmc_smc",
+            "method": self.learning.settings.method,
+            "approximate": int(self.learning.settings.method != "smc2"),
+            "log_evidence": self.state.cloud.weights.log_mean,
+            "log_evidence_error": self.state.cloud.evidence_error,
+        }
+        current = self._over(
+            self._now, states, labels.state, self._samples, problem.spec.description.layout.integer
+        )
+        groups = {"posterior": posterior, "states": xr.Dataset({f"{name}_state": current})}
+        if len(rows):
+            observed = self._over(index_of(rows), rows["observed"].swapaxes(0, 1), labels.observation, {})
+            groups["observed_data"] = xr.Dataset({name: observed})
+            groups |= {
+                f"history{path.rstrip('/')}": group for path, group in self.history().to_dict().items()
+            }
+        return xr.DataTree.from_dict(groups)
+
+    def history(self) -> xr.DataTree:
+        problem, history = self.learning.problem, by_name(self.state.history)
+        if not history:
+            raise ValueError("The learner has no history before its first row. Call `update` first.")
+        time = {problem.labels.time: index_of(self.state.rows).to_numpy()}
+        groups = {
+            "/": xr.Dataset({name: (problem.labels.time, history[name].copy()) for name in STATISTICS}, time)
+        }
+        for name in SUMMARIES:
+            first = time | ({"quantile": QUANTILES} if name == "quantiles" else {})
+            groups[name] = self._variables(problem.parameters.tracked.columns, history[name], first)
+        return xr.DataTree.from_dict(groups)
+
+    def filtered_state(self) -> xr.Dataset:
+        labels = self.learning.problem.labels
+        moments = zip(
+            ("filtered_mean", "filtered_sd"),
+            state_moments(self.learning.problem, self.state.cloud),
+            strict=True,
+        )
+        return xr.Dataset(
+            {name: self._over(self._now, values, labels.state, {}) for name, values in moments}
+        ).squeeze(labels.time)
+
+    def forecast(self, rows: Table) -> xr.Dataset:
+        """Over those of `rows` that the cloud has not seen."""
+        problem, cloud, (chosen, states) = self.learning.problem, self.state.cloud, self._draws
+        description, substeps, labels = problem.spec.description, problem.spec.substeps, problem.labels
+        dynamics = Dynamics(description, self.learning.generator(cloud.n_rows, _FORECASTING))
+        over_steps = (
+            table.transpose(1, 2, 0)[:, :, None] for table in problem.tables(rows, cloud.n_rows, len(rows))
+        )
+        tables = Tables(cloud.members.parameters[chosen].transpose(2, 0, 1), *over_steps)
+        states = states.transpose(2, 0, 1)
+        paths = np.empty((len(states), len(rows) - cloud.n_rows, *states.shape[1:]))
+        for step in range(paths.shape[1] * substeps):
+            paths[:, step // substeps] = states = dynamics.move(states, tables, step + 1)
+        observed = dynamics.observe(paths, tables, np.s_[substeps::substeps])
+        index, name = index_of(rows, cloud.n_rows), problem.term.name
+        parts = {
+            name: (observed, labels.observation, description.counted),
+            f"{name}_state": (paths, labels.state, description.layout.integer),
+        }
+        return xr.Dataset(
+            {
+                key: self._over(index, values.transpose(2, 3, 1, 0), last, self._samples, whole)
+                for key, (values, last, whole) in parts.items()
+            }
+        )

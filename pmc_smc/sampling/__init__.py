@@ -1,1 +1,0 @@
-"""Samplers for the parameters: PMH and SMC2."""

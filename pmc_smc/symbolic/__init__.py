@@ -1,0 +1,1 @@
+"""Scalar expressions, their derivatives, and small matrices of them. NumPy alone."""

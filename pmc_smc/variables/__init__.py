@@ -1,0 +1,1 @@
+"""The PyMC variables: `StateSpace`, the named models, and their Ops."""

@@ -1,0 +1,254 @@
+"""From the user's arguments to a checked `Spec` and the tensors that the random variable takes."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RNGConsumerOp
+
+from pmc_smc.data.arrange import Arrangement, Arranger
+from pmc_smc.data.covariates import read_covariates
+from pmc_smc.data.dates import as_dates
+from pmc_smc.data.observed import Labelled, has_labels, read_array
+from pmc_smc.data.timeline import Timeline, read_timeline
+from pmc_smc.filters.choice import FilterOptions, require_count
+from pmc_smc.filters.spec import Derived, Spec
+from pmc_smc.model.describe import Setting, describe
+from pmc_smc.model.description import Description
+from pmc_smc.model.graphs import evaluate_once, shape_of
+from pmc_smc.variables.request import Definition, Request
+
+
+@dataclass(frozen=True)
+class Built:
+    spec: Spec
+    lengths: Variable  # Series and rows.
+    values: list[Variable]  # Times, parameters, covariates.
+    observed: Variable | None
+    columns: pd.Index | None
+    turned: bool
+    n_series: int
+    n_rows: int
+
+
+def build(definition: Definition, options: FilterOptions, request: Request) -> Built:
+    require_count(request.substeps, "substeps")
+    model = pm.Model.get_context(error_if_none=False)
+    data = None if request.observed is None else read_array(_current(request.observed), "`observed`")
+    timeline = read_timeline(_current(request.times), request.t0, _row_labels(request, data))
+    is_dated = timeline.index is not None and as_dates(timeline.index) is not None
+    rows_to_match = replace(data, index=timeline.index) if data and is_dated else data
+    covariates = read_covariates(definition.covariates, rows_to_match, request.name)
+    if request.covariates is not None:
+        covariates |= read_covariates(request.covariates, rows_to_match, request.name)
+    if data:
+        _require_fitting_parameters(definition, data, model)
+
+    arranger = Arranger(
+        request.name, definition.functions, covariates, timeline.times is not None, definition.scalar
+    )
+    known = set(model.named_vars) if model else set()
+    arranged, rows = _arrange(arranger, request, data, timeline)
+    if model and (created := sorted(set(model.named_vars) - known)):
+        raise ValueError(f"The functions created the model variables {created}. Use `.dist()` inside them.")
+    n_series, n_rows = arranged.n_series or 1, int(_current(rows))
+    _require_lengths(request, timeline, n_series, n_rows)
+
+    accumulate = request.accumulate
+    setting = Setting(
+        arranged.covariate_columns,
+        n_series,
+        arranged.broadcast,
+        1 / request.substeps if timeline.times is None else None,
+        request.substeps,
+        [accumulate] if isinstance(accumulate, str | int) else list(() if accumulate is None else accumulate),
+        _model_variable_test(definition, model),
+    )
+    description, parameters = describe(arranged.graphs, setting)
+    is_panel = arranged.n_series is not None
+    row_shape = _row_shape(description, request, data, is_panel)
+    spec = Spec(
+        Derived(description), options, request.substeps, is_panel, row_shape, timeline.index, arranger.timed
+    )
+    spec.require_suitable()
+    spec.row_of_step(n_rows)  # Refuses a series that is past the limit.
+    _warn_of_ignored_times(description, timeline)
+
+    observed, columns = _observed(spec, request, data, arranged) if data else (None, None)
+    values = [
+        _times(request, timeline),
+        *parameters,
+        *(placed.value for placed in arranged.covariates.values()),
+    ]
+    lengths = pt.stack([pt.cast(length, "int64") for length in (n_series, rows)])
+    return Built(spec, lengths, values, observed, columns, arranged.turned, n_series, n_rows)
+
+
+def _current(value: Any) -> Any:
+    """What `pm.Data`, a dimension's length or an expression of them holds now."""
+    return evaluate_once(value) if isinstance(value, Variable) else value
+
+
+def _row_labels(request: Request, data: Labelled | None) -> pd.Index | None:
+    """The data's own, or else the model's coords, unless `times` gives the rows' times itself."""
+    index = None if data is None else data.index
+    gives_times = request.times is not None and not isinstance(request.times, str)
+    return index if has_labels(index) or gives_times or request.time_labels is None else request.time_labels
+
+
+def _is_draw(variable: Variable) -> bool:
+    return variable.owner is not None and isinstance(variable.owner.op, RNGConsumerOp)
+
+
+def _model_variable_test(definition: Definition, model: pm.Model | None) -> Callable[[Variable], bool]:
+    """Tells what holds one value through a series from what is drawn afresh at each step."""
+    held = set(filter(_is_draw, ancestors(definition.parameters.values())))
+    named = set(model.root.named_vars.values()) if model else set()
+
+    def is_model_variable(variable: Variable) -> bool:
+        is_named_draw = bool(variable.name) and _is_draw(variable)
+        if model and is_named_draw and variable not in named:
+            raise ValueError(
+                f"{variable.name!r} belongs to another model. Define the functions again in this one."
+            )
+        return is_named_draw or variable in held or variable in named
+
+    return is_model_variable
+
+
+def _require_fitting_parameters(definition: Definition, data: Labelled, model: pm.Model) -> None:
+    found, named = data.values.shape, list(model.root.named_vars.values())
+    for name, value in definition.parameters.items():
+        if definition.scalar and value.ndim and (len(found) == 1 or shape_of(value)[0] not in found):
+            raise ValueError(
+                f"`{name}` has shape {shape_of(value)} but `observed` has shape {found}. "
+                "Give one value, or one for each series of a panel."
+            )
+        if set(filter(_is_draw, ancestors([value], blockers=named))).difference(named):
+            raise ValueError(
+                f"`{name}` comes from `.dist()`, so it cannot be inferred. Give it a name in the model."
+            )
+
+
+def _arrange(
+    arranger: Arranger, request: Request, data: Labelled | None, timeline: Timeline
+) -> tuple[Arrangement, Any]:
+    """The arrangement, and the number of rows, which follows `pm.set_data` where it can."""
+    shape = request.shape or ()
+    stated = tuple(None if length is None else int(_current(length)) for length in shape)
+    if data:
+        found = data.values.shape
+        if any(length is not None and length not in found for length in stated):
+            raise ValueError(
+                f"`observed` has shape {found}, but `dims` or `shape` say {stated}. Make them agree."
+            )
+        time_axis = (
+            request.time_axis if data.time_axis is None and len(stated) == len(found) else data.time_axis
+        )
+        arranged = arranger.for_data(found, time_axis, named_axes=bool(stated))
+        shape = tuple(request.observed.shape) if isinstance(request.observed, Variable) else found
+    elif stated and None not in stated:
+        arranged = arranger.for_data(tuple(filter(None, stated)), request.time_axis, named_axes=True)
+    else:
+        rows = _rows_without_data(arranger, request, timeline)
+        return arranger.without_data(int(_current(rows)), _size(request)), rows
+    is_panel = arranged.n_series is not None
+    return arranged, shape[1 if is_panel != arranged.turned else 0]
+
+
+def _rows_without_data(arranger: Arranger, request: Request, timeline: Timeline) -> Any:
+    if request.steps is not None:
+        require_count(np.asarray(_current(request.steps))[()], "steps")
+        return request.steps
+    if timeline.times is not None:
+        return request.times.shape[0] if isinstance(request.times, Variable) else len(timeline.times)
+    for covariate in arranger.covariates.values():
+        by_series = (
+            covariate.time_axis is None and covariate.shape[:1] == (_size(request),) and covariate.shape[1:]
+        )
+        return covariate.value.shape[1 if by_series else covariate.time_axis or 0]
+    raise ValueError("The length of the series is not known. Give `observed`, `steps`, `shape` or `dims`.")
+
+
+def _size(request: Request) -> int | None:
+    size = np.ravel(() if request.size is None else _current(request.size))
+    if len(size) > 1:
+        raise ValueError(f"`size` is {request.size}, but a panel has one axis of series. Give one number.")
+    for count in size:
+        require_count(count, "size")
+    return int(size[0]) if len(size) else None
+
+
+def _require_lengths(request: Request, timeline: Timeline, n_series: int, n_rows: int) -> None:
+    for claim, stated, found, unit in (
+        ("`times` has", None if timeline.times is None else len(timeline.times), n_rows, "rows"),
+        ("`steps` is", _current(request.steps), n_rows, "rows"),
+        ("`size` is", _size(request), n_series, "series"),
+    ):
+        if stated is not None and stated != found:
+            raise ValueError(f"{request.name} has {found} {unit} but {claim} {stated}. Give the same number.")
+
+
+def _row_shape(
+    description: Description, request: Request, data: Labelled | None, is_panel: bool
+) -> tuple[int, ...]:
+    """The shape of one observation. A lone component has an axis only if the arguments give it one."""
+    if description.observation_shape not in ((), (1,)):
+        return description.observation_shape
+    if data and (
+        isinstance(request.observed, Variable) or (description.observation_shape and not request.shape)
+    ):
+        return data.values.shape[1 + is_panel :]
+    if request.shape:
+        return (1,) * (len(request.shape) > 1 + is_panel and (not data or data.values.ndim > 1 + is_panel))
+    return description.observation_shape
+
+
+def _warn_of_ignored_times(description: Description, timeline: Timeline) -> None:
+    gaps = np.diff([] if timeline.times is None else timeline.times)
+    if len(gaps) and not np.allclose(gaps, gaps[0], atol=0) and not description.uses_time:
+        warnings.warn(
+            "`times` are uneven, but the functions use neither `dt` nor `t`, so each row is one step. "
+            "Use `dt` in the transition, or give the gaps as rows of NaN.",
+            skip_file_prefixes=(str(Path(__file__).parent),),
+        )
+
+
+def _times(request: Request, timeline: Timeline) -> Variable:
+    """The time of x_0, then of each row; empty where rows are steps."""
+    if timeline.times is None:
+        return pt.zeros((0,))
+    return pt.concatenate(
+        [[timeline.start], request.times if isinstance(request.times, Variable) else timeline.times]
+    )
+
+
+def _observed(
+    spec: Spec, request: Request, data: Labelled, arranged: Arrangement
+) -> tuple[Variable, pd.Index | None]:
+    """The checked observations in the distribution's shape, and the labels of their other axis."""
+    if arranged.turned:
+        data = replace(data, values=data.values.swapaxes(0, 1))
+    names = arranged.graphs.observation_names
+    if names and data.columns is not None and not spec.is_panel:
+        if absent := [name for name in names if name not in data.columns]:
+            raise ValueError(
+                f"`observation` gives {absent}, but `observed` has the columns {list(data.columns)}. "
+                "Use the same names."
+            )
+        data = replace(data, values=data.values[:, data.columns.get_indexer(names)], columns=pd.Index(names))
+    values = np.ascontiguousarray(data.values).reshape(
+        data.values.shape[: 1 + spec.is_panel] + spec.row_shape
+    )
+    spec.require_valid(spec.as_panel(values), data.columns)
+    if not isinstance(request.observed, Variable):
+        return pt.constant(values), data.columns
+    return request.observed.swapaxes(0, 1) if arranged.turned else request.observed, None

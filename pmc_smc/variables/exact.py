@@ -1,0 +1,132 @@
+"""The exact likelihood as a PyTensor graph: the system's expressions, fed to the Kalman or forward Op."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import graph_inputs
+from pytensor.raise_op import CheckAndRaise
+
+from pmc_smc.filters.spec import Spec
+from pmc_smc.model.description import FIRST_OBSERVED_COLUMN
+from pmc_smc.model.graphs import evaluate_once
+from pmc_smc.model.parameters import Input
+from pmc_smc.model.structure import AT_THE_START, FiniteSystem
+from pmc_smc.symbolic.expr import Expr, Source
+from pmc_smc.variables.exact_ops import forward_loglik, kalman_loglik
+from pmc_smc.variables.side_by_side import Bundle, SideBySide
+
+
+def exact_loglik(spec: Spec, observed: Variable, times: Variable, *values: Variable) -> Variable:
+    """The exact log-likelihood of each series."""
+    columns, system = _Columns(spec, observed, times, values), spec.derived.exact
+    arrays = {name: columns.array(entries) for name, entries in vars(system).items()}
+    arrays |= {name: arrays[name][:, 0] for name in AT_THE_START if name in arrays}
+    if isinstance(system, FiniteSystem):
+        return forward_loglik(**arrays)
+    return kalman_loglik(columns.observed, **arrays)
+
+
+def _checked_rows(spec: Spec, observed: Variable) -> Variable:
+    """The observations as (series, row, component).
+
+    Known values are checked now, with the row named. Counts that `pm.set_data` can still swap under a
+    compiled function are checked again in the graph.
+    """
+    if all(isinstance(root, Constant | SharedVariable) for root in graph_inputs([observed])):
+        spec.require_valid(spec.as_panel(evaluate_once(observed)))
+    panel = observed if spec.is_panel else observed[None]
+    rows = panel.flatten(3) if spec.row_shape else panel[..., None]
+    if isinstance(observed, Constant) or not any(spec.description.counted):
+        return rows
+    wrong = ((rows < 0) | (rows > pt.floor(rows))) & np.array(spec.description.counted)
+    problem = "`observed` must hold counts, but now has a fractional or negative value. Give whole numbers."
+    return CheckAndRaise(ValueError, problem)(rows, ~wrong.any())
+
+
+def _checked_times(times: Variable) -> Variable:
+    if not any(isinstance(root, SharedVariable) for root in graph_inputs([times])):
+        return times
+    problem = "`times` no longer increase from t0. Give them in order, with no repeats."
+    return CheckAndRaise(ValueError, problem)(times, (times[1:] > times[:-1]).all())
+
+
+class _Columns:
+    """The leaves of a system's expressions as tensors, which broadcast against (series, step, leaf)."""
+
+    def __init__(self, spec: Spec, observed: Variable, times: Variable, values: tuple[Variable, ...]) -> None:
+        self.spec, description = spec, spec.description
+        rows = _checked_rows(spec, observed)
+        self.observed = self._on_steps(rows, np.nan)
+        self.times = _checked_times(times) if spec.timed else pt.arange(rows.shape[1] + 1.0)
+        count = len(description.parameters)
+        self.inputs = {
+            Source.PARAMETER: list(zip(description.parameters, values[:count], strict=True)),
+            Source.COVARIATE: list(zip(description.covariates.values(), values[count:], strict=True)),
+        }
+
+    def array(self, entries: np.ndarray) -> Variable:
+        """An array of expressions as (series or 1, step or 1, *shape), with as few Ops as will do."""
+        flat = entries.ravel()
+        constants = np.array([entry.value if entry.op == "constant" else 0.0 for entry in flat])
+        vectors = SideBySide(flat.tolist(), self._kind, self._read)
+        pieces = [
+            (positions, vectors.evaluate(tuple(flat[positions])))
+            for positions in vectors.positions_by_form(flat.tolist())
+            if flat[positions[0]].op != "constant"
+        ]
+        if not pieces:
+            return pt.constant(constants.reshape(1, 1, *entries.shape))
+        (positions, joined), *others = pieces
+        if others or len(positions) < len(flat) or len(set(flat)) == 1 < len(flat):
+            leading = pt.broadcast_arrays(*(values[..., :1] for _, values in pieces))[0]
+            joined = pt.zeros_like(leading) + constants
+            for positions, values in pieces:
+                joined = joined[:, :, positions].set(values)
+        shape = (joined.shape[0], joined.shape[1], *entries.shape)
+        return pt.specify_shape(joined.reshape(shape), (*joined.type.shape[:2], *entries.shape))
+
+    def _on_steps(self, rows: Variable, between: float | None = None) -> Variable:
+        """Repeat axis 1 for each sub-step, or fill all but the last sub-step with `between`."""
+        substeps = self.spec.substeps
+        if substeps == 1:
+            return rows
+        steps = pt.repeat(rows, substeps, axis=1)
+        return (
+            steps if between is None else pt.full_like(steps, between)[:, substeps - 1 :: substeps].set(rows)
+        )
+
+    def _owner(self, source: Source, column: int) -> tuple[Input, Variable]:
+        return next((i, value) for i, value in self.inputs[source] if i.column <= column < i.column + i.size)
+
+    def _kind(self, leaf: Expr) -> Hashable:
+        """Leaves of one kind are read from one tensor."""
+        source, column, _ = leaf.value
+        return source, column if source is Source.DATA else self._owner(source, column)[0].column
+
+    def _read(self, leaves: Bundle) -> Variable:
+        source, first, _ = leaves[0].value
+        if source is Source.DATA:
+            return self._data(first)[..., None]
+        owner, value = self._owner(source, first)
+        value = pt.cast(value if owner.per_series else value[None], "float64")
+        value = value[:, None] if source is Source.PARAMETER else self._on_steps(value)
+        whole = value.flatten(3) if owner.shape else value[..., None]
+        columns = [leaf.value[1] - owner.column for leaf in leaves]
+        if columns != list(range(columns[0], columns[-1] + 1)):
+            return whole[:, :, columns]
+        return whole if len(columns) == owner.size else whole[:, :, columns[0] : columns[-1] + 1]
+
+    def _data(self, column: int) -> Variable:
+        substeps = self.spec.substeps
+        if column >= FIRST_OBSERVED_COLUMN:
+            is_flag, component = divmod(column - FIRST_OBSERVED_COLUMN, self.spec.description.n_observed)
+            missing = pt.isnan(values := self.observed[..., component])
+            return pt.switch(missing, 0.0, 1.0) if is_flag else pt.switch(missing, 1.0, values)
+        time, interval = (
+            self._on_steps(row[None]) for row in (self.times[1:], pt.diff(self.times) / substeps)
+        )
+        restarts = pt.eq(pt.arange(time.shape[1]) % substeps, 0)[None]
+        return (time, interval, restarts.astype("float64"))[column]

@@ -1,0 +1,183 @@
+"""The named models. Each is `StateSpace` with its functions filled in, and takes the same keywords."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
+
+from pmc_smc.model.draws import SUM_TOLERANCE
+from pmc_smc.model.graphs import Functions, as_tensor, shape_of
+from pmc_smc.variables.request import Definition
+from pmc_smc.variables.state_space import StateSpace
+from pmc_smc.variables.stationary import stationary
+
+_ROUNDING = 1e-10
+
+
+class LGSS(StateSpace):
+    """LGSS(name, phi, sigma_v, sigma_e, x0=0.0): x_t ~ N(phi x_{t-1}, sigma_v), y_t ~ N(x_t, sigma_e).
+
+    The scales are standard deviations. `x0` may be a distribution. The default filter is "adapted".
+    """
+
+    default_filter = "adapted"
+
+    @staticmethod
+    def _define(phi: Any, sigma_v: Any, sigma_e: Any, x0: Any = 0.0) -> Definition:
+        phi = _argument("phi", phi)
+        sigma_v, sigma_e = _argument("sigma_v", sigma_v, low=0), _argument("sigma_e", sigma_e, low=0)
+        functions = Functions(
+            initial=_argument("x0", x0),
+            transition=lambda x: pm.Normal.dist(phi * x, sigma_v),
+            observation=lambda x: pm.Normal.dist(x, sigma_e),
+        )
+        return Definition(functions, {"phi": phi, "sigma_v": sigma_v, "sigma_e": sigma_e}, scalar=True)
+
+
+class LocalLevel(StateSpace):
+    """LocalLevel(name, sigma_v, sigma_e, x0): a random walk seen with noise. `x0` may be a distribution."""
+
+    @staticmethod
+    def _define(sigma_v: Any, sigma_e: Any, x0: Any) -> Definition:
+        return LGSS._define(1.0, sigma_v, sigma_e, x0)
+
+
+class StochasticVolatility(StateSpace):
+    """StochasticVolatility(name, mu, phi, sigma): y_t ~ N(0, exp(x_t / 2)), for a stationary AR(1) x.
+
+    x_t ~ N(mu + phi (x_{t-1} - mu), sigma), and x_0 follows the stationary distribution.
+    """
+
+    @staticmethod
+    def _define(mu: Any, phi: Any, sigma: Any) -> Definition:
+        below_one = np.nextafter(1, 0)
+        mu, sigma = _argument("mu", mu), _argument("sigma", sigma, low=0)
+        phi = _argument("phi", phi, low=-below_one, high=below_one)
+        functions = Functions(
+            initial=pm.Normal.dist(mu, sigma / pt.sqrt(1 - phi**2)),
+            transition=lambda x: pm.Normal.dist(mu + phi * (x - mu), sigma),
+            observation=lambda x: pm.Normal.dist(0, pt.exp(x / 2)),
+        )
+        return Definition(functions, {"mu": mu, "phi": phi, "sigma": sigma}, scalar=True)
+
+
+class LinearGaussian(StateSpace):
+    """LinearGaussian(name, A, Q, C, R, m0, P0): x_t ~ N(A x_{t-1}, Q), y_t ~ N(C x_t, R), x_0 ~ N(m0, P0).
+
+    Q, R and P0 are covariances, and may be singular; R only under the default filter, "exact".
+    A, Q, C and R may have time as a first axis.
+    """
+
+    default_filter = "exact"
+
+    @staticmethod
+    def _define(A: Any, Q: Any, C: Any, R: Any, m0: Any, P0: Any) -> Definition:
+        given = {
+            "A": _matrix("A", A),
+            "Q": _covariance("Q", Q),
+            "C": _matrix("C", C),
+            "R": _covariance("R", R),
+        }
+        n, p = shape_of(given["A"])[-1], shape_of(given["C"])[-2]
+        m0 = _argument("m0", m0)
+        given |= {"m0": m0 if m0.ndim else pt.full(n, m0), "P0": _covariance("P0", P0, most_axes=2)}
+        expected = {"A": (n, n), "Q": (n, n), "C": (p, n), "R": (p, p), "m0": (n,), "P0": (n, n)}
+        for name, value in given.items():
+            if shape_of(value)[-2:] != expected[name]:
+                raise ValueError(
+                    f"`{name}` has shape {shape_of(value)}. With {n} states and {p} observed series, give it "
+                    f"shape {expected[name]}."
+                )
+        varying = {name: value for name, value in given.items() if value.ndim == 3}
+
+        def normal(slope: str, covariance: str) -> Callable[..., Variable]:
+            def distribution(x: Variable, **offered: Variable) -> Variable:
+                now = given | {name: offered[name] for name in varying}
+                return pm.MvNormal.dist(now[slope] @ x, cov=now[covariance], shape=expected[slope][:1])
+
+            return distribution
+
+        functions = Functions(
+            pm.MvNormal.dist(given["m0"], cov=given["P0"]), normal("A", "Q"), normal("C", "R")
+        )
+        return Definition(functions, given, covariates=varying)
+
+
+class HiddenMarkov(StateSpace):
+    """HiddenMarkov(name, P, observation, initial=None): a state in 0..K-1 that moves by the rows of P.
+
+    `observation(k)` gives the distribution in state k. `initial` holds the probabilities of x_0, and is
+    the stationary distribution by default. P may have time as a first axis. The default filter is "exact".
+    """
+
+    default_filter = "exact"
+
+    @staticmethod
+    def _define(P: Any, observation: Callable[..., Any], initial: Any = None) -> Definition:
+        P = _argument("P", P, low=0, high=1, most_axes=3)
+        shape = shape_of(P)
+        if P.ndim < 2 or shape[-1] != shape[-2]:
+            raise ValueError(f"`P` has shape {shape}. Give a square matrix with a row for each state.")
+        _require_unit_sums("P", P)
+        initial = (
+            stationary(P, shape[-1]) if initial is None else _argument("initial", initial, low=0, high=1)
+        )
+        if shape_of(initial) != shape[-1:]:
+            raise ValueError(
+                f"`initial` has shape {shape_of(initial)}. Give {shape[-1]} probabilities, one a state."
+            )
+        _require_unit_sums("initial", initial)
+        varying = {"P": P} if P.ndim == 3 else {}
+        functions = Functions(
+            initial=pm.Categorical.dist(initial),
+            transition=lambda k, **offered: pm.Categorical.dist((offered["P"] if varying else P)[k]),
+            observation=observation,
+        )
+        return Definition(functions, {"P": P, "initial": initial}, covariates=varying)
+
+
+def _argument(
+    name: str, given: Any, low: float = -np.inf, high: float = np.inf, most_axes: int = 1
+) -> Variable:
+    """An argument as a tensor. A constant must be finite and within its bounds."""
+    bounds = f" from {low} to {high}" if low > -np.inf else ""
+    problem = ValueError(f"`{name}` is {given!r}. Give a model variable, or finite numbers{bounds}.")
+    try:
+        value = as_tensor(given)
+    except TypeError, ValueError, NotImplementedError:
+        raise problem from None
+    if isinstance(value, Constant):
+        value = pt.constant(value.data.astype(float))
+        if not np.all(np.isfinite(value.data) & (low <= value.data) & (value.data <= high)):
+            raise problem
+    if value.ndim > most_axes:
+        raise ValueError(f"`{name}` has shape {shape_of(value)}. Give it at most {most_axes} axes.")
+    return value
+
+
+def _matrix(name: str, given: Any, most_axes: int = 3) -> Variable:
+    value = _argument(name, given, most_axes=most_axes)
+    return pt.constant(np.atleast_2d(value.data)) if isinstance(value, Constant) else pt.atleast_2d(value)
+
+
+def _covariance(name: str, given: Any, most_axes: int = 3) -> Variable:
+    value = _matrix(name, given, most_axes)
+    if isinstance(value, Constant) and value.data.shape[-1] == value.data.shape[-2]:
+        slack = _ROUNDING * np.abs(value.data).max()
+        if np.abs(value.data - value.data.mT).max() > slack:
+            raise ValueError(
+                f"`{name}` is not symmetric. Give a covariance: for a factor L, that is L @ L.T."
+            )
+        if (lowest := np.linalg.eigvalsh(value.data).min()) < -slack:
+            raise ValueError(
+                f"`{name}` is not positive semi-definite: an eigenvalue is {lowest:.3g}. Give a covariance."
+            )
+    return value
+
+
+def _require_unit_sums(name: str, value: Variable) -> None:
+    if isinstance(value, Constant) and np.abs(value.data.sum(axis=-1) - 1).max() > SUM_TOLERANCE:
+        raise ValueError(f"`{name}` has sums {value.data.sum(axis=-1)}. Make each row sum to 1.")

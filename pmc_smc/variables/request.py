@@ -1,0 +1,37 @@
+"""What the user asked for: a model's definition, and the series that it is to describe."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+from pytensor.graph.basic import Variable
+
+from pmc_smc.model.graphs import Functions
+
+
+@dataclass(frozen=True)
+class Definition:
+    functions: Functions
+    # A named model's arguments: a draw among them is one parameter, not fresh noise at each step.
+    parameters: Mapping[str, Variable] = field(default_factory=dict)
+    scalar: bool = False  # The state and the observation are scalars, so any vector is one value a series.
+    covariates: Mapping[str, Variable] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `StateSpace`, other than the functions and the filter's options."""
+
+    name: str
+    observed: Any = None
+    covariates: Any = None
+    times: Any = None
+    t0: Any = None
+    substeps: int = 1
+    accumulate: Any = ()
+    shape: tuple[Any, ...] | None = None  # From `shape` or `dims`; None where an axis is not known.
+    steps: Any = None
+    size: Any = None
+    time_axis: int | None = None  # Where `dims` say which it is.
+    time_labels: pd.Index | None = None  # The model's coords for that axis.
