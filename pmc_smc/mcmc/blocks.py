@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from pmc_smc.mcmc.particle_rule import ParticleRule
 from pmc_smc.mcmc.proposals import Proposal
 from pmc_smc.mcmc.surrogate import Surrogate
 from pmc_smc.mcmc.target import Target
@@ -41,7 +40,6 @@ class Kernel:
     shared: np.ndarray
     shear: np.ndarray
     sweeps_per_draw: int = 1
-    particle_rule: ParticleRule | None = None
 
     def with_proposals(self, proposals: list[Proposal]) -> Kernel:
         blocks = (replace(block, proposal=new) for block, new in zip(self.blocks, proposals, strict=True))

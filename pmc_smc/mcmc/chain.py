@@ -154,11 +154,6 @@ class Chain:
         self.kernel, self._loaded = kernel, KernelRecords(kernel, self.record)
         self.blocks, self.axis_scales = self._loaded.blocks, self._loaded.axis_scales
         self.record["searching"], self._screening_cost = searching, 0.0
-        if rule := kernel.particle_rule:
-            (likelihood,), self.choices = self.likelihoods, [rule.typical]
-            loaded = likelihood.estimator.filter(rule.typical.method, likelihood.inputs(self.output))
-            self.run_costs = np.array([loaded.cost(rule.typical.n_particles)])
-            self._loaded.add_rule(rule, loaded)
         mixture, surrogate = kernel.blocks[0].proposal.mixture, kernel.blocks[0].surrogate
         if mixture and surrogate:
             steps, self._screening_cost = screening(

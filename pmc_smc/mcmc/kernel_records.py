@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from pmc_smc.machine.particles.particle_filter import ParticleFilter, row_addresses
 from pmc_smc.mcmc.blocks import Block, Kernel
 from pmc_smc.mcmc.loop.chain_records import BLOCK, SCREEN
-from pmc_smc.mcmc.particle_rule import ParticleRule
 from pmc_smc.mcmc.proposals import Mixture
 from pmc_smc.mcmc.surrogate import Surrogate
 from pmc_smc.model.flat_function import FlatFunction
@@ -42,9 +40,7 @@ class KernelRecords:
         for record, block, scales in zip(self.blocks, kernel.blocks, self.axis_scales, strict=True):
             self._fill(record, block, scales)
         self._store(chain, blocks=self.blocks, schedule=self.schedule, n_slots=len(self.schedule), slot=0)
-        self._store(
-            chain, shear=kernel.shear, sheared_by=kernel.shared, n_sheared_by=len(kernel.shared), n_levels=0
-        )
+        self._store(chain, shear=kernel.shear, sheared_by=kernel.shared, n_sheared_by=len(kernel.shared))
 
     def _store(self, record: np.void, **fields: float | np.ndarray) -> None:
         self._arrays += [value for value in fields.values() if isinstance(value, np.ndarray)]
@@ -84,10 +80,3 @@ class KernelRecords:
                 screen[0], prior=prior.address, prior_frame=prior.frame(proposal, result), log_prior=result
             )
         self._store(self.blocks[0], screen=screen)
-
-    def add_rule(self, rule: ParticleRule, loaded: ParticleFilter) -> None:
-        jobs = loaded.resized_jobs([choice.n_particles for choice in rule.choices])
-        self._arrays += [jobs, *loaded.workspace.values()]
-        bits = np.array([choice.bits() for choice in rule.choices])
-        self._store(self._chain, level_jobs=row_addresses(jobs), level_choices=bits, n_levels=len(jobs))
-        self._store(self._chain, level_slopes=rule.slopes, level_intercept=rule.intercept)

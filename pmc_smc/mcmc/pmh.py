@@ -21,8 +21,9 @@ from rich.table import Column
 from threadpoolctl import ThreadpoolController
 
 from pmc_smc.filters.choice import PARTICLE_FILTERS, require_count
+from pmc_smc.mcmc.adaptation.filter_choice import first_choices
 from pmc_smc.mcmc.adaptation.stages import Stage
-from pmc_smc.mcmc.adaptation.warmup import Warmup, first_choices
+from pmc_smc.mcmc.adaptation.warmup import Warmup
 from pmc_smc.mcmc.assignment import seeds_of, suits_pmh
 from pmc_smc.mcmc.blocks import Kernel, find_kernel, joint_kernel
 from pmc_smc.mcmc.chain import Chain
@@ -119,7 +120,6 @@ class PMH(BlockedStep):
         self.kernel: Kernel | None = None
         self.longest_rejection = 0
         self._chain: Chain | None = None
-        self._is_shared = False
         self._left_at: list[bytes] = []
         self._plan: Stage[Kernel] | None = None
         self.target.follow_data()
@@ -132,9 +132,6 @@ class PMH(BlockedStep):
                 self._warm_up(chain)
             message = self.kernel and SamplerWarning(WarningType.BAD_PARAMS, describe_tuning(chain), "info")
         else:
-            if self._is_shared and self.kernel.particle_rule:
-                # Another step moves the parameters or the seed alone, and would not keep to the rule.
-                self.kernel = replace(self.kernel, particle_rule=None)
             if chain.kernel is not self.kernel:
                 chain.load(self.kernel)
             idle = self.tune and not self.target.context and not self.iterations
@@ -167,7 +164,7 @@ class PMH(BlockedStep):
         if self._chain is not None and self.target.fingerprint(point) == self._left_at:
             self._chain.reclaim_filters()
             return self._chain
-        position, self._is_shared = self.target.flatten(point), self._chain is not None
+        position = self.target.flatten(point)
         if self._chain is None:
             self._chain = Chain(self.target, position)
             if self.kernel is None:

@@ -15,8 +15,6 @@ _MOST_MEASURED = 20_000
 
 def describe_tuning(chain: Chain) -> str:
     kernel, counts = chain.kernel, sorted({choice.n_particles for choice in chain.choices})
-    if kernel.particle_rule:
-        counts = sorted({choice.n_particles for choice in kernel.particle_rule.choices})
     methods = " and ".join(sorted({str(choice.method) for choice in chain.choices}))
     particles = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
     if len(kernel.blocks) > 1:
@@ -35,7 +33,6 @@ def describe_trouble(chain: Chain, longest_rejection: int, rng: np.random.Genera
     """A warning for a chain with long runs of rejections, if noise caused them or they span many draws."""
     if longest_rejection < _SUSPICIOUS_RUN:
         return None
-    chain.settle()  # For the particle count that the held estimate has.
     run = f"PMH's longest rejection run was {longest_rejection:,} iterations"
     for likelihood, choices in zip(chain.likelihoods, chain.by_term(chain.choices), strict=True):
         renewed = chain.kernel.blocks[0].seeds_refreshed

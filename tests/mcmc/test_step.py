@@ -8,10 +8,9 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy import special, stats
+from scipy import stats
 
 import pmc_smc as smc
-from pmc_smc.filters.choice import Choice
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
 from tests.mcmc.posteriors import (
     assert_matches,
@@ -259,27 +258,3 @@ def test_a_second_sampler_on_the_seed_leaves_pmh_its_own_filter():
     points = zip(2 * np.arctanh(draws["phi"].to_numpy()), draws["y_seed"].to_numpy(), strict=True)
     replayed = [logp({"phi_interval__": phi, "y_seed": seed}) for phi, seed in points]
     np.testing.assert_allclose(replayed, idata.sample_stats.pmh_loglik[0])
-
-
-@pytest.mark.parametrize("shared", [False, True])
-def test_the_count_follows_the_noise_unless_another_step_moves_the_parameters(shared):
-    y = lgss_data(400, sigma_e=0.2)
-    with pm.Model() as model:
-        sigma_e = pm.Uniform("sigma_e", 0, 1)
-        smc.LGSS("y", 0.7, pm.Uniform("sigma_v", 0.5, 1.5), sigma_e, observed=y)
-        steps = [pm.Metropolis([sigma_e])] * shared + [smc.PMH()]
-    idata = sample(model, step=steps, chains=1, draws=1_500)
-    draws = idata.posterior.isel(chain=0)
-    counts = np.array([Choice.in_seed(seed).n_particles for seed in draws["y_seed"].to_numpy()])
-    if shared:
-        assert np.ptp(counts) == 0
-    else:
-        assert stats.spearmanr(counts, draws["sigma_e"]).statistic > 0.5
-    points = grid(100, sigma_v=(0.5, 1.5), sigma_e=(0, 1))
-    assert_matches(idata, moments(points, lgss_loglik(y, 0.7, **points)))
-
-    most = draws.isel(draw=np.argmax(counts))
-    point = {"sigma_v_interval__": most["sigma_v"] - 0.5, "sigma_e_interval__": most["sigma_e"]}
-    point = {name: special.logit(value.item()) for name, value in point.items()}
-    replayed = model.compile_logp(model["y"])(point | {"y_seed": most["y_seed"].item()})
-    assert replayed == pytest.approx(idata.sample_stats.pmh_loglik[0, np.argmax(counts)].item())

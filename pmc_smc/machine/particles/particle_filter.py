@@ -1,7 +1,7 @@
 """The Python side of the filter loop: it owns the memory that jobs point to."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -124,16 +124,6 @@ class ParticleFilter:
         self.frames[:, Source.STATE :, 1] = jobs["width"][:, None]
         if self.settings.noise is Noise.LATTICE:
             jobs["lattice_steps"] = [lattice_steps(int(count), self._noise_rows) for count in counts]
-
-    def resized_jobs(self, counts: Sequence[int]) -> np.ndarray:
-        """Copies of the first series' job, one for each count. They point into today's `workspace`."""
-        before, copies = self.jobs["n_particles"].copy(), np.zeros(len(counts), JOB)
-        self.set_particles(max(counts))
-        for index, count in enumerate(counts):
-            self.set_particles(count)
-            copies[index] = self.jobs[0]
-        self.set_particles(before)
-        return copies
 
     def _allocate(self, n_particles: int) -> None:
         n_states, noise = self.program.n_states, self._noise_rows

@@ -24,7 +24,6 @@ from pmc_smc.mcmc.loop.chain_records import (
     chain_at,
     unit_at,
 )
-from pmc_smc.mcmc.loop.charts import to_chart
 from pmc_smc.mcmc.loop.proposing import choose_move, next_word, propose, uniform
 from pmc_smc.mcmc.loop.screening import propose_screened, weigh_proposal
 from pmc_smc.symbolic.expr import Source
@@ -62,24 +61,10 @@ def _load(unit: Any, output: Any) -> None:
 
 
 @helper
-def _set_level(chain: Any, block: Any) -> None:
-    """Give the only unit the particle count that a `ParticleRule` asks for at the proposal."""
-    level = chain.level_intercept
-    for i in range(chain.size):
-        level += (
-            floats(chain.level_slopes)[i] * to_chart(floats(chain.proposal)[i], floats(block.rates)[i])[0]
-        )
-    index, unit = int(min(level, chain.n_levels - 1)) if level > 0 else 0, unit_at(chain.units)
-    unit.job, unit.choice = integers(chain.level_jobs)[index], integers(chain.level_choices)[index]
-
-
-@helper
 def _stage(chain: Any, block: Any) -> None:
     """Mark and load the filters that the proposal affects."""
     held, output = integers(chain.output), integers(chain.proposed_output)
     possible = abs(floats(chain.proposed_output)[0]) < math.inf
-    if chain.n_levels:
-        _set_level(chain, block)
     for index in range(chain.n_units):
         unit = unit_at(chain.units + index * UNIT_BYTES)
         job = job_at(unit.job)

@@ -54,8 +54,8 @@ N_COUNTERS = 4  # The last fields of a chain.
 CHAIN = _record(
     "position proposal size output proposed_output n_outputs evaluate frame advance units n_units blocks"
     " schedule n_slots slot shear sheared_by n_sheared_by searching key scratch move"
-    " level_jobs level_choices n_levels level_slopes states n_states trials n_trials",
-    "level_intercept log_proposal_ratio jump loglik moves accepted filter_runs longest_rejection",
+    " states n_states trials n_trials",
+    "log_proposal_ratio jump loglik moves accepted filter_runs longest_rejection",
 )
 
 SAMPLE_TAIL = 3  # A stored point is followed by its log density, its log-likelihood and its `Move`.

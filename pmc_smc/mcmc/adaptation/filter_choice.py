@@ -1,0 +1,121 @@
+"""Choose each series' filter and particle count, at points that warm-up has visited."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmc_smc.filters.choice import FAST_FILTERS, Choice
+from pmc_smc.filters.tuning import Pilot, Trial, first_choice
+from pmc_smc.mcmc.blocks import ALL_SEEDS, Kernel
+from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.starting import find_start
+
+_STICKY_POINTS = 8
+_MOST_PROBED, _PAST_THE_EDGE = 12, 1.0  # Coordinates, and sds.
+_CORRELATION_MUST_SAVE = 0.7
+
+
+def first_choices(chain: Chain, rng: np.random.Generator) -> list[Choice]:
+    """The fitted filter if it may be safe, which the final pilot decides, and else the robust one."""
+    choices = []
+    for likelihood in chain.likelihoods:
+        estimator = likelihood.estimator
+        method, fastest = estimator.spec.methods()[0], estimator.spec.methods()[-1]
+        pilot = Pilot(estimator, [likelihood.inputs(chain.output)], rng)
+        if fastest.filter in ("twisted", "linearised") and pilot.twisting_may_be_safe():
+            method = fastest
+        choices += [first_choice(estimator, method)] * estimator.n_series
+    return choices
+
+
+@dataclass
+class FilterChooser:
+    """Each choice restarts the chain on the chosen filters, and gives the kernel that suits them."""
+
+    chain: Chain
+    rng: np.random.Generator
+    noise: float = 0.0  # The variance that the chosen filters should have in an acceptance ratio.
+    may_twist: bool = True
+    was_misled: bool = False  # The last choice found that the filter before it missed likelihood.
+
+    def choose_roughly(self, kernel: Kernel, visited: np.ndarray) -> Kernel:
+        """While the points may still be poor ones."""
+        return self._choose(kernel, _spread(visited, 6), final=False)
+
+    def choose(self, kernel: Kernel, visited: np.ndarray, sticky: np.ndarray) -> Kernel:
+        """Across the posterior, and at `sticky` points where the chain might stay too long."""
+        twisted, points = self._twisted(), np.concatenate([_spread(visited, 16), sticky[:_STICKY_POINTS]])
+        kernel = self._choose(kernel, points, True, _past_the_edges(visited))
+        self.was_misled = self._twisted() < twisted
+        self.may_twist &= not self.was_misled
+        return kernel
+
+    def _twisted(self) -> int:
+        return sum(choice.method.filter in FAST_FILTERS for choice in self.chain.choices)
+
+    def _choose(
+        self, kernel: Kernel, points: np.ndarray, final: bool, beyond: Iterable[np.ndarray] = ()
+    ) -> Kernel:
+        chain, joint = self.chain, len(kernel.blocks) == 1
+        context = chain.position[chain.target.size :]
+
+        def outputs_at(points: Iterable[np.ndarray]) -> list[np.ndarray]:
+            outputs = (chain.target.function(np.append(point, context)).copy() for point in points)
+            return [output for output in outputs if np.isfinite(output[0])]
+
+        outputs, outside = outputs_at(points) or [chain.output], outputs_at(beyond)
+        prior = np.median([output[0] for output in outputs])
+        load = len(chain.units) if joint or len(kernel.shared) else 1
+        refreshed = None if joint or not len(kernel.shared) else 0
+        pilots = [
+            Pilot(
+                likelihood.estimator,
+                list(map(likelihood.inputs, outputs)),
+                self.rng,
+                load,
+                refreshed,
+                final,
+                [(likelihood.inputs(output), output[0] - prior) for output in outside],
+            )
+            for likelihood in chain.likelihoods
+        ]
+        current = chain.by_term(chain.choices)
+        # With several seeds to a series, a move can keep most of them: correlated PMH.
+        if correlated := joint and len(pilots) == 1 and pilots[0].estimator.n_blocks > 1:
+            pilots[0] = replace(pilots[0], seeds_refreshed=1)
+        trials: list[Trial] = [
+            pilot.choose(own, self.may_twist) for pilot, own in zip(pilots, current, strict=True)
+        ]
+        if correlated:
+            limit = trials[0].expense / _CORRELATION_MUST_SAVE
+            plain = replace(pilots[0], seeds_refreshed=None).tune(trials[0].choices, give_up_above=limit)
+            trials, seeds_refreshed = ([plain], ALL_SEEDS) if plain.expense < limit else (trials, 1)
+            kernel = kernel.with_block(seeds_refreshed=seeds_refreshed)
+        self.noise = load * float(np.concatenate([trial.variances for trial in trials]).mean())
+        find_start(chain, [choice for trial in trials for choice in trial.choices], self.rng)
+        return kernel
+
+
+def _some_columns(points: np.ndarray, most: int) -> np.ndarray:
+    size = points.shape[1]
+    return np.unique(np.linspace(0, size - 1, min(most, size)).astype(int))
+
+
+def _spread(points: np.ndarray, count: int) -> np.ndarray:
+    """Some typical points, and some from the tails: a chain sticks where the noise is largest."""
+    columns = _some_columns(points, count // 5)
+    tails = np.argsort(points[:, columns], axis=0)[[len(points) // 50, -1 - len(points) // 50]].ravel()
+    return points[np.append(np.linspace(0, len(points) - 1, count - len(tails)).astype(int), tails)]
+
+
+def _past_the_edges(points: np.ndarray) -> np.ndarray:
+    """A point past each end of each coordinate's range, with the others moved along their regression."""
+    mean = points.mean(axis=0)
+    centred, size = points - mean, points.shape[1]
+    columns = _some_columns(points, _MOST_PROBED)
+    own = centred[:, columns]
+    slopes = own.T @ centred / ((own**2).sum(axis=0)[:, None] + 1e-300)
+    margin = _PAST_THE_EDGE * own.std(axis=0)
+    ends = np.quantile(own, [0.02, 0.98], axis=0) + np.stack([-margin, margin])
+    return (mean + ends[..., None] * slopes).reshape(2 * len(columns), size)
