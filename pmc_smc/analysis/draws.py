@@ -1,6 +1,7 @@
 """Posterior draws, or one point, as the tables that the filters run on. They come a batch at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -90,6 +91,26 @@ class Draws:
         posterior_of(trace)
         return cls(trace)
 
+    def subset(self, numbers: np.ndarray) -> Draws:
+        fewer = copy(self)
+        fewer.count, fewer._kept = len(numbers), self._kept[numbers]
+        return fewer
+
+    def stored_logliks(self) -> np.ndarray | None:
+        """The estimate that PMH held at each draw, summed over all its filters; NaN where it is lost."""
+        if not has_group(self.source, "sample_stats") or "pmh_loglik" not in self.source["sample_stats"]:
+            return None
+        assert self.posterior is not None
+        stored = self.source["sample_stats"]["pmh_loglik"]
+        if not set(SAMPLE_DIMS) <= set(stored.indexes) & set(self.posterior.indexes):
+            return None
+        for dim in SAMPLE_DIMS:  # The posterior may have been thinned alone.
+            if not stored.indexes[dim].equals(self.posterior.indexes[dim]):
+                stored = stored.drop_duplicates(dim).reindex({dim: self.posterior.indexes[dim]})
+        values = stored.transpose(*SAMPLE_DIMS, ...).values
+        # Several PMH steps each store one, and the last is the draw's.
+        return values.reshape(values.shape[0] * values.shape[1], -1)[self._kept, -1]
+
     def _values(self, name: str, span: slice) -> np.ndarray:
         assert self.posterior is not None
         if name not in self.posterior:
@@ -100,14 +121,17 @@ class Draws:
         return values[np.divmod(self._kept[span], values.shape[1])]
 
     def seeds(self, term: Term) -> np.ndarray | None:
-        """The seeds as (draw, series, block), if PMH held them while it fitted these very data."""
+        """The seeds as (draw, series, block), if PMH wrote them and the trace names no other data."""
         if self.posterior is None or term.seed is None or term.seed.name not in self.posterior:
             return None
         if has_group(self.source, "observed_data") and term.name in self.source["observed_data"]:
             fitted = self.source["observed_data"][term.name].values
             if not np.array_equal(fitted.ravel(), term.observed.ravel(), equal_nan=True):
                 return None
-        seeds = self._values(term.seed.name, slice(None)).reshape(self.count, len(term.observed), -1)
+        seeds = self._values(term.seed.name, slice(None))
+        if seeds[0].size % len(term.observed):
+            return None
+        seeds = seeds.reshape(self.count, len(term.observed), -1)
         return seeds if all(Choice.in_seed(seed) for seed in seeds[[0, -1], 0, 0]) else None
 
     def batch_size(self, term: Term, n_rows: int) -> int:

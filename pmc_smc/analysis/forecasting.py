@@ -14,7 +14,7 @@ import xarray as xr
 
 from pmc_smc.analysis.draws import Batch, Draws, select_terms
 from pmc_smc.analysis.future import Future, covariate_sources, future_covariates, future_times
-from pmc_smc.analysis.paths import draw_paths
+from pmc_smc.analysis.paths import Paths
 from pmc_smc.analysis.results import Results, require_room
 from pmc_smc.analysis.trace import with_groups
 from pmc_smc.filters.choice import require_count
@@ -57,18 +57,17 @@ def forecast(
     require_room(2 * draws.count * steps, draws.count, steps)
     given, rng, predictions = _read_covariates(covariates, terms), np.random.default_rng(random_seed), {}
     with progress("Forecasting", draws.count * len(terms), progressbar) as advance:
+        ends = Paths(draws, rng, advance, last_row_only=True)
         for term in terms:
             labels = Labels.of(term, len(terms) > 1)
             clock, index = future_times(term, labels.index, steps, times)
             future = Future(term.model, term.rv, clock, future_covariates(term, given, steps))
             results = Results(term, draws, labels.at(index), with_observations=True)
             dynamics = Dynamics(term.spec.description, rng)
-            last = np.concatenate(
-                [ends[:, :, -1] for _, ends in draw_paths(term, draws, rng, advance, last_row_only=True)]
-            )
+            ends.fill(term, last := np.empty_like(results.states[:, :, :1]))
             size = max(draws.batch_size(term, steps), _FEWEST_MOVED_AT_ONCE // len(term.observed))
             for batch in draws.batches(future, size):
-                _continue(last[batch.span], future, batch, dynamics, results)
+                _continue(last[batch.span, :, 0], future, batch, dynamics, results)
             predictions[term.name] = results.labelled_observations()
             predictions[f"{term.name}_state"] = results.labelled_states()
     return with_groups(idata, {"predictions": predictions})

@@ -8,7 +8,7 @@ import pymc as pm
 import xarray as xr
 
 from pmc_smc.analysis.draws import Draws, select_terms
-from pmc_smc.analysis.paths import draw_paths
+from pmc_smc.analysis.paths import Paths
 from pmc_smc.analysis.results import Results
 from pmc_smc.analysis.trace import has_group, with_groups
 from pmc_smc.filters.dynamics import Dynamics
@@ -42,13 +42,14 @@ def sample_states(
     terms, draws = select_terms(model, var_names), Draws.of_trace(idata)
     rng, states, replicates = np.random.default_rng(random_seed), {}, {}
     with progress("Sampling states", draws.count * len(terms), progressbar) as advance:
+        paths = Paths(draws, rng, advance, client=client)
         for term in terms:
             spec = term.spec
             results = Results(term, draws, Labels.of(term, len(terms) > 1), posterior_predictive)
             dynamics = Dynamics(spec.description, np.random.default_rng(rng.integers(2**63)))
-            for batch, paths in draw_paths(term, draws, rng, advance, client=client):
-                results.states[batch.span] = paths
-                if posterior_predictive:
+            paths.fill(term, results.states)
+            if posterior_predictive:
+                for batch in draws.batches(term):
                     tables = batch.tables(spec.data_table(term.observed, batch.times))
                     results.draw_observations(batch, dynamics, tables, spec.substeps)
             states[f"{term.name}_state"] = results.labelled_states()

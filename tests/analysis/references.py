@@ -138,7 +138,12 @@ def weighted_seeds(model, point, count=4000):
     seeds = choice.fresh_seeds(np.random.default_rng(0), count)
     estimator = Estimator(term.spec, term.observed, inputs.times)
     logliks = np.array([estimator.loglik(inputs, seed.reshape(1, 1))[0] for seed in seeds])
-    return trace_of(count, **point, y_seed=seeds), np.exp(logliks - logliks.max())
+    return with_logliks(trace_of(count, **point, y_seed=seeds), logliks), np.exp(logliks - logliks.max())
+
+
+def with_logliks(trace, logliks):
+    trace["sample_stats"] = trace_of(len(logliks), pmh_loglik=logliks).posterior
+    return trace
 
 
 def assert_mean(draws, exact, weights=None):

@@ -63,8 +63,8 @@ def test_without_a_seed_the_paths_are_still_right():
 
 def test_backward_sampling_keeps_early_times_diverse():
     model = ref.linear_model("bootstrap", np.sin(np.arange(300.0)), n_particles=50, noise="independent")
-    seed = Choice(find_terms(model)[0].spec.methods()[0], 50).fresh_seeds(np.random.default_rng(0), 1)[0]
-    assert len(np.unique(paths_of(trace_of(200, phi=PHI, y_seed=seed), model)[:, 0])) > 20
+    one_run = weighted_seeds(model, {"phi": PHI}, count=1)[0].isel(draw=[0] * 200)
+    assert 20 < len(np.unique(paths_of(one_run, model)[:, 0])) <= 50
 
 
 def test_hidden_markov_paths_match_hmmlearn():

@@ -72,9 +72,13 @@ def pick_last(address: int, seed: int, out: int) -> None:
 
 
 def _run_to_the_end(loaded: ParticleFilter, series: int) -> float:
-    """Through any missing rows at the end too, which the likelihood does not need."""
-    loaded.jobs["last_step"][series] = loaded.n_steps - 1
-    return loaded.run(series)
+    """Run through any missing rows at the end too. Gives the estimate without them, as PMH holds it."""
+    loglik, last_step = loaded.run(series), loaded.jobs["last_step"][series]
+    if last_step < loaded.n_steps - 1:
+        loaded.jobs["last_step"][series] = loaded.n_steps - 1
+        loglik = loglik if loaded.run(series) > -np.inf else -np.inf
+        loaded.jobs["last_step"][series] = last_step
+    return loglik
 
 
 def _on_natural_scale(states: np.ndarray, program: Program) -> np.ndarray:
@@ -83,13 +87,13 @@ def _on_natural_scale(states: np.ndarray, program: Program) -> np.ndarray:
     return states
 
 
-def draw_last_state(loaded: ParticleFilter, series: int, seed: int) -> np.ndarray | None:
-    """Run a filter and draw its path's end, as (state, 1), storing no history. None if the run fails."""
-    if _run_to_the_end(loaded, series) == -np.inf:
-        return None
-    state = np.empty((loaded.program.n_states, 1))
+def draw_last_state(loaded: ParticleFilter, series: int, seed: int) -> tuple[np.ndarray, float]:
+    """Run a filter, storing no history. Gives its path's end, as (state, 1), and its estimate."""
+    state = np.full((loaded.program.n_states, 1), np.nan)
+    if (loglik := _run_to_the_end(loaded, series)) == -np.inf:
+        return state, loglik
     native(pick_last, "void(i8, i8, i8)").ctypes(int(loaded.addresses[series]), seed, state.ctypes.data)
-    return _on_natural_scale(state, loaded.program)
+    return _on_natural_scale(state, loaded.program), loglik
 
 
 class Smoother:
@@ -101,14 +105,14 @@ class Smoother:
         tables.frames[:, Source.TWIST] = self._path.ctypes.data, tables.n_steps
         self._trace_back = native(trace_back, "i8(i8, i8, i8, i8, i8)").ctypes
 
-    def draw_path(self, loaded: ParticleFilter, series: int, seed: int) -> np.ndarray | None:
-        """Run a filter and draw a path as (state, step), valid until the next call. None if it fails."""
-        if self._replay(loaded, series) == -np.inf:
-            return None
+    def draw_path(self, loaded: ParticleFilter, series: int, seed: int) -> tuple[np.ndarray, float]:
+        """Run a filter. Gives a path as (state, step), valid until the next call, and the run's estimate."""
+        if (loglik := self._replay(loaded, series)) == -np.inf:
+            return np.full_like(self._path, np.nan), loglik
         address, chosen = int(self._tables.addresses[series]), 0
         for stop in range(self._tables.n_steps, 0, -self._steps_per_call):
             chosen = self._trace_back(address, seed, chosen, max(0, stop - self._steps_per_call), stop)
-        return _on_natural_scale(self._path, self._tables.program)
+        return _on_natural_scale(self._path, self._tables.program), loglik
 
     def _replay(self, loaded: ParticleFilter, series: int) -> float:
         """Run a filter and keep its particles. Gives the log-likelihood estimate."""
