@@ -11,10 +11,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pmc_smc.machine.jit import inlined
+from pmc_smc.machine.jit import cgutils, inlined
 
 _OPERATIONS_BETWEEN_POLLS = 2**25  # Some tens of milliseconds: a poll may wait for another thread's GIL.
 _OPERATIONS_IN_ANY_STEP = 64

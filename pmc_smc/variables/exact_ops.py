@@ -18,7 +18,7 @@ from pytensor.tensor.rewriting.basic import register_specialize
 
 from pmc_smc.exact.forward import FORWARD_NDIMS, forward_kernel
 from pmc_smc.exact.kalman import KALMAN_NDIMS, kalman_kernel
-from pmc_smc.machine.linking import by_symbol, caller_key
+from pmc_smc.machine.jit import by_symbol, caller_key
 
 
 def kalman_loglik(

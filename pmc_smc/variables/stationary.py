@@ -11,7 +11,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
 from pmc_smc.exact.solve import solve_kernel
-from pmc_smc.machine.linking import by_symbol, caller_key
+from pmc_smc.machine.jit import by_symbol, caller_key
 
 
 def stationary(P: Variable, n_states: int) -> Variable:

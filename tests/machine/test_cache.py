@@ -1,13 +1,16 @@
 """The cache of compiled models is shared safely, is optional, and is never stale."""
 
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from pmc_smc.machine.jit import source_stamp
+from pmc_smc.machine import cache
+from pmc_smc.machine.jit import kernel, source_stamp
 from pmc_smc.machine.simd import routine
 from pmc_smc.symbolic.expr import Source, exp, leaf
 from tests.machine.lanes import in_lanes
@@ -58,9 +61,63 @@ def test_a_model_that_differs_in_the_last_place_gets_its_own_code():
 
 
 def test_a_change_to_the_library_compiles_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(routine, "cache_root", lambda: tmp_path)
+    monkeypatch.setenv("PMC_SMC_CACHE_DIR", str(tmp_path))
     for version in ("1", "2"):
         (module := tmp_path / f"{version}.py").write_text(f"VERSION = {version}")
         monkeypatch.setattr(routine, "source_stamp", lambda _, module=module: source_stamp(module))
         in_lanes([exp(leaf(Source.STATE, 0))], [1.0])
     assert len(list((tmp_path / "models").iterdir())) == 2
+
+
+def doubled(x):
+    return 2 * x
+
+
+def compiles_again():
+    function = kernel(doubled)
+    assert function(21) == 42
+    return not function.stats.cache_hits
+
+
+def zero_a_block(path, _):
+    content = path.read_bytes()
+    middle = len(content) // 2
+    path.write_bytes(content[:middle] + bytes(512) + content[middle + 512 :])
+
+
+def give_away(path, monkeypatch):
+    """As if another user had written this user's entry, checksum and all."""
+    monkeypatch.setattr(cache, "_path", lambda *_: path)
+    monkeypatch.setattr(cache, "_USER", os.geteuid() + 1)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [zero_a_block, give_away, lambda path, _: path.write_bytes(b""), lambda path, _: path.chmod(0o666)],
+)
+def test_an_entry_that_is_damaged_or_open_to_others_is_compiled_again(tmp_path, monkeypatch, spoil):
+    monkeypatch.setenv("PMC_SMC_CACHE_DIR", str(tmp_path))
+    assert compiles_again() and not compiles_again()
+    (entry,) = (tmp_path / "kernels").iterdir()
+    spoil(entry, monkeypatch)
+    assert compiles_again()
+
+
+def test_one_entry_cannot_stand_in_for_another(tmp_path, monkeypatch):
+    monkeypatch.setenv("PMC_SMC_CACHE_DIR", str(tmp_path))
+    for key in "ab":
+        cache.store("models", key, key)
+    first, second = (tmp_path / "models").iterdir()
+    first.replace(second)
+    assert cache.load("models", "a") is cache.load("models", "b") is None
+
+
+def test_a_full_disk_costs_a_compilation_and_leaves_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("PMC_SMC_CACHE_DIR", str(tmp_path))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        assert compiles_again()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list((tmp_path / "kernels").iterdir())

@@ -8,9 +8,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import from_dtype, types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from pmc_smc.machine.jit import cgutils
 from pmc_smc.machine.simd.emit import WORD, Emitter
 from pmc_smc.symbolic.expr import Expr, Source, leaf
 

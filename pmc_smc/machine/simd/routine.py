@@ -5,12 +5,8 @@ of its first column and the distance between columns. The cache key is a hash of
 this package's source and the processor, so new data or a new particle count never recompiles.
 """
 
-import contextlib
 import ctypes
 import hashlib
-import os
-import pickle
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -18,11 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 
-from pmc_smc.machine.jit import cache_root, source_stamp
+from pmc_smc.machine.jit import cgutils, compile_library, source_stamp
 from pmc_smc.machine.simd.emit import DOUBLE, WIDTH, WORD, Emitter, link
 from pmc_smc.symbolic.expr import NOISE, PER_PARTICLE, PER_STEP, Expr, Source, leaf, walk
 
@@ -47,7 +40,6 @@ class Routine:
 NEXT_STEP = 2**32  # With few particles, a call costs as much as their step.
 FRAME_LENGTH = 2 * len(Source)
 _PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
-_libraries: dict[str, Any] = {}
 
 
 def run_routine(address: int, frame: int, step: int, count: int) -> None:
@@ -56,48 +48,23 @@ def run_routine(address: int, frame: int, step: int, count: int) -> None:
 
 def compile_routines(routines: Mapping[str, Routine]) -> dict[str, int]:
     """The address of each routine's machine code. The names are the library's own, never a user's."""
-    with global_compiler_lock:
-        codegen = cpu_target.target_context.codegen()
-        key = _fingerprint(routines, codegen.magic_tuple())
-        if key not in _libraries:
-            path = cache_root() / "models" / key
-            _libraries[key] = _load(codegen, path) or _build(codegen, path, routines)
-        return {name: _libraries[key].get_pointer_to_function(f"{name}_{key}") for name in routines}
+    key = _fingerprint(routines)
+
+    def define(module: ir.Module) -> set[tuple[str, int]]:
+        return set().union(*(_define(module, f"{name}_{key}", body) for name, body in routines.items()))
+
+    address_of = compile_library(key, define, lambda call: link(*call))
+    return {name: address_of(f"{name}_{key}") for name in routines}
 
 
-def _fingerprint(routines: Mapping[str, Routine], processor: tuple) -> str:
-    listing: list[Any] = [source_stamp(Path(__file__)), processor]
+def _fingerprint(routines: Mapping[str, Routine]) -> str:
+    listing: list[Any] = [source_stamp(Path(__file__))]
     for name, routine in routines.items():
         roots = [*routine.assignments, *routine.assignments.values()]
         number = {node: i for i, node in enumerate(walk(roots))}
         listing += [name, routine.loop.name, [number[root] for root in roots]]
         listing += [(node.op, node.value, [number[arg] for arg in node.args]) for node in number]
     return hashlib.sha256(repr(listing).encode()).hexdigest()[:32]
-
-
-def _load(codegen: Any, path: Path) -> Any:
-    try:
-        calls, code = pickle.loads(path.read_bytes())
-    except OSError, EOFError, pickle.UnpicklingError:
-        return None
-    for call in calls:
-        link(*call)
-    return codegen.unserialize_library(code)
-
-
-def _build(codegen: Any, path: Path, routines: Mapping[str, Routine]) -> Any:
-    library = codegen.create_library(path.name)
-    library.enable_object_caching()
-    module = library.create_ir_module(path.name)
-    calls = set().union(*(_define(module, f"{name}_{path.name}", body) for name, body in routines.items()))
-    library.add_ir_module(module)
-    library.finalize()
-    with contextlib.suppress(OSError):  # A full disk costs a compilation, not the run.
-        path.parent.mkdir(exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            pickle.dump((calls, library.serialize_using_object_code()), file)
-        os.replace(file.name, path)
-    return library
 
 
 def _define(module: ir.Module, name: str, routine: Routine) -> set[tuple[str, int]]:
