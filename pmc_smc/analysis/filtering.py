@@ -96,7 +96,7 @@ def summarise(
     advance: Advance,
 ) -> xr.Dataset:
     """The result of `filter_states` for one variable."""
-    spec, choice = describing_filter(term, draws, **options)
+    spec, choice = describing_filter(term, draws, rng, **options)
     (n_series, n_rows, n_observed), n_states = term.observed.shape, spec.description.layout.size
     sizes = {"predicted": n_states, "filtered": n_states, "forecast": n_observed}
     mixtures = {name: Mixture((size, n_series, n_rows), draws.count, levels) for name, size in sizes.items()}

@@ -15,10 +15,11 @@ from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.marginals import Cloud, Normal
 from pmc_smc.exact.forward import forward_filter
 from pmc_smc.exact.kalman_states import kalman_filter
-from pmc_smc.filters.choice import STEERED_FILTERS, Choice, Method
+from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.filters.dynamics import Dynamics, Tables
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.spec import Inputs, Spec
+from pmc_smc.filters.tuning import choose_once, pilot_at_point
 from pmc_smc.machine.particles.particle_filter import ParticleFilter, Recording
 from pmc_smc.model.structure import FiniteSystem
 from pmc_smc.variables.terms import Term
@@ -28,7 +29,8 @@ type Report = Callable[[str, int, Cloud | Normal], None]
 
 type System = Callable[[int], dict[str, np.ndarray]]
 
-PARTICLES_AT_A_POINT, PARTICLES_FOR_A_DRAW = 4_000, 500
+_PARTICLES_AT_A_POINT, _PARTICLES_FOR_A_DRAW, _MOST_GROWTH = 4_000, 500, 64
+_ROWS_REMEMBERED = 100  # A filter forgets, so only the noise of so many rows adds up in its states.
 _VALUES_AT_ONCE = 2**16
 
 
@@ -42,21 +44,27 @@ class Course:
     parents: np.ndarray  # The effective number of particles that resampling then kept.
 
 
-def describing_filter(term: Term, draws: Draws, **options: Any) -> tuple[Spec, Choice]:
-    """A filter whose particles describe the filtering distribution, which twisted ones hardly cover."""
-    spec = term.spec_with(**options)
-    enough = PARTICLES_AT_A_POINT if draws.count == 1 else PARTICLES_FOR_A_DRAW
-    if spec.options.filter in STEERED_FILTERS:
-        count = max(enough, spec.options.n_particles or 0)
-        spec = replace(spec, options=replace(spec.options, filter="auto", n_particles=count))
-    method = spec.methods()[0]
-    if (seeds := draws.seeds(term)) is not None:
-        sampled = [term.spec.choice(seed) for seed in seeds[0, :, 0]]
-        enough = max(enough, *(choice.n_particles for choice in sampled))
-        # Warm-up has found it safe, and the bootstrap filter noisier.
-        if sampled[0].method.filter in ("linearised", "hedged") and sampled[0].method in spec.methods():
-            method = sampled[0].method
-    return spec, Choice(method, spec.options.n_particles or enough)
+def usual_count(draws: Draws) -> int:
+    return _PARTICLES_AT_A_POINT if draws.count == 1 else _PARTICLES_FOR_A_DRAW
+
+
+def describing_filter(
+    term: Term, draws: Draws, rng: np.random.Generator, **options: Any
+) -> tuple[Spec, Choice]:
+    """A sound filter whose particles describe the filtering distribution, which steered ones hardly cover."""
+    spec, count = term.spec_with(**options), usual_count(draws)
+    if all(method.kind.is_steered for method in spec.methods()):
+        fixed = spec.options.n_particles and max(count, spec.options.n_particles)
+        spec = replace(spec, options=replace(spec.options, filter="auto", n_particles=fixed))
+    methods = [method for method in spec.methods() if not method.kind.is_steered]
+    if spec.options.filter == "exact":
+        return spec, Choice(methods[0], spec.options.n_particles or count)
+    inputs = next(draws.batches(term, 1)).inputs(0)
+    estimator = Estimator(spec, term.observed, inputs.times)
+    pilot = pilot_at_point(estimator, inputs, rng, load=min(1, _ROWS_REMEMBERED / estimator.n_rows))
+    choices = choose_once(replace(pilot, most=_MOST_GROWTH * count), methods)
+    needed = max(choice.n_particles for choice in choices)
+    return spec, Choice(choices[0].method, spec.options.n_particles or max(count, needed))
 
 
 def each_draw(term: Term, spec: Spec, draws: Draws, rng: np.random.Generator) -> Iterator[ForwardPass]:

@@ -61,7 +61,7 @@ def _score(
     rng: np.random.Generator,
     advance: Advance,
 ) -> xr.Dataset:
-    spec, choice = describing_filter(term, draws, **options)
+    spec, choice = describing_filter(term, draws, rng, **options)
     shape = term.observed.shape[:2]
     log_sum, means, products = np.full(shape, -np.inf), np.zeros((2, *shape)), np.zeros(shape)
     # The covariance of two independent runs is the variance over the posterior, free of the filter's noise.

@@ -1,8 +1,11 @@
-"""Compare a twisted or tilted filter with a robust one, to find likelihood that it misses.
+"""Look for likelihood that a filter misses, by comparing it with a robust filter of many particles.
 
-Both are unbiased, so they differ by noise alone unless the fitted filter's likelihood lies partly in runs
-too rare to happen. A share that is missed varies with the parameters, and so distorts their posterior.
-The robust filter may be hundreds of times slower to sample with, so a finding counts only if it repeats.
+Both are unbiased. So if the chosen filter's log estimates are normal, with mean m and variance v, the robust
+filter should find m + v/2. Where it finds more, the rest lies in runs too rare for a chain to see. That share
+varies with the parameters, and so distorts their posterior.
+
+`measure.py` sees a gross shortfall. This test pools rounds of growing size until it can tell one of a few
+percent, or has spent its share of the fit's cost.
 """
 
 from collections.abc import Sequence
@@ -10,102 +13,126 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmc_smc.filters.choice import Choice
-from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.safety import referee
+from pmc_smc.filters.choice import Choice, Method
+from pmc_smc.filters.measure import Gauge
 from pmc_smc.filters.spec import Inputs
 
-REFEREE_COUNTS = (256, 256, 512, 1_024, 2_048)  # Of rounds, which are pooled.
-_MOST_POINTS, _FITTED_RUNS = 14, 5
-_CONFIRMING_RUNS, _CONFIRMING_GROWTH = 6, 8
-_FEWEST_FITTED, _MOST_FITTED = 32, 16_384
-# Shortfalls in log-likelihood: on average, and at one point.
-_HARMLESS, _HARMFUL, _SUSPICIOUS = 0.06, 0.2, 2.5
-_GROWTHS, _QUIET = (1, 4, 16), 0.55  # Of the fitted filter's count, until its sd is below that.
-_MEDIAN_GAP = 0.954  # Between two standard normal draws.
-_SHORT_SERIES = 100
+_FIRST_COUNT, _OWN_GROWTH = 256, 4  # The referee's particles: at least so many, and so many times its own.
+_FEWEST_POINTS, _MOST_POINTS = 4, 16
+_FIRST_RUNS, _MOST_RUNS = 3, 24  # Of the chosen filter, at a point and in a round.
+# The budget, in nanoseconds and in runs of the chosen filter, of which a chain makes some 3,000.
+_LEAST_BUDGET, _RUNS_IN_BUDGET, _RUNS_IF_STEERED = 4e7, 100, 400
+
+# Shortfalls in log-likelihood. One of 0.1 in half of a posterior moves its CDF by 0.025, which a chain of
+# 1,500 effective draws can just show.
+_HARMLESS, _HARMFUL = 0.03, 0.1
+_NOT_QUITE_NORMAL = 0.1  # The share of v by which m + v/2 may be off.
+_SHORT_SERIES = 100  # Past so many rows shortfalls add up, but vary less across the narrowing posterior.
+_SUSPICIOUS = 2.5  # At one point, it is looked into. A mean counts no point for more than this.
+_OUT_OF_SIGHT = -3.0  # A referee this far below, for its noise, will show nothing.
+_SURE, _LIKELY, _SURE_OF_A_SERIES = 3.0, 1.5, 5.0  # In standard errors.
 _UNLIKELY = 9.0  # A fall in log density, or in log probability.
+_CONFIRMING_RUNS, _CONFIRMING_GROWTH = 6, 8
 
 
 @dataclass(frozen=True)
 class Audit:
-    estimator: Estimator
+    gauge: Gauge
     choices: list[Choice]
-    rng: np.random.Generator
+    referee: Method
 
-    def passes(self, points: Sequence[Inputs], beyond: Sequence[tuple[Inputs, float]] = ()) -> bool:
-        """`beyond` lie past the chain's reach, each with its log prior less that of a typical point."""
-        points = points[::-1][:_MOST_POINTS]
+    def shortfall(self, beyond: Sequence[tuple[Inputs, float]] = ()) -> float:
+        """The log-likelihood that the filter is found to miss: zero if none, and infinite if a lot.
+
+        `beyond` holds points outside the range that the chain has visited, which it may shun only because
+        the filter fails there. Each comes with its log prior less that of a typical point.
+        """
         with np.errstate(invalid="ignore", over="ignore"):
-            claims = self._claims(points)
-            if self._falls_short(points, claims) and self._falls_short(
-                points, self._claims(points), again=True
-            ):
-                return False
-            typical = np.median(claims.sum(axis=1))
-            return not any(self._is_cut_off(inputs, prior - typical) for inputs, prior in beyond)
+            missed, typical = self._compare()
+            if not missed and any(self._is_cut_off(inputs, prior - typical) for inputs, prior in beyond):
+                return np.inf
+        return missed
 
-    def _fitted(self, inputs: Inputs, runs: int, growth: int = 1) -> np.ndarray:
-        counts = (min(growth * max(_FEWEST_FITTED, own.n_particles), _MOST_FITTED) for own in self.choices)
-        quiet = [Choice(own.method, count) for own, count in zip(self.choices, counts, strict=True)]
-        return self.estimator.replicate(inputs, quiet, runs, self.rng)
+    def _own(self, inputs: Inputs, runs: int, growth: int = 1) -> np.ndarray:
+        grown = [Choice(own.method, growth * own.n_particles) for own in self.choices]
+        return self.gauge.estimator.replicate(inputs, grown, runs, self.gauge.rng)
 
-    def _robust(self, inputs: Inputs, count: int) -> np.ndarray:
-        choices = [Choice(referee(self.estimator), count)] * len(self.choices)
-        return self.estimator.replicate(inputs, choices, 1, self.rng)[0]
+    def _refereeing(self, growth: int = 1) -> list[Choice]:
+        def count(own: Choice) -> int:
+            return max(_FIRST_COUNT, own.n_particles * (_OWN_GROWTH if own.method == self.referee else 1))
 
-    def _claims(self, points: Sequence[Inputs]) -> np.ndarray:
-        """The median of quiet runs at each point, raised by what log-normal noise takes from a median."""
-        for growth in _GROWTHS:
-            runs = np.array([self._fitted(inputs, _FITTED_RUNS, growth) for inputs in points])
-            gaps = np.median(np.abs(np.diff(runs, axis=1)), axis=(0, 1))
-            sds = np.nan_to_num(gaps / _MEDIAN_GAP, posinf=0)
-            if sds.max() < _QUIET:
-                break
-        # Shortfalls add up along a series, but its posterior narrows, so that they vary less across it.
-        allowance = _HARMLESS * max(0, np.sqrt(self.estimator.n_rows / _SHORT_SERIES) - 1)
-        return np.median(runs, axis=1) + np.minimum(sds, 1) ** 2 / 2 + allowance
+        return [Choice(self.referee, growth * count(own)) for own in self.choices]
 
-    def _falls_short(self, points: Sequence[Inputs], claims: np.ndarray, again: bool = False) -> bool:
-        """Stops as soon as it can tell. To check a finding `again` it runs every round, and needs less."""
-        total, cleared = np.full(claims.shape, -np.inf), np.zeros(len(points), bool)
-        for count, pooled in zip(REFEREE_COUNTS, np.cumsum(REFEREE_COUNTS), strict=True):
-            total = np.logaddexp(total, np.log(count) + [self._robust(inputs, count) for inputs in points])
-            shortfalls = np.nan_to_num(total - np.log(pooled) - claims)
-            suspects = np.flatnonzero((shortfalls.max(axis=1) > _SUSPICIOUS) & ~cleared)
-            if any(self._fails_at(points[index]) for index in suspects.tolist()):
-                return True
-            cleared[suspects] = True
-            verdict = _is_short_on_average(np.clip(shortfalls, -1.5, 1.5), errors=0.5 if again else 1.5)
-            if verdict is not None and not again:
-                break
-        return bool(verdict)
+    def _robust(self, inputs: Inputs, growth: int = 1) -> np.ndarray:
+        return self.gauge.estimator.replicate(inputs, self._refereeing(growth), 1, self.gauge.rng)[0]
+
+    def _compare(self) -> tuple[float, float]:
+        """The shortfall at the gauge's points, and the typical log-likelihood there."""
+        own_cost, robust_cost = (
+            len(each) * self.gauge.cost(each[0]) for each in (self.choices, self._refereeing())
+        )
+        allowed = _RUNS_IF_STEERED if self.choices[0].method.kind.is_steered else _RUNS_IN_BUDGET
+        budget = max(_LEAST_BUDGET, allowed * own_cost)
+        affordable = budget / (2 * (_FIRST_RUNS * own_cost + robust_cost))
+        points = self.gauge.points[::-1][: int(np.clip(affordable, _FEWEST_POINTS, _MOST_POINTS))]
+        runs, found = np.empty((len(points), 0, len(self.choices))), np.array(-np.inf)
+        pooled, cleared = 0, set[int]()
+        while True:  # Each round doubles what has been pooled.
+            growth = max(1, pooled)
+            count = min(_FIRST_RUNS * growth, _MOST_RUNS)
+            runs = np.concatenate([runs, [self._own(inputs, count) for inputs in points]], axis=1)
+            found = np.logaddexp(found, np.log(growth) + [self._robust(inputs, growth) for inputs in points])
+            pooled, budget = pooled + growth, budget - len(points) * (count * own_cost + growth * robust_cost)
+            claims, variances = _bulk(runs)
+            shortfalls = np.nan_to_num(found - np.log(pooled) - claims)
+            suspects = set(np.flatnonzero(shortfalls.max(axis=1) > _SUSPICIOUS).tolist()) - cleared
+            if any(self._fails_at(points[index]) for index in sorted(suspects)):
+                return np.inf, np.nan
+            cleared |= suspects
+            is_last = budget < len(points) * pooled * robust_cost or np.median(shortfalls) < _OUT_OF_SIGHT
+            if (is_short := self._is_short(shortfalls, variances, is_last)) is not None:
+                missed = np.clip(shortfalls, -_SUSPICIOUS, _SUSPICIOUS).mean(axis=0).max()
+                return is_short * float(missed), float(np.median(claims.sum(axis=1)))
+
+    def _is_short(self, shortfalls: np.ndarray, variances: np.ndarray, is_last: bool) -> bool | None:
+        """From shortfalls as (point, series). None if another round is needed to tell."""
+        length = max(1, np.sqrt(self.gauge.estimator.n_rows / _SHORT_SERIES))
+        excess = np.clip(shortfalls, -_SUSPICIOUS, _SUSPICIOUS) - _NOT_QUITE_NORMAL * variances
+        error = excess.std(ddof=1) / np.sqrt(excess.size)
+        errors = np.maximum(excess.std(axis=0, ddof=1) / np.sqrt(len(excess)), error)
+        is_sure = len(excess) == _MOST_POINTS or not is_last  # Few points give a poor standard error.
+        if excess.mean() > length * _HARMLESS + (_LIKELY if is_last and is_sure else _SURE) * error or np.any(
+            excess.mean(axis=0) > length * _HARMFUL + _SURE_OF_A_SERIES * errors
+        ):
+            return True
+        # Noise in the robust filter lowers its mean by half its variance, and so could hide a shortfall.
+        worst = np.max(np.maximum(excess.mean(axis=0), 0) + excess.var(axis=0) / 2) + _LIKELY * error
+        return False if is_last or worst < length * _HARMFUL else None
 
     def _is_cut_off(self, inputs: Inputs, offset: float) -> bool:
-        """Whether the chain stops short of a likely point only because the fitted filter fails there."""
-        claimed = offset + self._fitted(inputs, 2).sum(axis=1).max()
+        """Whether the chain stops short of a likely point only because its filter fails there."""
+        claimed = offset + self._own(inputs, 2).sum(axis=1).max()
         if claimed > -_UNLIKELY / 2:
             return False
-        found = offset + self._robust(inputs, REFEREE_COUNTS[-2 if claimed < -2 * _UNLIKELY else 0]).sum()
+        found = offset + self._robust(inputs, _OWN_GROWTH if claimed < -2 * _UNLIKELY else 1).sum()
         return found > max(-_UNLIKELY, claimed + _SUSPICIOUS) and self._fails_at(inputs)
 
     def _fails_at(self, inputs: Inputs) -> bool:
         """A product of unbiased estimates exceeds the truth's by a factor k with probability at most 1/k."""
-        claim, evidence = self._fitted(inputs, 2, _CONFIRMING_GROWTH).max(axis=0), np.zeros(len(self.choices))
+        claim, evidence = self._own(inputs, 2, _OWN_GROWTH).max(axis=0), np.zeros(len(self.choices))
         for _ in range(_CONFIRMING_RUNS):
-            evidence += np.nan_to_num(self._robust(inputs, REFEREE_COUNTS[-1]) - claim, nan=-np.inf) - 0.5
+            found = self._robust(inputs, _CONFIRMING_GROWTH)
+            evidence += np.nan_to_num(found - claim, nan=-np.inf) - 0.5  # The claim may be this much low.
             if not 0 < evidence.max() < _UNLIKELY:
                 break
         return bool(evidence.max() >= _UNLIKELY)
 
 
-def _is_short_on_average(shortfalls: np.ndarray, errors: float) -> bool | None:
-    """By so many standard errors, from shortfalls as (point, series). None if they are too noisy to tell."""
-    mean, variance = shortfalls.mean(), shortfalls.var()
-    means, variances = shortfalls.mean(axis=0), shortfalls.var(axis=0)
-    error, series_errors = np.sqrt(variance / shortfalls.size), np.sqrt(variances / len(shortfalls))
-    if mean > _HARMLESS + errors * error or np.any(means > _HARMLESS + 4 * series_errors):
-        return True
-    # Noise in the robust filter lowers a mean by half its variance or more, and so could hide a shortfall.
-    worst = max(max(mean, -0.15) + variance / 2 + error, np.max(means + variances / 2))
-    return False if mean > -0.6 and worst < _HARMFUL else None
+def _bulk(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """m + v/2 and v, from (point, run, series). A lucky or a hopeless run counts as a moderate one."""
+    centre = np.median(runs, axis=1, keepdims=True)
+    deviations = np.nan_to_num(runs - centre, posinf=0)
+    widest = _SURE * np.sqrt(np.pi / 2) * np.minimum(np.abs(deviations), _UNLIKELY).mean(axis=(0, 1))
+    deviations = np.clip(deviations, -widest, widest)
+    variances = deviations.var(axis=1, ddof=1)
+    return centre[:, 0] + deviations.mean(axis=1) + variances / 2, variances

@@ -14,27 +14,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmc_smc.filters.catalogue import BY_CODE, FILTERS, Filter
 from pmc_smc.machine.limits import MAX_PARTICLES, require_memory
 from pmc_smc.machine.particles.job import CHOICE_BITS, N_STREAMS, Noise, Scheme
 
-PARTICLE_FILTERS = (
-    "bootstrap",
-    "adapted",
-    "twisted",
-    "guided",
-    "auxiliary",
-    "defensive",
-    "tilted",
-    "linearised",
-    "hedged",
-)
-# Built around one likely path, so they need the whole series.
-FITTED_FILTERS = ("twisted", "tilted", "linearised", "hedged")
-# "auto" considers one of these, which is the fastest if it is safe.
-FAST_FILTERS = ("twisted", "tilted", "linearised")
-# All their particles keep near the path, so they can miss a mode that nonlinear dynamics add.
-STEERED_FILTERS = ("twisted", "tilted")
-FILTERS = ("auto", *PARTICLE_FILTERS, "exact")
+_FILTER_NAMES = ("auto", *sorted(FILTERS), "exact")
 NOISES = ("auto", *(noise.name.lower() for noise in Noise))
 SCHEMES = tuple(scheme.name.lower() for scheme in Scheme)
 MAX_TUNED_PARTICLES = 2**20
@@ -52,7 +36,7 @@ class FilterOptions:
     noise: str = "auto"
 
     def __post_init__(self) -> None:
-        for name, allowed in (("filter", FILTERS), ("resampling", SCHEMES), ("noise", NOISES)):
+        for name, allowed in (("filter", _FILTER_NAMES), ("resampling", SCHEMES), ("noise", NOISES)):
             if getattr(self, name) not in allowed:
                 raise ValueError(
                     f"{name}={getattr(self, name)!r} is not known. Choose one of {list(allowed)}."
@@ -81,6 +65,10 @@ class Method:
     filter: str
     noise: Noise = Noise.INDEPENDENT
 
+    @property
+    def kind(self) -> Filter:
+        return FILTERS[self.filter]
+
     def __str__(self) -> str:
         return f"{('', 'sorted ', 'antithetic ')[self.noise]}{self.filter}"
 
@@ -97,7 +85,7 @@ class Choice:
         mantissa = -(-count >> exponent)
         if mantissa == 1024:
             mantissa, exponent = 512, exponent + 1
-        head = (_TAG + PARTICLE_FILTERS.index(self.method.filter)) << 2 | self.method.noise
+        head = (_TAG + self.method.kind.code) << 2 | self.method.noise
         return (head << 4 | exponent) << 10 | mantissa
 
     @classmethod
@@ -105,8 +93,8 @@ class Choice:
         """The choice that PMH wrote into a seed, if it did."""
         bits = low_bits(seed)
         count, noise, index = (bits & 1023) << (bits >> 10 & 15), bits >> 14 & 3, (bits >> 16) - _TAG
-        known = 0 <= index < len(PARTICLE_FILTERS) and noise < len(Noise) and 0 < count <= MAX_TUNED_PARTICLES
-        return cls(Method(PARTICLE_FILTERS[index], Noise(noise)), count) if known else None
+        known = index in BY_CODE and noise < len(Noise) and 0 < count <= MAX_TUNED_PARTICLES
+        return cls(Method(BY_CODE[index].name, Noise(noise)), count) if known else None
 
     def fresh_seeds(self, rng: np.random.Generator, size: int | tuple[int, ...]) -> np.ndarray:
         return (rng.integers(N_STREAMS, size=size) << CHOICE_BITS | self.bits()) / 2.0**53

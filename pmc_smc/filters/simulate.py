@@ -30,7 +30,7 @@ def _simulator(spec: Spec, inputs: Inputs) -> tuple[ParticleFilter, np.ndarray]:
         return kept
     data = spec.data_table(np.full((n_series, n_rows, spec.description.n_observed), np.nan), inputs.times)
     never_resample = LoopSettings(ess_threshold=0.0, check_every=data.shape[2])
-    made = ParticleFilter(spec.derived.program("simulator"), never_resample, data, inputs.covariates), data
+    made = ParticleFilter(spec.derived.simulator, never_resample, data, inputs.covariates), data
     spec.scratch["simulator"] = key, made
     return made
 

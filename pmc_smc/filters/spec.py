@@ -1,20 +1,17 @@
 """Everything that is fixed about one state-space distribution, and its inputs as the kernels' tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pmc_smc.data.observed import Labelled, require_counts
-from pmc_smc.filters.choice import FITTED_FILTERS, Choice, FilterOptions, Method
+from pmc_smc.filters.catalogue import FILTERS
+from pmc_smc.filters.choice import Choice, FilterOptions, Method
 from pmc_smc.filters.programs import plain
-from pmc_smc.filters.programs.defensive import Linearisation, defensive
-from pmc_smc.filters.programs.tilted import Tilting
-from pmc_smc.filters.programs.twisted import Twist
 from pmc_smc.machine.limits import MAX_STEPS, require_memory
 from pmc_smc.machine.particles.job import Noise, Scheme, coarse
 from pmc_smc.machine.particles.particle_filter import LoopSettings
@@ -23,19 +20,7 @@ from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, Description
 from pmc_smc.model.structure import FiniteSystem, LinearSystem, exact_system, gaussian_form
 from pmc_smc.symbolic.expr import ZERO
 
-type Fitted = Twist | Tilting | Linearisation
-
-_FITTERS: dict[str, type[Fitted]] = {
-    "twisted": Twist,
-    "tilted": Tilting,
-    "linearised": Linearisation,
-    "hedged": Twist,
-}
 UNTUNED_PARTICLES = 1_000
-_TWISTED_CHECK_EVERY = 12  # Twisted weights drift slowly, and a check costs as much as a step.
-_ADAPTED_CHECK_EVERY = (
-    3  # For a scalar state. Where its weights drift fast, tuning prefers the sorted filter.
-)
 
 
 class Derived:
@@ -44,8 +29,7 @@ class Derived:
     def __init__(self, description: Description) -> None:
         self.description = description
         self._programs: dict[str, Program] = {}
-        self._fitted: dict[type[Fitted], Fitted] = {}
-        self._objections: dict[str, str | None] = {"auto": None}
+        self._analyses: dict[Callable, Any] = {}  # Each filter's, or the `Unsuitable` that it raised.
 
     def __reduce__(self) -> tuple:
         return Derived, (self.description,)
@@ -64,33 +48,34 @@ class Derived:
 
     @cached_property
     def automatic(self) -> list[str]:
-        """The filters that "auto" considers, from the most robust. At most one likely path is fitted."""
+        """The filters that "auto" considers, from the most robust."""
 
-        def first_suitable(*names: str) -> list[str]:
-            return list(islice((name for name in names if not self.objection(name)), 1))
+        def is_considered(name: str) -> bool:
+            is_replaced = any(
+                name in other.replaces and is_considered(other.name) for other in FILTERS.values()
+            )
+            return not is_replaced and FILTERS[name].wanted(self.description) and not self.objection(name)
 
-        robust = first_suitable("adapted", "defensive", "bootstrap")
-        fitted = first_suitable("twisted", "tilted", *["linearised"] * (robust == ["bootstrap"]))
-        hedged = ["hedged"] * (fitted == ["twisted"] and self.fitted("twisted").may_add_modes)
-        return [*robust, *["bootstrap"] * (robust == ["defensive"]), *hedged, *fitted]
+        return list(filter(is_considered, FILTERS))
 
-    def fitted(self, name: str) -> Fitted:
-        """One of `FITTED_FILTERS`, before its routines are written."""
-        if (fitter := _FITTERS[name]) not in self._fitted:
-            self._fitted[fitter] = fitter(self.description)
-        return self._fitted[fitter]
+    def analysis(self, name: str) -> Any:
+        """What the named filter makes of the model, before its routines are written."""
+        if (analyse := FILTERS[name].analyse) not in self._analyses:
+            try:
+                self._analyses[analyse] = analyse(self.description)
+            except plain.Unsuitable as reason:
+                self._analyses[analyse] = reason.with_traceback(None)
+        return self._analyses[analyse]
 
     def program(self, name: str) -> Program:
-        """The named filter, or "simulator". Raises `Unsuitable` with what the filter needs."""
-        if name == "hedged":
-            return cast(Twist, self.fitted(name)).hedged
-        if name in FITTED_FILTERS:
-            return self.fitted(name).program
+        """The routines of a filter that suits the model."""
         if name not in self._programs:
-            self._programs[name] = (defensive if name == "defensive" else getattr(plain, name))(
-                self.description
-            )
+            self._programs[name] = FILTERS[name].write(self.analysis(name))
         return self._programs[name]
+
+    @cached_property
+    def simulator(self) -> Program:
+        return plain.simulator(self.description)
 
     def objection(self, name: str) -> str | None:
         """Why the named filter does not suit the model, if it does not."""
@@ -100,13 +85,8 @@ class Derived:
                 if self.exact
                 else "needs a linear Gaussian model, or a state that is one Categorical draw"
             )
-        if name not in self._objections:
-            try:
-                _ = self.fitted(name) if name in FITTED_FILTERS else self.program(name)
-                self._objections[name] = None
-            except plain.Unsuitable as reason:
-                self._objections[name] = str(reason)
-        return self._objections[name]
+        found = self.analysis(name) if name in FILTERS else None
+        return str(found) if isinstance(found, plain.Unsuitable) else None
 
 
 @dataclass(frozen=True)
@@ -153,36 +133,34 @@ class Spec:
                 'noise="lattice" sorts the particles, so it needs a scalar state. Use noise="auto".'
             )
 
-    def methods(self) -> list[Method]:
-        """The methods that tuning may choose from. The first needs no check that it is safe."""
-        options = self.options
-        if options.filter not in ("auto", "exact"):
-            names = [options.filter]
-        elif self.description.lookahead is not None:
-            names = ["auxiliary"]
-        elif self.description.proposal:
-            names = ["guided"]
-        else:
-            names = self.derived.automatic
-            # The hedged filter is robust only with as many particles as tuning gives it.
-            names = [name for name in names if name != "hedged" or not options.n_particles]
-        return [Method(name, noise) for name in names for noise in self.noises(name)]
+    @property
+    def _names(self) -> list[str]:
+        return [self.options.filter] if self.options.filter in FILTERS else self.derived.automatic
 
-    def noises(self, name: str) -> list[Noise]:
-        options = self.options
+    def methods(self) -> list[Method]:
+        """The methods that tuning may choose from, from the most robust."""
+        # A filter that needs many particles to be robust has them only if tuning sets the count.
+        names = [name for name in self._names if not (FILTERS[name].fewest and self.options.n_particles)]
+        return [Method(name, noise) for name in names or self._names for noise in self._noises(name)]
+
+    def referee(self, fitted: bool) -> Method:
+        """The most robust method or, if `fitted` ones may serve, the quietest whose weights are bounded."""
+        bounded = [name for name in self._names if FILTERS[name].fits and not FILTERS[name].is_steered]
+        name = bounded[-1] if fitted and bounded else self._names[0]
+        return Method(name, self._noises(name)[0])
+
+    def _noises(self, name: str) -> list[Noise]:
+        options, kind = self.options, FILTERS[name]
         if options.noise != "auto":
             return [Noise[options.noise.upper()]]
-        if name == "twisted":
-            return [Noise.ANTITHETIC]
         # A filter that the user specified in full is the textbook one.
-        if options.resampling != "systematic" or (options.filter != "auto" and options.n_particles):
+        is_textbook = options.resampling != "systematic" or (options.filter != "auto" and options.n_particles)
+        if is_textbook and kind.noises != (Noise.ANTITHETIC,):
             return [Noise.INDEPENDENT]
-        sorted_if_scalar = [Noise.LATTICE] * (self.description.layout.size == 1)
-        return (
-            [Noise.ANTITHETIC, *sorted_if_scalar]
-            if name == "adapted"
-            else sorted_if_scalar or [Noise.INDEPENDENT]
-        )
+        is_scalar = self.description.layout.size == 1
+        return [noise for noise in kind.noises if noise is not Noise.LATTICE or is_scalar] or [
+            Noise.INDEPENDENT
+        ]
 
     def choice(self, seed: float = 0.0) -> Choice:
         """The filter that a seed asks for, within what the user fixed."""
@@ -195,13 +173,11 @@ class Spec:
         scheme = Scheme[self.options.resampling.upper()]
         if self.options.ess_threshold is not None:
             return LoopSettings(method.noise, scheme, self.options.ess_threshold, self.substeps)
-        steps = 1
-        if method.filter == "twisted":
-            steps = _TWISTED_CHECK_EVERY
-        elif method == Method("adapted", Noise.ANTITHETIC) and self.description.layout.size == 1:
-            steps = _ADAPTED_CHECK_EVERY
+        kind, is_scalar = method.kind, self.description.layout.size == 1
+        drifts_slowly = kind.is_steered or (method.noise is Noise.ANTITHETIC and is_scalar)
+        steps = kind.stretch if drifts_slowly else 1
         # Negatively correlated noise cancels only between particles of equal weight.
-        always = method.noise is not Noise.INDEPENDENT or method.filter in ("adapted", "auxiliary")
+        always = method.noise is not Noise.INDEPENDENT or kind.always_resamples
         rows = max(1, steps // self.substeps)
         return LoopSettings(method.noise, scheme, 1.0 if always else 0.5, rows * self.substeps)
 

@@ -2,46 +2,52 @@
 
 With noise of variance v in the log-likelihood, a good chain needs about exp(2 v^0.65) times as many
 iterations as a noiseless one. The count minimises that factor times the cost of an iteration, which puts
-the noise's sd near 1 where particles are the cost, and lower where they come cheap.
+the noise's sd near 1 where particles are the cost, and lower where they come cheap. The cheapest filter must
+then pass an audit. If it fails, it gets more particles or makes way for the next.
 """
 
-import math
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from pmc_smc.filters.audit import REFEREE_COUNTS, Audit
-from pmc_smc.filters.choice import FAST_FILTERS, FITTED_FILTERS, Choice, Method
+from pmc_smc.filters.audit import Audit
+from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.safety import looks_log_concave, needs_comparison
-from pmc_smc.filters.spec import Inputs
+from pmc_smc.filters.measure import Gauge, Measurement
+from pmc_smc.filters.reach import OutOfReach, require_near, too_noisy
+from pmc_smc.filters.shapes import has_shape
+from pmc_smc.filters.spec import UNTUNED_PARTICLES, Inputs
 from pmc_smc.machine.particles.job import Noise
 from pmc_smc.machine.simd.emit import WIDTH
 
-_LADDER = WIDTH * np.unique(
-    np.outer(np.arange(1, 9), 2 ** np.arange(15))
-)  # Counts that a seed holds exactly.
+# Counts that a seed holds exactly.
+_LADDER = WIDTH * np.unique(np.outer(np.arange(1, 9), 2 ** np.arange(15)))
+_LATTICE_DECAY = 1.4  # Its variance falls as this power of the count.
 _ITERATION_OVERHEAD = 4e4  # Nanoseconds: an iteration's share of what PyMC spends on a draw.
-_WORTH_THE_DOUBT = 1.5  # How much faster a filter must be if only a comparison vouches for it.
-# Likewise the bootstrap filter, which fails in any tail of small observation noise.
-_WORTH_THE_COLLAPSE = 2.5
-_CHEAP_RUN = 1e6
-_COSTLIEST_RUN = 2e8  # Nanoseconds. Past this the chain is left noisy, and warns.
-_LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
-_MEASURABLE, _PAST_MEASURING, _LARGEST_GROWTH = 3.0, 6.0, 4
-_FEWEST = {"hedged": REFEREE_COUNTS[0]}  # With fewer it would look quiet before it had found every mode.
-_FIRST_COUNTS = {"twisted": 16, "adapted": 16, "tilted": 32, "defensive": 32, "linearised": 32} | _FEWEST
-CORRELATED_ALLOWANCE = 12.0  # How much noisier than its changes a correlated estimate may be.
+_COSTLIEST_RUN = 2e8  # Nanoseconds. A chain of such runs takes some 15 minutes.
+_STEERING_MUST_SAVE = 1.2  # For the risk that the audit has missed something.
+_NEVER_BEATEN = 1.7  # The expense of a filter's best case, over the cost of its smallest useful run.
+
+# Variances of the log-likelihood estimate.
+_MEASURABLE = 3.0  # Below this, a count can be worked out without measuring again.
+_LARGEST_TRUSTED = 12.0  # Above this, noise says only that many more particles are needed.
+_HOPELESS = 8.0  # No chain of a sensible length mixes.
+_BEYOND_REPAIR = 1.0  # A shortfall in log-likelihood, of a filter that can have no more particles.
+
+_MOST_ROUNDS, _SETTLED_GROWTH = 8, 2.5  # Of measuring, which ends once the count grows by less than this.
+_LARGEST_CUT, _ROUGH_GROWTH, _GROWTH_AFTER_AUDIT = 3, 4, 3  # Of a count, in one round.
+_POINTS_AT_A_POINT = 16
+_LAST_RESORT = 16_384  # Particles, before a likelihood is taken to be zero.
 
 
 def first_choice(estimator: Estimator, method: Method) -> Choice:
-    return Choice(method, estimator.spec.options.n_particles or _FIRST_COUNTS.get(method.filter, 64))
+    return Choice(method, estimator.spec.options.n_particles or method.kind.first_count)
 
 
 def _decay(method: Method) -> float:
-    """Variance falls as this power of the particle count."""
-    return 1.4 if method.noise is Noise.LATTICE else 1.0
+    return _LATTICE_DECAY if method.noise is Noise.LATTICE else 1.0
 
 
 def particles_for(variance: float, n_particles: int, method: Method, target: float = 1.0) -> int:
@@ -52,152 +58,188 @@ def particles_for(variance: float, n_particles: int, method: Method, target: flo
 
 @dataclass(frozen=True)
 class Trial:
-    """A choice for each series, the variance that it should have, and the time to an effective draw."""
+    """A choice for each series, the variance that it should have, and the log time to an effective draw."""
 
     choices: list[Choice]
     variances: np.ndarray
-    expense: float
-    is_measured: bool = True  # If not, the noise was past measuring, and the expense means little.
+    log_expense: float
+    measured: Measurement
+    is_settled: bool  # If not, the counts lie so far from those measured that they need measuring too.
+    is_capped: bool  # Some series has all the particles that it may.
 
 
 @dataclass(frozen=True)
 class Pilot:
-    """Measures one state-space variable's filters at some points of the posterior.
+    """Chooses one state-space variable's filter at the points of a `gauge`."""
 
-    `load` is how many series' noises add up in one acceptance ratio, this variable's own included.
-    With `seeds_refreshed`, noise is that of the change between two points when only so many seeds are new.
-    """
+    gauge: Gauge
+    final: bool = True  # If not, the points may be poor ones: counts grow by steps, and nothing is audited.
+    beyond: Sequence[tuple[Inputs, float]] = ()  # See `Audit.shortfall`.
+    # What audits have found, for later pilots: the fewest particles for a filter, or infinity for none.
+    fewest: dict[str, float] = field(default_factory=dict)
+    most: float = np.inf  # Particles, besides the limit on a run's cost.
 
-    estimator: Estimator
-    points: Sequence[Inputs]
-    rng: np.random.Generator
-    load: float = 1.0
-    seeds_refreshed: int | None = None
-    final: bool = True  # If not, the points may still be poor ones, and the count grows only by steps.
-    # Points past the chain's reach, each with its log prior less that of a typical point.
-    beyond: Sequence[tuple[Inputs, float]] = ()
+    @property
+    def estimator(self) -> Estimator:
+        return self.gauge.estimator
 
-    def variances(self, choices: list[Choice]) -> np.ndarray:
-        """Each series' noise, averaged over the points."""
-        shape, gaps, changes = (2, self.estimator.n_series, self.estimator.n_blocks), [], []
-        with np.errstate(invalid="ignore"):
-            for inputs, other in zip(self.points, [*self.points[1:], self.points[0]], strict=True):
-                seeds = self.rng.random(shape)
-                here = self.estimator.estimates(inputs, choices, seeds)
-                gaps.append(here[0] - here[1])
-                if self.seeds_refreshed is not None:
-                    renewed = self.rng.permutation(shape[2] - 1)[: self.seeds_refreshed]
-                    seeds[..., renewed] = self.rng.random((*shape[:2], len(renewed)))
-                    change = self.estimator.estimates(other, choices, seeds) - here
-                    changes.append((change[0] - change[1]) / np.sqrt(2))
-        # Where particles come cheap, insure against the worst corner of the posterior.
-        cost = self.estimator.filter(choices[0].method, self.points[0]).cost(choices[0].n_particles)
-        power = 1 + 3 / (1 + cost / _CHEAP_RUN)
-        if self.seeds_refreshed is None:
-            return _variance(gaps, power)
-        # In a panel each series also moves alone, and must bear its whole noise then.
-        allowance = CORRELATED_ALLOWANCE if self.seeds_refreshed else self.load
-        return np.maximum(_variance(changes, power), _variance(np.divide(gaps, np.sqrt(allowance)), power))
+    def suitable(self, methods: Sequence[Method]) -> list[Method]:
+        """Those of `methods` that no audit has ruled out, and whose fit suits the observation density."""
+        left = [method for method in methods if self.fewest.get(method.filter) != np.inf]
+        fitted = [method for method in left if method.kind.fits]
+        points = self.gauge.points[:: max(1, len(self.gauge.points) - 1)][: 1 + self.final]
+        if len(fitted) in (0, len(left)) or all(
+            has_shape(self.estimator, fitted[-1], inputs, self.gauge.rng) for inputs in points
+        ):
+            return left
+        return [method for method in left if not method.kind.fits]
+
+    def choose(self, current: list[Choice], methods: Sequence[Method] | None = None) -> Trial:
+        """The cheapest sound filter among `methods`, by default all. Raises `OutOfReach` if none is."""
+        methods = self.suitable(methods or self.estimator.spec.methods())
+        is_open = not self.estimator.spec.options.n_particles
+        while True:
+            best = self._cheapest(methods, current)
+            method = best.choices[0].method
+            others = [other for other in methods if other.filter != method.filter]
+            if not self.final or not (is_open or (others and method != methods[0])):
+                return best
+            if is_open and best.is_capped and self.gauge.load * best.variances.mean() > _HOPELESS:
+                raise self._out_of_reach(best)
+            missed = self.shortfall(best.choices)
+            may_grow = is_open and not best.is_capped
+            if missed and others and method != methods[0] and (method.kind.is_steered or not may_grow):
+                self.fewest[method.filter], methods = np.inf, others
+            elif missed and may_grow:
+                self.fewest[method.filter] = _GROWTH_AFTER_AUDIT * min(c.n_particles for c in best.choices)
+                current = self._rated(best.measured).choices
+            elif missed > _BEYOND_REPAIR:
+                raise self._out_of_reach(best)
+            else:
+                if is_open and not method.kind.is_steered:
+                    require_near(self.estimator, self.gauge.points[0], best.choices, self.gauge.rng)
+                return best
+
+    def shortfall(self, choices: list[Choice]) -> float:
+        """How much more log-likelihood a robust filter of many particles finds, if it finds any."""
+        return Audit(self.gauge, choices, self._referee(choices[0].method)).shortfall(self.beyond)
+
+    def _referee(self, method: Method) -> Method:
+        """A fitted filter with bounded weights is the quietest of the robust ones, wherever a fit suits."""
+        return self.estimator.spec.referee(fitted=bool(method.kind.fits))
+
+    def _out_of_reach(self, failed: Trial) -> OutOfReach:
+        series = int(np.argmax(failed.variances))
+        referee = self._referee(failed.choices[series].method)
+        choice = Choice(
+            referee, min(int(self._counts(referee, series)[-1]), failed.choices[series].n_particles)
+        )
+        return too_noisy(self.estimator, self.gauge.points[0], choice, series, failed.choices, self.gauge.rng)
+
+    def _cheapest(self, methods: list[Method], current: list[Choice]) -> Trial:
+        trials: dict[Method, Trial] = {}
+
+        def log_expense(trial: Trial) -> float:
+            kind = trial.choices[0].method.kind
+            is_plain_rival = not kind.fits and kind is not methods[0].kind
+            margin = methods[0].kind.preference if is_plain_rival else _STEERING_MUST_SAVE**kind.is_steered
+            return trial.log_expense + np.log(margin)
+
+        # The likely winners go first, so that the others can be given up early.
+        for method in sorted(
+            methods, key=lambda m: (m != current[0].method, m != methods[-1] or not m.kind.fits)
+        ):
+            best = min(trials.values(), key=log_expense, default=None)
+            smallest = self.gauge.cost(Choice(method, max(method.kind.fewest, 3 * WIDTH))) * len(current)
+            # Only a steered filter is surely audited by another, so any other must face the most robust here.
+            if (
+                best is None
+                or log_expense(best) > np.log(_NEVER_BEATEN * (smallest + _ITERATION_OVERHEAD))
+                or (method == methods[0] and not best.choices[0].method.kind.is_steered)
+            ):
+                fresh = [first_choice(self.estimator, method)] * len(current)
+                limit = np.inf if best is None else log_expense(best)
+                trials[method] = self.tune(current if current[0].method == method else fresh, limit)
+        for _ in range(_MOST_ROUNDS):  # A later filter may have raised the floor under an earlier one.
+            trials = {method: self._rated(trial.measured) for method, trial in trials.items()}
+            best = min(trials.values(), key=log_expense)
+            if best.is_settled or not self.final:
+                break
+            trials[best.choices[0].method] = self._rated(self.gauge.measure(best.choices))
+        return best
 
     def tune(self, choices: list[Choice], give_up_above: float = np.inf) -> Trial:
         """The best counts for the method of `choices`, measured again while the answer lies far off."""
-        for _ in range(8 if self.final else 1):
-            measured = self.variances(choices)
-            trial = self.best(choices, measured)
-            growth = np.array(
-                [new.n_particles / old.n_particles for new, old in zip(trial.choices, choices, strict=True)]
-            )
-            if trial.expense > give_up_above or np.all(
-                (growth <= 1) | ((growth < 2.5) & (measured < _MEASURABLE))
-            ):
+        for _ in range(_MOST_ROUNDS if self.final else 1):
+            trial = self._rated(self.gauge.measure(choices))
+            if trial.is_settled or trial.log_expense > give_up_above:
                 break
             choices = trial.choices
         return trial
 
-    def best(self, choices: list[Choice], measured: np.ndarray) -> Trial:
-        method, fixed = choices[0].method, self.estimator.spec.options.n_particles
-        loaded = self.estimator.filter(method, self.points[0])
-        best, variances, expense = [], [], 0.0
-        for series, (choice, variance) in enumerate(zip(choices, measured, strict=True)):
-            fewest = max(choice.n_particles / 3, _FEWEST.get(method.filter, 0))
-            counts = np.array([fixed]) if fixed else _LADDER[fewest <= _LADDER]
-            if not (self.final or fixed):
-                counts = counts[
-                    (counts >= choice.n_particles) & (counts <= _LARGEST_GROWTH * choice.n_particles)
-                ]
+    def _counts(self, method: Method, series: int) -> np.ndarray:
+        if fixed := self.estimator.spec.options.n_particles:
+            return np.array([fixed])
+        costs = self.estimator.filter(method, self.gauge.points[0]).cost(_LADDER, series)
+        return _LADDER[: max(1, np.count_nonzero((costs < _COSTLIEST_RUN) & (self.most >= _LADDER)))]
+
+    def _rated(self, measured: Measurement) -> Trial:
+        method, noises = (
+            measured.choices[0].method,
+            np.maximum(measured.spread, self.gauge.shortfall(measured)),
+        )
+        loaded, fewest = self.estimator.filter(method, self.gauge.points[0]), method.kind.fewest
+        fewest = max(fewest, self.fewest.get(method.filter, 0))
+        choices, variances, expenses, is_settled, is_capped = [], [], [], True, False
+        for series, (old, noise) in enumerate(zip(measured.choices, noises, strict=True)):
+            ladder, before = self._counts(method, series), old.n_particles
+            least = max(before / _LARGEST_CUT if self.final else before, fewest)
+            most = np.inf if self.final else max(least, _ROUGH_GROWTH * before)
+            counts = ladder[(min(least, ladder[-1]) <= ladder) & (ladder <= most)]
             costs = loaded.cost(counts, series) + _ITERATION_OVERHEAD / self.estimator.n_series
-            expected = variance * (choice.n_particles / counts) ** _decay(method)
-            expenses = np.log(costs) + 2 * (self.load * expected) ** 0.65
-            pick = np.argmin(expenses[: max(1, np.searchsorted(costs, _COSTLIEST_RUN))])
-            best.append(Choice(method, int(counts[pick])))
-            variances.append(expected[pick])
-            expense += np.exp(min(expenses[pick], 500))
-        return Trial(best, np.array(variances), expense, measured.mean() < _PAST_MEASURING)
-
-    def twisting_may_be_safe(self) -> bool:
-        points = self.points[:: max(1, len(self.points) - 1)][: 1 + self.final]
-        return all(looks_log_concave(self.estimator, inputs, self.rng) for inputs in points)
-
-    def agrees_with_robust(self, choices: list[Choice]) -> bool:
-        if not needs_comparison(self.estimator, choices[0].method):
-            return True
-        return Audit(self.estimator, choices, self.rng).passes(self.points, self.beyond)
-
-    def choose(self, current: list[Choice], may_twist: bool = True) -> Trial:
-        """The cheapest safe filter. The costly comparison with a robust filter waits for a `final` pilot."""
-        methods = self.estimator.spec.methods()
-        plain = [method for method in methods if method.filter not in FITTED_FILTERS]
-        # Until the final pilot, a fitted filter that is in use has passed its test.
-        trusted = current[0].method not in plain and not self.final
-        if not plain or plain == methods or not (trusted or self.twisting_may_be_safe()):
-            return self._cheapest(plain or methods, current)
-        if may_twist:
-            best = self._cheapest(methods, current)
-            if not self.final or self.agrees_with_robust(best.choices):
-                return best
-        return self._cheapest(methods[:-1], current)
-
-    def _cheapest(self, methods: list[Method], current: list[Choice]) -> Trial:
-        best = Trial([], np.empty(0), np.inf)
-        # The likely winners go first, so that the others can be given up early.
-        for method in sorted(methods, key=lambda m: m != current[0].method and m.filter not in FAST_FILTERS):
-            # No filter does much better than its own smallest useful run.
-            fewest = _FEWEST.get(method.filter, 3 * WIDTH)
-            smallest = self.estimator.filter(method, self.points[0]).cost(fewest) * len(current)
-            if best.expense > 1.7 * (smallest + _ITERATION_OVERHEAD):
-                fresh = [first_choice(self.estimator, method)] * len(current)
-                trial = self.tune(current if current[0].method == method else fresh, best.expense)
-                if needs_comparison(self.estimator, method):
-                    trial = replace(trial, expense=_WORTH_THE_DOUBT * trial.expense)
-                if method.filter == "bootstrap" and self.estimator.spec.methods()[0].filter == "defensive":
-                    trial = replace(trial, expense=_WORTH_THE_COLLAPSE * trial.expense)
-                best = self._better(best, trial)
-        return best
-
-    def _better(self, first: Trial, second: Trial) -> Trial:
-        """Of two very noisy filters, the quieter is the one whose estimates are usually higher."""
-
-        def level(trial: Trial) -> float:
-            runs = [self.estimator.replicate(p, trial.choices, 1, self.rng).sum() for p in self.points[:6]]
-            return float(np.median(runs))
-
-        if self.final or first.is_measured or second.is_measured:
-            return second if second.expense < first.expense else first
-        return second if level(second) > level(first) else first
+            shares = (before / counts) ** _decay(method)
+            options = np.log(costs) + 2 * (self.gauge.load * min(noise, _LARGEST_TRUSTED) * shares) ** 0.65
+            pick = int(np.argmin(options))
+            choices.append(Choice(method, count := int(counts[pick])))
+            variances.append(noise * shares[pick])
+            # A filter far below the floor needs exponentially many more particles to reach it.
+            expenses.append(options[pick] + max(0, noise - _LARGEST_TRUSTED) / 2)
+            is_settled &= count <= before or (count < _SETTLED_GROWTH * before and noise < _MEASURABLE)
+            is_capped |= count == ladder[-1]
+        log_expense = float(np.logaddexp.reduce(expenses))
+        return Trial(choices, np.array(variances), log_expense, measured, is_settled, is_capped)
 
 
-def _variance(gaps: Sequence[np.ndarray] | np.ndarray, power: float) -> np.ndarray:
-    """From a moment of the gaps between two runs. The higher it is, the more the noisiest points count."""
-    if_standard = 2**power * math.gamma((power + 1) / 2) / math.sqrt(math.pi)
-    return (np.mean(np.fmin(np.abs(gaps), _LARGEST_GAP) ** power, axis=0) / if_standard) ** (2 / power)
+def pilot_at_point(estimator: Estimator, inputs: Inputs, rng: np.random.Generator, load: float) -> Pilot:
+    return Pilot(Gauge(estimator, [inputs] * _POINTS_AT_A_POINT, rng, load))
+
+
+def choose_once(pilot: Pilot, methods: Sequence[Method]) -> list[Choice]:
+    """For each series, the pilot's choice among `methods`, where no chain has run before.
+
+    Raises `OutOfReach` if a few rows defeat every filter. Noise that builds up over many is plain to see.
+    """
+    estimator, inputs, fixed = (
+        pilot.estimator,
+        pilot.gauge.points[0],
+        pilot.estimator.spec.options.n_particles,
+    )
+    if fixed and len(methods) == 1:
+        return [Choice(methods[0], fixed)] * estimator.n_series
+    for count, method in itertools.product((None, _LAST_RESORT), reversed(methods)):
+        first = [Choice(method, fixed or count or method.kind.first_count)] * estimator.n_series
+        if np.isfinite(estimator.replicate(inputs, first, 1, pilot.gauge.rng)).all():
+            break
+    else:  # The data may be impossible, and then -inf is the right estimate.
+        return [Choice(methods[0], fixed or UNTUNED_PARTICLES)] * estimator.n_series
+    try:
+        return pilot.choose(first, methods).choices
+    except OutOfReach as error:
+        if error.is_local:
+            raise
+        return error.best
 
 
 def choose_at_point(estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> list[Choice]:
     """What tuning would choose for each series if the posterior were this one point."""
-    spec = estimator.spec
-    choices = [first_choice(estimator, spec.methods()[0])] * estimator.n_series
-    if spec.options.n_particles and len(spec.methods()) == 1:
-        return choices
-    pilot = Pilot(estimator, [inputs] * 12, rng, load=estimator.n_series)
-    impossible = np.isinf(estimator.replicate(inputs, [spec.choice()] * estimator.n_series, 1, rng)).any()
-    return [spec.choice()] * estimator.n_series if impossible else pilot.choose(choices).choices
+    return choose_once(pilot_at_point(estimator, inputs, rng, estimator.n_series), estimator.spec.methods())

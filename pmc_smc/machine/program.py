@@ -8,6 +8,8 @@ from typing import Any
 from pmc_smc.machine.simd.routine import Loop, Routine, compile_routines
 from pmc_smc.symbolic.expr import BOOLEAN, Expr, Source, leaf, substitute, truth, walk
 
+SOLVER_ROUTINES = ("guess", "expand", "backward", "forward", "spread", "widen")
+
 # Rough nanoseconds a value, for choosing between filters without looking at a clock.
 _COSTS = {"leaf": 0.0, "constant": 0.0, "divide": 0.4, "sqrt": 0.7, "gammaln": 6.0, "power": 4.0}
 _COSTS |= {"draw_poisson": 7.0, "draw_binomial": 9.0, "normal_quantile": 2.2}
@@ -34,6 +36,7 @@ class Program:
     n_data: int
     n_states: int
     look_range: float = float("inf")
+    looks_for_strata: bool = False  # `look` gives each particle's stratum, in place of a log weight.
     logged_states: tuple[int, ...] = field(default=())  # States that the particles hold as logarithms.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -50,7 +53,9 @@ class Program:
         def invariant(node: Expr) -> bool:
             return len(node.sources) == 1 and node.sources <= first_free.keys() and node.op != "leaf"
 
-        roots = [value for routine in self.routines.values() for value in routine.assignments.values()]
+        # The solver's come first, so that their columns do not depend on the other routines.
+        names = sorted(self.routines, key=lambda name: name not in SOLVER_ROUTINES)
+        roots = [value for name in names for value in self.routines[name].assignments.values()]
         for node in filter(invariant, walk(roots, lambda node: () if invariant(node) else node.args)):
             (source,) = node.sources
             column = leaf(source, first_free[source] + len(moved[source]))
@@ -67,7 +72,10 @@ class Program:
 
     @cached_property
     def addresses(self) -> dict[str, int]:
-        return compile_routines(self.hoisted)
+        """Filters that fit the same path share the code that finds it, which is most of theirs."""
+        solver = {name: routine for name, routine in self.hoisted.items() if name in SOLVER_ROUTINES}
+        others = {name: routine for name, routine in self.hoisted.items() if name not in solver}
+        return compile_routines(others) | (compile_routines(solver) if solver else {})
 
     @cached_property
     def _nodes(self) -> dict[str, list[Expr]]:

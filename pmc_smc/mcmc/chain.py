@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from pmc_smc.filters.choice import Choice
-from pmc_smc.filters.safety import needs_comparison, referee
 from pmc_smc.machine.jit import native
 from pmc_smc.machine.particles.job import N_STREAMS
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter, row_addresses
@@ -84,9 +83,8 @@ class Chain:
     def compile(self) -> None:
         """Compile every filter that tuning might choose."""
         for likelihood in self.likelihoods:
-            estimator, methods = likelihood.estimator, likelihood.estimator.spec.methods()
-            compares = len(methods) > 1 and needs_comparison(estimator, methods[-1])
-            for method in [*methods, referee(estimator)] if compares else methods:
+            estimator, spec = likelihood.estimator, likelihood.estimator.spec
+            for method in [*spec.methods(), spec.referee(fitted=True)]:
                 estimator.filter(method, likelihood.fixed)
 
     def move_to(self, position: np.ndarray, seeds: np.ndarray) -> None:

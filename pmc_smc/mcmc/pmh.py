@@ -20,7 +20,7 @@ from rich.progress import TextColumn
 from rich.table import Column
 from threadpoolctl import ThreadpoolController
 
-from pmc_smc.filters.choice import PARTICLE_FILTERS, require_count
+from pmc_smc.filters.choice import require_count
 from pmc_smc.mcmc.adaptation.filter_choice import first_choices
 from pmc_smc.mcmc.adaptation.stages import Stage
 from pmc_smc.mcmc.adaptation.warmup import Warmup
@@ -148,7 +148,7 @@ class PMH(BlockedStep):
         stats = {
             "pmh_acceptance_rate": accepted / max(moves, 1),
             "pmh_loglik": float(chain.record["loglik"]),
-            "pmh_filter": PARTICLE_FILTERS.index(chain.choices[0].method.filter),
+            "pmh_filter": chain.choices[0].method.kind.code,
             "pmh_n_particles": max(choice.n_particles for choice in chain.choices),
             "pmh_iterations": moves,
             "pmh_filter_runs": filter_runs,

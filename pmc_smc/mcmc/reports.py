@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from pmc_smc.filters.choice import Choice
-from pmc_smc.filters.tuning import Pilot, particles_for
+from pmc_smc.filters.measure import Gauge
+from pmc_smc.filters.tuning import particles_for
 from pmc_smc.mcmc.chain import Chain
 
 _SUSPICIOUS_RUN, _STUCK_DRAWS = 60, 100
@@ -37,16 +38,16 @@ def describe_trouble(chain: Chain, longest_rejection: int, rng: np.random.Genera
     for likelihood, choices in zip(chain.likelihoods, chain.by_term(chain.choices), strict=True):
         renewed = chain.kernel.blocks[0].seeds_refreshed
         refreshed = renewed if renewed < likelihood.estimator.n_blocks else None
-        pilot = Pilot(
+        gauge = Gauge(
             likelihood.estimator, [likelihood.inputs(chain.output)] * 16, rng, seeds_refreshed=refreshed
         )
         combined: Any = np.sum if len(chain.kernel.blocks) == 1 else np.max
         method, count = choices[0].method, max(choice.n_particles for choice in choices)
-        if (variance := combined(pilot.variances(choices))) > _NOISY:
+        if (variance := combined(gauge.noise(choices))) > _NOISY:
             enough = particles_for(variance, count, method)
             while (
                 enough < _MOST_MEASURED
-                and (left := combined(pilot.variances([Choice(method, enough)] * len(choices)))) > 2
+                and (left := combined(gauge.noise([Choice(method, enough)] * len(choices)))) > 2
             ):
                 enough = particles_for(left, enough, method)
             return (

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pymc as pm
 
-from pmc_smc.filters.choice import FITTED_FILTERS, Method
+from pmc_smc.filters.choice import Method
 from pmc_smc.filters.programs.exact import exact_program
 from pmc_smc.filters.spec import Derived
 from pmc_smc.machine.limits import MAX_STEPS
@@ -57,7 +57,7 @@ class Problem:
         spec, description = term.spec, self.covariates.description
         if description is not spec.description:
             spec = replace(spec, derived=Derived(description))
-        if spec.options.filter in FITTED_FILTERS:  # They cannot take in one row at a time.
+        if all(method.kind.fits for method in spec.methods()):  # They cannot take in one row at a time.
             spec = replace(spec, options=replace(spec.options, filter="auto"))
         self.spec = spec
         self._inputs = self.parameters.compile(
@@ -71,7 +71,7 @@ class Problem:
         self.exact = spec.derived.exact if spec.options.filter == "exact" else None
         methods = [Method("exact")] if self.exact else spec.methods()
         self.method = methods[0]
-        self.fitted_method = methods[-1] if methods[-1].filter in FITTED_FILTERS else None
+        self.fitted_method = methods[-1] if not self.exact and methods[-1].kind.fits else None
         self.engine = functools.cache(self._engine)
 
     def _engine(self, method: Method) -> CloudFilter:

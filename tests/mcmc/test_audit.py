@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 
 from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.tuning import Pilot
+from pmc_smc.filters.tuning import pilot_at_point
 from pmc_smc.variables.terms import find_terms
 from tests.building import model_of, ricker_counts, ricker_dynamics
 
@@ -14,9 +14,11 @@ from tests.building import model_of, ricker_counts, ricker_dynamics
 def verdicts(model, count):
     (term,) = find_terms(model)
     inputs = term.inputs_at({})
-    pilot = Pilot(Estimator(term.spec, term.observed, inputs.times), [inputs] * 14, np.random.default_rng(1))
+    pilot = pilot_at_point(
+        Estimator(term.spec, term.observed, inputs.times), inputs, np.random.default_rng(1), 1
+    )
     choices = [Choice(term.spec.methods()[-1], 32)] * len(term.observed)
-    return [pilot.agrees_with_robust(choices) for _ in range(count)]
+    return [not pilot.shortfall(choices) for _ in range(count)]
 
 
 def test_lucky_runs_of_a_noisy_referee_do_not_condemn_a_sound_filter():

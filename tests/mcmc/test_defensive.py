@@ -7,12 +7,12 @@ import pytest
 from scipy import special, stats
 
 import pmc_smc as smc
-from pmc_smc.filters.choice import PARTICLE_FILTERS
+from pmc_smc.filters.catalogue import FILTERS
 from tests.building import estimates, model_of, random_walk
 from tests.mcmc.posteriors import assert_matches, grid, moments, sample
 from tests.oracles import assert_unbiased, quadrature
 
-LINEARISED = PARTICLE_FILTERS.index("linearised")
+LINEARISED = FILTERS["linearised"].code
 
 
 @pytest.mark.parametrize("noise", ["independent", "lattice", "antithetic"])

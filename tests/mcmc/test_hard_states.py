@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import pmc_smc as smc
-from pmc_smc.filters.choice import PARTICLE_FILTERS
+from pmc_smc.filters.catalogue import FILTERS
 from tests.mcmc.posteriors import assert_matches, grid, moments, sample
 from tests.oracles import assert_unbiased, quadrature
 
@@ -70,7 +70,7 @@ def test_the_posterior_is_exact(case):
 
     points, idata = grid(40, sigma=(0.4, 2.4)), sample(model)
     assert_matches(idata, moments(points, np.array([loglik(sigma) for sigma in points["sigma"]])))
-    assert case == "wells" or PARTICLE_FILTERS.index("twisted") not in idata.sample_stats.pmh_filter
+    assert case == "wells" or FILTERS["twisted"].code not in idata.sample_stats.pmh_filter
     estimates = smc.estimate_loglik({"sigma": 1.2}, replicates=600, model=model, random_seed=1)
     assert_unbiased(estimates, loglik(1.2))
 

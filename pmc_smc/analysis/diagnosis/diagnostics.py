@@ -19,7 +19,8 @@ from pmc_smc.analysis.diagnosis.hard_rows import HardRow, describe, find_hard_ro
 from pmc_smc.analysis.diagnosis.noise import Noise, measure_noise, require_replicates
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.trace import has_group, parameters_of
-from pmc_smc.filters.tuning import CORRELATED_ALLOWANCE, particles_for
+from pmc_smc.filters.measure import CORRELATED_ALLOWANCE
+from pmc_smc.filters.tuning import particles_for
 from pmc_smc.machine.progress import progress
 from pmc_smc.variables.terms import Term
 

@@ -9,6 +9,7 @@ import pandas as pd
 from pmc_smc.analysis.diagnosis.noise import Noise
 from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.filtering import summarise
+from pmc_smc.analysis.forward_pass import usual_count
 from pmc_smc.variables.labels import Labels
 from pmc_smc.variables.terms import Term
 
@@ -65,7 +66,8 @@ def find_hard_rows(term: Term, source: Any, noise: Noise | None, rng: np.random.
 
 def _surprise(term: Term, draws: Draws, labels: Labels, rng: np.random.Generator) -> np.ndarray:
     """How far each log increment lies below the peak of a Gaussian as wide as its forecast: z^2 / 2."""
-    result = summarise(term, draws, labels, np.empty(0), {}, rng, lambda _: None)
+    count = term.spec.options.n_particles or usual_count(draws)  # Fixed, or a hard row would stop the filter.
+    result = summarise(term, draws, labels, np.empty(0), {"n_particles": count}, rng, lambda _: None)
     spread = result["forecast_sd"].values.reshape(term.observed.shape)
     spread = np.maximum(spread, _SD_OF_A_CERTAIN_COUNT * np.array(term.spec.description.counted))
     loglik = result["loglik"].values.reshape(spread.shape[:2])

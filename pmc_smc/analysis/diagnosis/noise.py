@@ -10,9 +10,10 @@ import xarray as xr
 
 from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.forward_pass import Course, each_draw
-from pmc_smc.filters.choice import FITTED_FILTERS, Choice, require_count
+from pmc_smc.filters.choice import Choice, require_count
 from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.spec import Spec
+from pmc_smc.filters.reach import OutOfReach
+from pmc_smc.filters.spec import UNTUNED_PARTICLES, Spec
 from pmc_smc.filters.tuning import choose_at_point
 from pmc_smc.machine.progress import Advance, progress
 from pmc_smc.variables.terms import Term
@@ -44,7 +45,10 @@ def measure_noise(
         if seeds is not None:
             used.append([term.spec.choice(seed) for seed in seeds[draw, :, 0]])
         elif not used:
-            used.append(choose_at_point(forward.estimator, forward.inputs, rng))
+            try:
+                used.append(choose_at_point(forward.estimator, forward.inputs, rng))
+            except OutOfReach as error:  # The diagnosis will name the rows, on fewer particles.
+                used.append([Choice(c.method, min(c.n_particles, UNTUNED_PARTICLES)) for c in error.best])
         for series, replicate in np.ndindex(estimates.shape[1:]):
             own = used[-1][series]
             choice = Choice(own.method, n_particles or own.n_particles)
@@ -61,9 +65,10 @@ def measure_noise(
 
 def _support(course: Course, choice: Choice, spec: Spec) -> np.ndarray:
     """A filter that looks ahead shows its trouble when it resamples, not in the weights that follow."""
-    if "look" not in spec.derived.program(choice.method.filter).routines:
+    program = spec.derived.program(choice.method.filter)
+    if "look" not in program.routines or program.looks_for_strata:
         return course.ess / choice.n_particles
-    is_fitted = choice.method.filter in FITTED_FILTERS
+    is_fitted = bool(choice.method.kind.fits)
     return (course.parents if is_fitted else np.minimum(course.ess, course.parents)) / choice.n_particles
 
 

@@ -103,9 +103,6 @@ def defensive(model: Description) -> Program:
 class Linearisation:
     """A model's linearised filter. Raises `Unsuitable` if it has none."""
 
-    # Each particle has its own fit and nothing looks far ahead, so the dynamics hide no mode from it.
-    may_add_modes, logged = False, ()
-
     def __init__(self, model: Description) -> None:
         if (move := transition_law(model)) is None:
             raise Unsuitable("needs a scalar, continuous state with a density")

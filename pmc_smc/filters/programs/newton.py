@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmc_smc.machine.particles.twist_solver import GAIN_COLUMN, MERIT_COLUMN
+from pmc_smc.machine.particles.twist_solver import GAIN_COLUMN, MERIT_COLUMN, UNEVEN_COLUMN
 from pmc_smc.machine.simd.routine import Loop, Routine
 from pmc_smc.model.description import Description, leaves
-from pmc_smc.symbolic.calculus import jacobian
+from pmc_smc.symbolic.calculus import depends_on, jacobian
 from pmc_smc.symbolic.expr import (
+    ZERO,
     Expr,
     Source,
     Value,
@@ -45,15 +46,20 @@ STEP_LENGTH = leaf(Source.OTHER, 0)  # What the solver tells `forward`.
 _IMPOSSIBLE = -1e100  # Finite, so that paths with fewer impossible steps still compare as better.
 _JUMP_PENALTY = 1e10
 _LOOPS = {"guess": Loop.FORWARDS, "expand": Loop.STEPS, "backward": Loop.BACKWARDS}
-_LOOPS |= {"forward": Loop.FORWARDS, "finish": Loop.STEPS}
+_LOOPS |= {"forward": Loop.FORWARDS, "spread": Loop.FORWARDS, "widen": Loop.STEPS, "finish": Loop.STEPS}
 
 
 class Table:
     """Hands out columns of the twist table, and collects each routine's assignments to them."""
 
     def __init__(self) -> None:
-        self.used = 1 + max(MERIT_COLUMN, GAIN_COLUMN)
+        self.used = 1 + max(MERIT_COLUMN, GAIN_COLUMN, UNEVEN_COLUMN)
         self.assignments: dict[str, dict[Expr, Expr]] = {}
+
+    def __copy__(self) -> Table:
+        twin = Table()
+        twin.used, twin.assignments = self.used, {name: dict(each) for name, each in self.assignments.items()}
+        return twin
 
     def columns(self, count: int) -> np.ndarray:
         self.used += count
@@ -72,7 +78,7 @@ class Table:
         return elementwise(lambda value: stored.get(value, value), values)
 
     def routines(self) -> dict[str, Routine]:
-        return {name: Routine(loop, self.assignments[name]) for name, loop in _LOOPS.items()}
+        return {name: Routine(_LOOPS[name], dict(assigned)) for name, assigned in self.assignments.items()}
 
 
 def lagged(columns: np.ndarray, lag: int) -> np.ndarray:
@@ -163,11 +169,24 @@ class Backward:
     """What the backward pass knows at a step. `later_*` give psi's integral, in the state before."""
 
     reference: np.ndarray
+    observed: tuple[np.ndarray, np.ndarray]  # The row's own part of psi.
     psi: tuple[np.ndarray, np.ndarray]
     tilt: Tilt
     newton: np.ndarray  # The change in the noise that a full step makes.
     later_curvature: np.ndarray
     later_slope: np.ndarray
+
+
+def _keep_observed(table: Table, curvature: np.ndarray, slope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """If the curvature varies, each entry gets a column of its own, where widening can change it."""
+    if not depends_on(curvature.flat, {Source.TWIST}):
+        return curvature, table.keep("expand", slope)
+    bend, pull = (
+        elementwise(lambda x: x if x is ZERO else table.columns(1)[0], a) for a in (curvature, slope)
+    )
+    for stored, values in ((bend := symmetric(bend), curvature), (pull, slope)):
+        table.assign("expand", stored[stored != ZERO], values[stored != ZERO])
+    return bend, pull
 
 
 def backward_pass(
@@ -187,7 +206,7 @@ def backward_pass(
     fit = model.at(model.log_observation, path).item() - 0.5 * dot(shocks, shocks)
     fit = fit - where(total(map(abs, jumps)) > 0, _JUMP_PENALTY, 0)
     table.assign("expand", leaf(Source.TWIST, MERIT_COLUMN), finite_or(fit, _IMPOSSIBLE))
-    bend, pull = (table.keep("expand", part) for part in local_quadratic(model, path))
+    bend, pull = _keep_observed(table, *local_quadratic(model, path))
 
     later_bend = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
     later_pull, reference = table.columns(n_states), table.columns(n_states)
@@ -203,4 +222,4 @@ def backward_pass(
     table.assign(
         "backward", leaf(Source.TWIST, GAIN_COLUMN), 0.5 * dot(newton, product(tilt.precision, newton))
     )
-    return Backward(reference, psi, tilt, newton, later_bend, later_pull)
+    return Backward(reference, (bend, pull), psi, tilt, newton, later_bend, later_pull)

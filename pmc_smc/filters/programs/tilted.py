@@ -6,13 +6,13 @@ and theta, the slope of log psi in that count, is linear in the particle's state
 likewise, and other draws are left alone. The weights are exact, so the approximation only affects variance.
 """
 
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 
 from pmc_smc.filters.programs.newton import MAX_STATES, STEP_LENGTH, Table, backward_pass, lagged
 from pmc_smc.filters.programs.plain import Unsuitable, assemble, looking_by_quadratic, moving
+from pmc_smc.filters.programs.stand_ins import count_moments, rebuilt, relaxed
 from pmc_smc.machine.program import Program
 from pmc_smc.model.description import IS_START, Description
 from pmc_smc.model.draws import noise_of
@@ -38,34 +38,21 @@ _LEAST_MEAN = 0.002  # Keeps the stand-in for a count smooth where a compartment
 _LARGEST_TILT = 0.6
 
 
-def _rebuilt(values: np.ndarray, change: Callable[..., Expr | None]) -> np.ndarray:
-    """`values` with each node replaced by `change(node, *its new arguments)`, where that gives one."""
-    new: dict[Expr, Expr] = {}
-    for node in walk(values):
-        args = [new[arg] for arg in node.args]
-        changed = change(node, *args)
-        unchanged = apply(node.op, *args) if args and changed is None else node
-        new[node] = unchanged if changed is None else changed
-    return as_array([new[value] for value in values])
-
-
 def _smoothed(values: np.ndarray, noise: dict[Expr, Expr]) -> tuple[np.ndarray, dict[Expr, Expr]]:
     """A differentiable stand-in for a random map, driven by `noise` for each draw, and each count's sd."""
     sds = {}
 
     def change(node: Expr, *args: Expr) -> Expr | None:
         if node.op in COUNTS:
-            mean, kept = (args[1], ONE) if node.op == "draw_poisson" else (args[1] * args[2], 1 - args[2])
+            mean, kept = count_moments(node, *args)
             root = sqrt(at_least(mean, 0) + _LEAST_MEAN) + 0.5 * sqrt(abs(kept)) * noise.get(node, 0)
             sds[node] = at_least(abs(root) * sqrt(abs(kept)), sqrt(_LEAST_MEAN))
             return root * root - _LEAST_MEAN
         if node.op == "leaf" and node.value[0] in (Source.NORMAL, Source.UNIFORM):
             return as_array(noise.get(node, 0.5 * (node.value[0] is Source.UNIFORM))).item()
-        if node.op == "where" and args[2].op == "constant" and np.isnan(args[2].value):
-            return args[1]  # A check of parameters, which a slightly negative stand-in would fail.
-        return args[0] if node.op == "trunc" else args[1] if node.op == "rarely" else None
+        return relaxed(node, *args)
 
-    return _rebuilt(values, change), sds
+    return rebuilt(values, change), sds
 
 
 def _tilted(values: np.ndarray, tilts: dict[Expr, Expr]) -> tuple[np.ndarray, Expr]:
@@ -89,13 +76,11 @@ def _tilted(values: np.ndarray, tilts: dict[Expr, Expr]) -> tuple[np.ndarray, Ex
         ratios.append(finite_or(log_scale - theta * count, 0))  # An invalid draw may go unused.
         return count
 
-    return _rebuilt(values, change), total(ratios)
+    return rebuilt(values, change), total(ratios)
 
 
 class Tilting:
     """A model's tilted filter. Raises `Unsuitable` if it has none."""
-
-    may_add_modes, logged = True, ()
 
     def __init__(self, model: Description) -> None:
         self.model, values = model, model.transition.values

@@ -5,6 +5,8 @@ exact. The weight is the exact ratio of densities, so the estimate is unbiased h
 approximation. The integral of psi over the noise is the look-ahead. Step 0 twists x_0 alike.
 """
 
+import copy
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +22,7 @@ from pmc_smc.filters.programs.newton import (
     tilt_noise,
 )
 from pmc_smc.filters.programs.plain import Unsuitable, assemble, looking_by_quadratic, moving, typical
+from pmc_smc.filters.programs.widening import write_widening
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.routine import Routine
 from pmc_smc.model.description import IS_START, Description, leaves
@@ -67,7 +70,6 @@ class Twist:
             raise Unsuitable(f"takes at most {MAX_STATES} states")
         self.move, self.start = move, start
         self.linear = is_affine(move.mean, STATE)
-        self.may_add_modes = not self.linear or bool(self.logged)
 
     @cached_property
     def program(self) -> Program:
@@ -83,6 +85,14 @@ class Twist:
         return self._written(hedged=True)
 
     def _written(self, hedged: bool) -> Program:
+        table, *fit = self._solver
+        table = copy.copy(table)
+        routines = self._particle_routines(table, *fit, hedged=hedged)
+        return assemble(self.model, table.routines() | routines, logged_states=self.logged)
+
+    @cached_property
+    def _solver(self) -> tuple:
+        """The table with the routines that fit psi, and the arguments that `_particle_routines` takes."""
         model, move, start, table = self.model, self.move, self.start, Table()
         n_states = model.layout.size
         start_mean = start.mean if start else typical(model.initial)
@@ -108,7 +118,8 @@ class Twist:
             table.assign("guess", jumps, elementwise(_unless_rounding, unreached, correction))
             table.assign("forward", jumps, np.zeros(n_states))
 
-        back = backward_pass(table, model, path, shocks, loading, table.keep("expand", slopes), jumps)
+        dynamics = table.keep("expand", slopes)
+        back = backward_pass(table, model, path, shocks, loading, dynamics, jumps)
         reference, psi = (
             back.reference,
             (table.keep("backward", back.psi[0]), table.keep("backward", back.psi[1])),
@@ -120,11 +131,10 @@ class Twist:
         stepped = (shift - (1 - STEP_LENGTH) * newton) + product(feedback, mean - reference)
         table.assign("forward", [*path, *shocks], [*(mean + product(loading, stepped)), *stepped])
 
+        write_widening(table, model, replace(back, psi=psi, newton=newton), loading, dynamics, feedback)
+
         resolved = every(bend < FINEST_SPREAD**-2 for bend in psi[0].diagonal() * reference * reference)
-        routines = self._particle_routines(
-            table, tilt_noise(*psi, loading), reference, wide, resolved, hedged
-        )
-        return assemble(model, routines | table.routines(), logged_states=self.logged)
+        return table, tilt_noise(*psi, loading), reference, wide, resolved
 
     def _particle_routines(
         self,

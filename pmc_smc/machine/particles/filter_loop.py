@@ -16,6 +16,7 @@ from pmc_smc.machine.jit import helper, inlined
 from pmc_smc.machine.particles.job import N_STREAMS, Noise, job_at
 from pmc_smc.machine.particles.noise import GOLDEN, NOISE_BATCH, derive, fill_noise, hashed
 from pmc_smc.machine.particles.resampling import lane_sum, resample, sort_roughly
+from pmc_smc.machine.particles.twist_solver import UNEVEN_COLUMN
 from pmc_smc.machine.simd.emit import WIDTH
 from pmc_smc.machine.simd.intrinsics import address_of, blockwise, call, floats, integers, offset
 from pmc_smc.machine.simd.maths import exp_of_negative
@@ -25,6 +26,9 @@ from pmc_smc.symbolic.expr import Expr, Source, where
 _STATE, _NORMAL, _UNIFORM, _WEIGHT, _LOOK = (
     2 * source for source in (Source.STATE, Source.NORMAL, Source.UNIFORM, Source.WEIGHT, Source.OTHER)
 )
+
+MOST_STRATA = 64
+_TWIST = 2 * Source.TWIST
 
 _larger = blockwise(lambda top, x: (where(x > top, x, top),))
 _sum = blockwise(lambda a, b: (a + b,))
@@ -61,11 +65,45 @@ def weigh(job: Any, log_weights: Any) -> tuple[float, float, float]:
 
 
 @helper
+def _raise_strata(job: Any, log_weights: Any, look: Any) -> None:
+    """Turn each particle's stratum into the log factor that lifts the stratum's weight to its floor.
+
+    The floor is the weight of the heaviest later stratum, divided by the number of strata less one.
+    """
+    tops, scaled = offset(floats(job.scratch), 2 * WIDTH), floats(job.weights)
+    sums, n = offset(tops, MOST_STRATA), job.n_particles
+    for stratum in range(MOST_STRATA):
+        tops[stratum], sums[stratum] = -math.inf, 0.0
+    for i in range(n):
+        look[i] = max(look[i], 0.0)
+        tops[int(look[i])] = max(tops[int(look[i])], log_weights[i])
+    n_strata = 0
+    for stratum in range(MOST_STRATA):
+        n_strata += tops[stratum] > -math.inf
+    if n_strata > 1:
+        for i in range(job.width):
+            is_alive = i < n and log_weights[i] > -math.inf
+            scaled[i] = log_weights[i] - tops[int(look[i])] if is_alive else -math.inf
+        weigh(job, scaled)
+        for i in range(n):
+            sums[int(look[i])] += scaled[i]
+        floor = -math.inf
+        for stratum in range(MOST_STRATA - 1, -1, -1):
+            if sums[stratum] > 0:
+                weight = tops[stratum] + math.log(sums[stratum])
+                sums[stratum], floor = max(floor - weight, 0.0), max(floor, weight - math.log(n_strata - 1))
+    for i in range(job.width):
+        look[i] = sums[int(look[i])] if i < n else 0.0
+
+
+@helper
 def _look_ahead(job: Any, frame: Any, step: int) -> Any:
     """The log weights for resampling before `step`."""
     log_weights, look, steered = floats(frame[_WEIGHT]), floats(frame[_LOOK]), floats(job.weights)
     call(job.look, address_of(frame), step, job.width)
-    if job.look_range < math.inf:
+    if job.looks_for_strata:
+        _raise_strata(job, log_weights, look)
+    elif job.look_range < math.inf:
         # A guessed look-ahead must not rule a particle out, or its weight would be unbounded.
         top = _maximum(look, job.width, floats(job.scratch))
         for i in range(job.width):
@@ -155,6 +193,18 @@ def _supply_noise(job: Any, frame: Any, step: int, stop: int) -> tuple[int, int]
     return key, step + steps
 
 
+@inlined
+def _next_check(job: Any, frame: Any, step: int) -> int:
+    """The first step from `step` on that resampling may precede."""
+    regular = step + (1 - step) % job.check_every if step else 1
+    if job.widen:
+        is_uneven = offset(floats(frame[_TWIST]), UNEVEN_COLUMN * frame[_TWIST + 1])
+        for sooner in range(max(step, 1), min(regular, job.n_steps)):
+            if is_uneven[sooner - 1]:
+                return sooner
+    return regular
+
+
 def advance(address: int, first: int, stop: int) -> None:
     """Run steps `first` to `stop` - 1 of a job. A run in pieces equals a run in one, bit for bit."""
     job, frame = job_at(address), integers(address)
@@ -167,14 +217,14 @@ def advance(address: int, first: int, stop: int) -> None:
             call(job.solve_twist, address, 0, 0)
         for i in range(job.width):
             log_weights[i] = 0.0 if i < n else -math.inf
-    until_check = (1 - first) % job.check_every if first else 1
+    check = _next_check(job, frame, first)
     key, supplied, step = 0, first, first
     while step < stop and job.failed_step < 0:
         if step == supplied:
             key, supplied = _supply_noise(job, frame, step, stop)
         resampled = False
-        if until_check == 0:
-            until_check = job.check_every
+        if step == check:
+            check = _next_check(job, frame, step + 1)
             top, total, ess = weigh(job, _look_ahead(job, frame, step) if job.look else log_weights)
             if not total > 0:
                 job.failed_step = step if job.look and _estimate(job, frame) > 0 else step - 1
@@ -184,13 +234,13 @@ def advance(address: int, first: int, stop: int) -> None:
                 job.settled_loglik += top + math.log(total / n)
                 _select(job, frame, total, derive(key, -step))
         is_recorded = job.summary or job.history
-        steps = 1 if is_recorded else min(until_check, supplied - step)
+        steps = 1 if is_recorded else min(check, supplied) - step
         call(job.move if step else job.start, address, step, job.width + (steps - 1) * NEXT_STEP)
         frame[_NORMAL] += 8 * steps * job.normals * job.width
         frame[_UNIFORM] += 8 * steps * job.uniforms * job.width
         if is_recorded:
             _record(job, frame, step, resampled)
-        step, until_check = step + steps, until_check - steps
+        step += steps
     if job.failed_step >= 0:
         job.loglik = -math.inf
     elif _estimate(job, frame) == 0:

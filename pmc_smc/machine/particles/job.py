@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pmc_smc.machine.program import SOLVER_ROUTINES
 from pmc_smc.machine.simd.intrinsics import record_at
 from pmc_smc.machine.simd.routine import FRAME_LENGTH
 
@@ -26,7 +27,7 @@ CHOICE_BITS = 28  # The low bits of a seed, which say what filter it drives.
 N_STREAMS = 2 ** (53 - CHOICE_BITS)
 LATTICE_ROWS = 4  # Further rows of noise are independent.
 FILTER_ROUTINES = ("setup", "start", "move", "look")
-TWIST_ROUTINES = ("guess", "expand", "backward", "forward", "finish")
+TWIST_ROUTINES = (*SOLVER_ROUTINES, "finish")
 
 JOB = np.dtype(
     # The frame comes first, so a job's address is also its frame's.
@@ -34,7 +35,7 @@ JOB = np.dtype(
     + [(name, "i8") for name in (*FILTER_ROUTINES, *TWIST_ROUTINES, "solve_twist")]
     + [(name, "i8") for name in ("n_particles", "width", "n_states", "n_steps", "last_step")]
     + [(name, "i8") for name in ("start_normals", "start_uniforms", "normals", "uniforms")]
-    + [(name, "i8") for name in ("noise", "scheme", "check_every", "seeds", "n_seeds")]
+    + [(name, "i8") for name in ("noise", "scheme", "check_every", "looks_for_strata", "seeds", "n_seeds")]
     + [("lattice_steps", "i8", LATTICE_ROWS)]
     + [(name, "i8") for name in ("spare_states", "weights", "ancestors", "order", "scratch")]
     + [(name, "i8") for name in ("normal_buffer", "uniform_buffer")]

@@ -99,6 +99,7 @@ class ParticleFilter:
         for name, value in vars(settings).items():
             jobs[name] = value
         jobs["n_states"], jobs["look_range"] = program.n_states, program.look_range
+        jobs["looks_for_strata"] = program.looks_for_strata
         jobs["n_steps"], jobs["last_step"] = self.n_steps, self.n_steps - 1
         jobs["seeds"], jobs["n_seeds"] = row_addresses(self.seeds), n_seeds
         self.addresses = row_addresses(jobs)
@@ -150,7 +151,7 @@ class ParticleFilter:
         noise = 3.2 * program.columns(Source.NORMAL, "move") + 1.0 * program.columns(Source.UNIFORM, "move")
         noise *= 0.5 if settings.noise is Noise.ANTITHETIC else 1
         serial = 2 * program.cost("guess") + 3 * (program.cost("backward") + program.cost("forward"))
-        twist = 3 * (program.cost("expand") + serial)
+        twist = 3 * (program.cost("expand") + serial + program.cost("spread")) + program.cost("widen")
         # Blocks of particles overlap in the processor, which hides about half of a move.
         per_particle = 0.5 * program.cost("move") + noise + check + selection * settings.ess_threshold**2
         per_check = 150 if settings.noise is Noise.LATTICE else 55

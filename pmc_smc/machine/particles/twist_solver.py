@@ -13,10 +13,13 @@ from pmc_smc.machine.simd.intrinsics import call, floats, integers, offset
 from pmc_smc.symbolic.expr import Source
 
 MERIT_COLUMN, GAIN_COLUMN = 0, 1
+UNEVEN_COLUMN = 2  # Not zero at a step that leaves the weights uneven, so that resampling should follow it.
 _TWIST, _STEP_LENGTH = 2 * Source.TWIST, 2 * Source.OTHER
 _MAX_PASSES = 60
 _SHORTEST_STEP = 1e-9
 _ENOUGH = 0.5  # The log density that a further Newton step would gain.
+_MAX_WIDENINGS = 6
+_WIDE_ENOUGH = 0.2  # The share of their precision that the states would still lose, summed over the steps.
 
 
 @helper
@@ -48,4 +51,10 @@ def solve_twist(address: int, _: int, __: int) -> None:
                 break
         floats(frame[_STEP_LENGTH])[0] = length
         call(job.forward, address, 0, count)
+    for _pass in range(_MAX_WIDENINGS if job.widen else 0):
+        call(job.spread, address, 0, count)
+        call(job.widen, address, 0, count)
+        if not _column_sum(frame, GAIN_COLUMN, count) > _WIDE_ENOUGH:
+            break
+        call(job.backward, address, 0, count)
     call(job.finish, address, 0, count)

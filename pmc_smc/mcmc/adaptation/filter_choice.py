@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.filters.choice import FAST_FILTERS, Choice
-from pmc_smc.filters.tuning import Pilot, Trial, first_choice
+from pmc_smc.filters.choice import Choice
+from pmc_smc.filters.measure import Gauge
+from pmc_smc.filters.tuning import Pilot, first_choice
 from pmc_smc.mcmc.blocks import ALL_SEEDS, Kernel
 from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.starting import find_start
@@ -17,14 +18,14 @@ _CORRELATION_MUST_SAVE = 0.7
 
 
 def first_choices(chain: Chain, rng: np.random.Generator) -> list[Choice]:
-    """The fitted filter if it may be safe, which the final pilot decides, and else the robust one."""
+    """The fastest filter whose fit suits the model, which a final pilot will audit, or the most robust."""
     choices = []
     for likelihood in chain.likelihoods:
         estimator = likelihood.estimator
-        method, fastest = estimator.spec.methods()[0], estimator.spec.methods()[-1]
-        pilot = Pilot(estimator, [likelihood.inputs(chain.output)], rng)
-        if fastest.filter in ("twisted", "linearised") and pilot.twisting_may_be_safe():
-            method = fastest
+        methods = Pilot(Gauge(estimator, [likelihood.inputs(chain.output)], rng)).suitable(
+            estimator.spec.methods()
+        )
+        method = methods[-1] if methods[-1].kind.follows_anywhere else methods[0]
         choices += [first_choice(estimator, method)] * estimator.n_series
     return choices
 
@@ -36,8 +37,10 @@ class FilterChooser:
     chain: Chain
     rng: np.random.Generator
     noise: float = 0.0  # The variance that the chosen filters should have in an acceptance ratio.
-    may_twist: bool = True
     was_misled: bool = False  # The last choice found that the filter before it missed likelihood.
+
+    def __post_init__(self) -> None:
+        self._fewest: list[dict[str, float]] = [{} for _ in self.chain.likelihoods]  # See `Pilot.fewest`.
 
     def choose_roughly(self, kernel: Kernel, visited: np.ndarray) -> Kernel:
         """While the points may still be poor ones."""
@@ -45,14 +48,13 @@ class FilterChooser:
 
     def choose(self, kernel: Kernel, visited: np.ndarray, sticky: np.ndarray) -> Kernel:
         """Across the posterior, and at `sticky` points where the chain might stay too long."""
-        twisted, points = self._twisted(), np.concatenate([_spread(visited, 16), sticky[:_STICKY_POINTS]])
+        before, points = self.chain.choices, np.concatenate([_spread(visited, 16), sticky[:_STICKY_POINTS]])
         kernel = self._choose(kernel, points, True, _past_the_edges(visited))
-        self.was_misled = self._twisted() < twisted
-        self.may_twist &= not self.was_misled
+        self.was_misled = any(
+            fewest.get(own[0].method.filter, 0) > max(choice.n_particles for choice in own)
+            for fewest, own in zip(self._fewest, self.chain.by_term(before), strict=True)
+        )
         return kernel
-
-    def _twisted(self) -> int:
-        return sum(choice.method.filter in FAST_FILTERS for choice in self.chain.choices)
 
     def _choose(
         self, kernel: Kernel, points: np.ndarray, final: bool, beyond: Iterable[np.ndarray] = ()
@@ -68,29 +70,29 @@ class FilterChooser:
         prior = np.median([output[0] for output in outputs])
         load = len(chain.units) if joint or len(kernel.shared) else 1
         refreshed = None if joint or not len(kernel.shared) else 0
+        # With several seeds to a series, a move can keep most of them: correlated PMH.
+        correlated = joint and len(chain.likelihoods) == 1 and chain.likelihoods[0].estimator.n_blocks > 1
         pilots = [
             Pilot(
-                likelihood.estimator,
-                list(map(likelihood.inputs, outputs)),
-                self.rng,
-                load,
-                refreshed,
+                Gauge(
+                    own.estimator,
+                    list(map(own.inputs, outputs)),
+                    self.rng,
+                    load,
+                    1 if correlated else refreshed,
+                ),
                 final,
-                [(likelihood.inputs(output), output[0] - prior) for output in outside],
+                [(own.inputs(output), output[0] - prior) for output in outside],
+                fewest,
             )
-            for likelihood in chain.likelihoods
+            for own, fewest in zip(chain.likelihoods, self._fewest, strict=True)
         ]
-        current = chain.by_term(chain.choices)
-        # With several seeds to a series, a move can keep most of them: correlated PMH.
-        if correlated := joint and len(pilots) == 1 and pilots[0].estimator.n_blocks > 1:
-            pilots[0] = replace(pilots[0], seeds_refreshed=1)
-        trials: list[Trial] = [
-            pilot.choose(own, self.may_twist) for pilot, own in zip(pilots, current, strict=True)
-        ]
+        trials = [pilot.choose(own) for pilot, own in zip(pilots, chain.by_term(chain.choices), strict=True)]
         if correlated:
-            limit = trials[0].expense / _CORRELATION_MUST_SAVE
-            plain = replace(pilots[0], seeds_refreshed=None).tune(trials[0].choices, give_up_above=limit)
-            trials, seeds_refreshed = ([plain], ALL_SEEDS) if plain.expense < limit else (trials, 1)
+            limit, gauge = trials[0].log_expense - np.log(_CORRELATION_MUST_SAVE), pilots[0].gauge
+            fresh = replace(pilots[0], gauge=Gauge(gauge.estimator, gauge.points, self.rng, load))
+            plain = fresh.tune(trials[0].choices, give_up_above=limit)
+            trials, seeds_refreshed = ([plain], ALL_SEEDS) if plain.log_expense < limit else (trials, 1)
             kernel = kernel.with_block(seeds_refreshed=seeds_refreshed)
         self.noise = load * float(np.concatenate([trial.variances for trial in trials]).mean())
         find_start(chain, [choice for trial in trials for choice in trial.choices], self.rng)

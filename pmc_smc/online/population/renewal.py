@@ -3,7 +3,7 @@
 Noise that is large in one corner of the posterior is worse than slow. That corner's likelihood then lies in
 rare, lucky runs, which the cloud lacks, so its evidence is too low and the error does not show it.
 
-The cure is more state particles, or one of the `FITTED_FILTERS`. Such a filter needs all its rows in
+The cure is more state particles, or a fitted filter. Such a filter needs all its rows in
 advance, so it covers those that have arrived, and the ordinary filter carries on from its last particles.
 No move can propose that pair, so each later renewal starts afresh by importance sampling.
 """
@@ -15,6 +15,7 @@ import numpy as np
 
 from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.estimator import Estimator
+from pmc_smc.filters.measure import Gauge
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.filters.tuning import Pilot, particles_for
 from pmc_smc.online.population.cloud import Cloud, gain, systematic
@@ -113,9 +114,11 @@ def _is_safe(mover: Mover, guide: Cloud, count: int) -> bool:
     times, covariates = problem.clock(rows, 0, n_rows), problem.tables(rows, 0, n_rows)[1]
     estimator = Estimator(problem.spec, rows["observed"][:n_rows].swapaxes(0, 1), times)
     probes = guide.members.parameters[systematic(guide.weights.shares, _SAFETY_PROBES, mover.rng)]
-    pilot = Pilot(estimator, [Inputs(parameters, covariates, times) for parameters in probes], mover.rng)
+    pilot = Pilot(
+        Gauge(estimator, [Inputs(parameters, covariates, times) for parameters in probes], mover.rng)
+    )
     choices = [Choice(mover.method, count)] * problem.n_series
-    return pilot.twisting_may_be_safe() and pilot.agrees_with_robust(choices)
+    return mover.method in pilot.suitable(problem.spec.methods()) and not pilot.shortfall(choices)
 
 
 def _handed_over(mover: Mover, before: Cloud, cloud: Cloud, most: int) -> Cloud:

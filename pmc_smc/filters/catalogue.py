@@ -1,0 +1,109 @@
+"""The particle filters, a row each. All that other code knows of a filter is in its row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from operator import attrgetter
+from typing import Any
+
+from pmc_smc.filters.programs import plain
+from pmc_smc.filters.programs.defensive import Linearisation, defensive
+from pmc_smc.filters.programs.surviving import surviving
+from pmc_smc.filters.programs.tilted import Tilting
+from pmc_smc.filters.programs.twisted import Twist
+from pmc_smc.machine.particles.job import Noise
+from pmc_smc.machine.program import Program
+from pmc_smc.model.description import Description
+
+
+class Shape(Enum):
+    """What a fit asks of the observation density, as a function of the state."""
+
+    LOG_CONCAVE = "log-concave"
+    ONE_PEAK = "one peak"
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    name: str
+    code: int  # In seeds and in the sample stat `pmh_filter`, so it never changes.
+    analyse: Callable[[Description], Any]  # Cheap. It raises `Unsuitable` with what the filter needs.
+    write: Callable[[Any], Program] = field(default=lambda program: program)  # From that analysis.
+
+    # "auto" considers each suitable filter that is `wanted`, unless another of those `replaces` it.
+    wanted: Callable[[Description], bool] = field(default=lambda model: True)
+    replaces: tuple[str, ...] = ()
+    fits: Shape | None = None  # Set if it is fitted to all the rows in advance, and so cannot run online.
+    is_steered: bool = False  # Its particles keep near the smoothed path, and may miss another.
+    follows_anywhere: bool = False  # It keeps to the data far from the posterior, so warm-up starts on it.
+    preference: float = 1.0  # How much faster an unfitted rival must be, to be chosen in its place.
+
+    first_count: int = 64  # Where tuning starts.
+    fewest: int = 0  # With fewer particles it could look quiet before it had found every mode.
+    noises: tuple[Noise, ...] = (Noise.LATTICE,)  # For tuning to try. A lattice needs a scalar state.
+    always_resamples: bool = False
+    stretch: int = (
+        1  # Steps between resamplings, if it is steered or has a scalar state and antithetic noise.
+    )
+
+
+_ALL = ("adapted", "defensive", "surviving", "bootstrap", "linearised", "hedged", "tilted", "twisted")
+_STEERED: dict[str, Any] = {"fits": Shape.LOG_CONCAVE, "is_steered": True}
+
+# From the most robust to the fastest.
+FILTERS = {
+    row.name: row
+    for row in (
+        Filter(
+            "auxiliary",
+            4,
+            plain.auxiliary,
+            wanted=lambda model: model.lookahead is not None,
+            replaces=("guided", *_ALL),
+            always_resamples=True,
+        ),
+        Filter("guided", 3, plain.guided, replaces=_ALL),
+        Filter(
+            "adapted",
+            1,
+            plain.adapted,
+            replaces=("defensive", "surviving", "bootstrap", "linearised"),
+            first_count=16,
+            noises=(Noise.ANTITHETIC, Noise.LATTICE),
+            always_resamples=True,
+            stretch=3,
+        ),
+        # The bootstrap filter fails in a tail of small observation noise, which warm-up may not have seen.
+        Filter(
+            "defensive", 5, defensive, replaces=("surviving", "linearised"), preference=2.5, first_count=32
+        ),
+        Filter("surviving", 9, surviving, preference=1.3),
+        Filter("bootstrap", 0, plain.bootstrap),
+        Filter(
+            "linearised",
+            7,
+            Linearisation,
+            attrgetter("program"),
+            fits=Shape.ONE_PEAK,
+            follows_anywhere=True,
+            first_count=32,
+        ),
+        Filter("hedged", 8, Twist, attrgetter("hedged"), fits=Shape.LOG_CONCAVE, first_count=256, fewest=256),
+        Filter(
+            "tilted", 6, Tilting, attrgetter("program"), replaces=("linearised",), first_count=32, **_STEERED
+        ),
+        Filter(
+            "twisted",
+            2,
+            Twist,
+            attrgetter("program"),
+            replaces=("surviving", "linearised", "tilted"),
+            follows_anywhere=True,
+            first_count=16,
+            noises=(Noise.ANTITHETIC,),
+            stretch=12,  # Its weights drift slowly, and resampling costs as much as a step.
+            **_STEERED,
+        ),
+    )
+}
+BY_CODE = {row.code: row for row in FILTERS.values()}

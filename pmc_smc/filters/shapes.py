@@ -1,0 +1,50 @@
+"""Whether the observation density has the shape that a fitted filter asks for.
+
+A fit follows one peak. If there are others and they are sharp, even a robust filter may never find them, so
+no audit would show the loss. Concavity is tested by the tangent inequality, which also sees kinks and jumps,
+between paths drawn from the prior and paths pulled towards or pushed past one another.
+"""
+
+import numpy as np
+
+from pmc_smc.filters.catalogue import Shape
+from pmc_smc.filters.choice import Method
+from pmc_smc.filters.estimator import Estimator
+from pmc_smc.filters.simulate import simulate_steps
+from pmc_smc.filters.spec import Inputs
+from pmc_smc.symbolic.calculus import jacobian
+from pmc_smc.symbolic.expr import Source, evaluate
+
+_PATHS, _MOST_POINTS = 4, 400
+_STRETCHES = np.array([1.0, 0.3, -2.0, 5.0])
+
+
+def has_shape(estimator: Estimator, method: Method, inputs: Inputs, rng: np.random.Generator) -> bool:
+    spec, logged = estimator.spec, estimator.spec.derived.program(method.filter).logged_states
+    model, n_states = spec.derived.analysis(method.filter).model, spec.description.layout.size
+    seen = np.argwhere(~np.isnan(estimator.observed).all(axis=2))
+    series, rows = seen[rng.permutation(len(seen))[:_MOST_POINTS]].T
+    steps = (rows + 1) * spec.substeps
+    prior = simulate_steps(spec, inputs, _PATHS, rng)[0][series, steps, :n_states].T  # (path, state, point)
+    with np.errstate(all="ignore"):
+        prior[:, logged] = np.log(prior[:, logged])
+        centre = np.roll(prior, 1, axis=0)
+        states = np.concatenate([centre + stretch * (prior - centre) for stretch in _STRETCHES])
+        covariates = np.broadcast_to(inputs.covariates, (estimator.n_series, *inputs.covariates.shape[1:]))
+        tables = {
+            Source.STATE: states.transpose(1, 0, 2),
+            Source.PARAMETER: inputs.parameters[series].T,
+            Source.DATA: estimator.data[series, :, steps].T,
+            Source.COVARIATE: covariates[series, :, steps].T,
+        }
+        gradient = jacobian([model.log_observation], model.states)[0]
+        values = evaluate([model.log_observation, *gradient], lambda source, i: tables[source][i])
+        height, *slopes = (np.broadcast_to(value, states[:, 0].shape) for value in values)
+        rise = sum(
+            slope[:, None] * (states[None, :, i] - states[:, None, i]) for i, slope in enumerate(slopes)
+        )
+        slack = 1e-6 * (1 + np.abs(height[:, None]) + np.abs(height[None]) + np.abs(rise))
+        if method.kind.fits is Shape.ONE_PEAK:
+            rise = np.where(rise < -slack, 0, np.inf)  # Downhill it must not climb again.
+        # Where the density is zero the comparison is NaN, so the edge of a support is not held against it.
+        return not np.any(height[None] - height[:, None] - rise > slack)
