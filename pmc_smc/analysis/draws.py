@@ -19,7 +19,7 @@ from pmc_smc.filters.dynamics import Tables
 from pmc_smc.filters.exact_values import ExactValues
 from pmc_smc.filters.spec import Derived, Inputs, Spec
 from pmc_smc.model.parameters import Input
-from pmc_smc.variables.terms import INTERPRETED, Term, find_terms
+from pmc_smc.variables.terms import INTERPRETED, Term, find_terms, without_dims
 
 _VALUES_PER_BATCH, _LARGEST_BATCH, _FEWEST_BATCHES = 2**21, 256, 16
 
@@ -156,14 +156,13 @@ class Draws:
         free = [parent for parent in term.parents if parent not in term.model.observed_RVs]
         stand_ins = {parent: parent.type() for parent in free}
         data = {
-            parent: pt.constant(extract_obs_data(term.model.rvs_to_values[parent]), dtype=parent.dtype)
+            parent: parent.type.make_constant(extract_obs_data(term.model.rvs_to_values[parent]))
             for parent in term.parents
             if parent not in stand_ins
         }
         arguments = graph_replace(term.arguments, stand_ins | data, strict=False)
-        stacked = {
-            one: pt.tensor(dtype=one.dtype, shape=(None, *one.type.shape)) for one in stand_ins.values()
-        }
+        inputs, arguments = without_dims(list(stand_ins.values()), arguments)
+        stacked = {one: pt.tensor(dtype=one.dtype, shape=(None, *one.type.shape)) for one in inputs}
         outputs = vectorize_graph(arguments, stacked)
         function = pytensor.function(
             list(stacked.values()), outputs, mode=INTERPRETED, on_unused_input="ignore"

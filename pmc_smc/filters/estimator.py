@@ -111,16 +111,3 @@ class Estimator:
 
 def _key(inputs: Inputs, seeds: np.ndarray) -> bytes:
     return inputs.parameters.tobytes() + inputs.covariates.tobytes() + seeds.tobytes()
-
-
-def estimator_for(spec: Spec, observed: np.ndarray, times: np.ndarray, n_blocks: int) -> Estimator:
-    """The estimator that PMH and the model's log density share, so that neither repeats the other's runs."""
-    latest = spec.scratch.get("estimator")
-    if (
-        latest is None
-        or latest.n_blocks != n_blocks
-        or not np.array_equal(latest.observed, observed, equal_nan=True)
-        or not np.array_equal(latest.times, times)
-    ):
-        latest = spec.scratch["estimator"] = Estimator(spec, observed, times, n_blocks)
-    return latest

@@ -4,7 +4,8 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pmc_smc.variables.terms import Term, is_state_space
+from pmc_smc.variables.ops import SeriesNode
+from pmc_smc.variables.terms import Term, is_seed, is_state_space
 
 
 def _filtered_terms(model: pm.Model) -> list[Term]:
@@ -23,18 +24,16 @@ def seeds_of(model: pm.Model) -> list[Variable]:
     return [model.rvs_to_values[seed] for seed in model_seeds if seed in model.free_RVs]
 
 
-def suits_pmh(rv: Variable, model: pm.Model | None, has_grad: bool | None = None) -> bool:
+def suits_pmh(rv: Variable, model: pm.Model | None = None, has_grad: bool | None = None) -> bool:
     """Continuous variables that a filter depends on directly, and in a panel their hyperparameters too.
 
     A panel's hyperparameters need several moves for each of the series', and PMH gives them those for free.
-    Under `pm.sample(model=m)` there is no model to ask, so the distribution has left a tag on its ancestors.
+    Give either `has_grad`, as PyMC does when it assigns steps, or the `model`.
     """
     if "float" not in rv.dtype:
         return False
-    if model is None or rv not in model.free_RVs:
-        role = getattr(rv.tag, "feeds_filter", "")
-    else:
-        fed = [term for term in _filtered_terms(model) if rv in ancestors(term.arguments)]
-        role = "panel" if any(term.spec.is_panel for term in fed) else "series" if fed else ""
-        has_grad = not any(rv in term.parents for term in fed) if has_grad is None else has_grad
-    return role == "panel" or (role == "series" and not has_grad)
+    filtered = [node for node in SeriesNode.living if is_seed(node.inputs[1])]
+    fed = [node for node in filtered if rv in ancestors(node.inputs[2:])]
+    if has_grad is None and model is not None:
+        has_grad = not any(rv in term.parents for term in _filtered_terms(model))
+    return any(node.op.spec.is_panel or not has_grad for node in fed)

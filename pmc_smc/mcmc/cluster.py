@@ -4,9 +4,8 @@ import logging
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
-from importlib import import_module
 from logging.handlers import BufferingHandler
 from typing import Any
 
@@ -18,7 +17,7 @@ from pymc.stats.convergence import log_warnings, run_convergence_checks
 
 from pmc_smc.filters.choice import require_count
 from pmc_smc.machine.progress import progress
-from pmc_smc.variables.ops import SeedRV
+from pmc_smc.variables.terms import is_seed
 
 # Warning filters, log handlers and PyTensor's settings belong to the whole process.
 _ONE_CHAIN_AT_A_TIME = threading.Lock()
@@ -39,20 +38,30 @@ def sample_on_cluster(
     """Run `chains` chains on a Dask `client`, and merge them into one trace.
 
     The result for a seed does not depend on the number of workers. A worker process runs one chain at a
-    time, so give each one thread. Other keywords, such as `tune`, are those of `pm.sample`.
+    time, so give each one thread. Other keywords, such as `tune`, are those of `pm.sample`, and
+    `initvals` may be a list with one entry a chain. The trace is built in memory, so `trace` is refused.
     """
     require_count(chains, "chains")
     if not hasattr(client, "submit"):
         raise TypeError(f"The first argument is a {type(client).__name__}. Give a dask.distributed Client.")
+    if options.get("trace") is not None or not options.get("return_inferencedata", True):
+        raise ValueError(
+            "Chains on a cluster run apart and are merged into one DataTree, so they can share no `trace` "
+            "backend. Leave out `trace` and `return_inferencedata`, and store the result with its `to_zarr`."
+        )
+    starts = options.pop("initvals", None)
+    starts = [starts] * chains if starts is None or isinstance(starts, Mapping) else list(starts)
+    if len(starts) != chains:
+        raise ValueError(f"`initvals` has {len(starts)} entries for {chains} chains. Give one a chain.")
     from distributed import Event, as_completed
 
     model = pm.modelcontext(model)
     options |= {"draws": draws, "chains": 1, "cores": 1, "progressbar": False}
-    # As bytes, so that each chain gets a model of its own, and a `step` still refers to that model.
-    job = cloudpickle.dumps(options | {"model": model, "compute_convergence_checks": False})
+    # As bytes, so that each chain gets a model of its own, and `step` and `initvals` refer to that model.
+    job = cloudpickle.dumps((options | {"model": model, "compute_convergence_checks": False}, starts))
     seeds = np.random.default_rng(random_seed).integers(2**30, size=chains).tolist()
     abandoned = Event(client=client)
-    futures = client.map(_run_chain, seeds, job=job, event_name=abandoned.name, pure=False)
+    futures = client.map(_run_chain, range(chains), seeds, job=job, event_name=abandoned.name, pure=False)
     try:
         with progress("Sampling chains", chains, progressbar) as advance:
             for future in as_completed(futures):
@@ -71,19 +80,18 @@ def sample_on_cluster(
     return merged
 
 
-def _run_chain(seed: int, job: bytes, event_name: str) -> tuple[xr.DataTree, list[str]]:
+def _run_chain(chain: int, seed: int, job: bytes, event_name: str) -> tuple[xr.DataTree, list[str]]:
     """One chain, and what PyMC would have warned of."""
-    import_module("pmc_smc.mcmc.pmh")  # It registers itself with pm.sample.
     logger, handler = logging.getLogger("pymc"), BufferingHandler(capacity=1_000)
     handler.setLevel(logging.WARNING)
     with _ONE_CHAIN_AT_A_TIME:
-        options = cloudpickle.loads(job)
+        options, starts = cloudpickle.loads(job)
         # A callback would keep PyMC from handing an exact model to an outside sampler.
-        if any(isinstance(rv.owner.op, SeedRV) for rv in options["model"].free_RVs):
+        if any(map(is_seed, options["model"].free_RVs)):
             options["callback"] = _until_set(event_name, options.get("callback"))
         logger.addHandler(handler)
         try:
-            trace = pm.sample(random_seed=seed, **options)
+            trace = pm.sample(random_seed=seed, initvals=starts[chain], **options)
         finally:
             logger.removeHandler(handler)
     return trace, [record.getMessage() for record in handler.buffer]

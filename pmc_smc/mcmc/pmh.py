@@ -12,12 +12,10 @@ import numpy as np
 import pymc as pm
 from pymc.stats.convergence import SamplerWarning, WarningType
 from pymc.step_methods import STEP_METHODS
-from pymc.step_methods.compound import BlockedStep, Competence, StepMethodState
+from pymc.step_methods.compound import Competence, StepMethodState
 from pymc.step_methods.state import dataclass_state
 from pymc.util import get_random_generator, get_value_vars_from_user_vars
 from pytensor.graph.basic import Variable
-from rich.progress import TextColumn
-from rich.table import Column
 from threadpoolctl import ThreadpoolController
 
 from pmc_smc.filters.choice import require_count
@@ -31,7 +29,8 @@ from pmc_smc.mcmc.proposals import Proposal
 from pmc_smc.mcmc.reports import describe_trouble, describe_tuning
 from pmc_smc.mcmc.starting import find_start
 from pmc_smc.mcmc.target import Target
-from pmc_smc.variables.ops import SeedRV
+from pmc_smc.variables.pymc_hooks import Step
+from pmc_smc.variables.terms import is_seed
 
 type Point = dict[str, np.ndarray]
 
@@ -45,7 +44,7 @@ class PMHState(StepMethodState):
     longest_rejection: int
 
 
-class PMH(BlockedStep):
+class PMH(Step):
     """Particle Metropolis-Hastings. `pm.sample()` picks it by itself for a state-space model.
 
     It moves the parameters on their unconstrained scale, together with the filter's seed, and is exact for
@@ -66,7 +65,12 @@ class PMH(BlockedStep):
     name = "pmh"
     default_blocked = True
     default_tune_steps = 100
-    _state_class = PMHState
+    state_class = PMHState
+    shown_stats: ClassVar[dict[str, tuple[str, str]]] = {
+        "pmh_acceptance_rate": ("Accept", ".2f"),
+        "pmh_loglik": ("Log-lik", ".1f"),
+        "pmh_n_particles": ("Particles", "d"),
+    }
     stats_dtypes_shapes: ClassVar[dict[str, tuple]] = {
         "pmh_acceptance_rate": (np.float64, []),
         "pmh_loglik": (np.float64, []),
@@ -219,23 +223,8 @@ class PMH(BlockedStep):
 
     @staticmethod
     def competence(var: Variable, has_grad: bool) -> Competence:
-        model = pm.Model.get_context(error_if_none=False)
-        is_seed = var.owner is not None and isinstance(var.owner.op, SeedRV)
-        return Competence.IDEAL if is_seed or suits_pmh(var, model, has_grad) else Competence.INCOMPATIBLE
-
-    @staticmethod
-    def _progressbar_config(n_chains: int = 1) -> tuple[list[TextColumn], dict[str, list]]:
-        shown = {"pmh_acceptance_rate": ("Accept", ".2f"), "pmh_loglik": ("Log-lik", ".1f")}
-        shown |= {"pmh_n_particles": ("Particles", "d")}
-        columns = [
-            TextColumn(f"{{task.fields[{stat}]:{form}}}", table_column=Column(header, ratio=1))
-            for stat, (header, form) in shown.items()
-        ]
-        return columns, {stat: [0] * n_chains for stat in shown}
-
-    @staticmethod
-    def _make_progressbar_update_functions() -> tuple[Any, ...]:
-        return (lambda stats: {name: value for name, value in stats.items() if name.startswith("pmh_")},)
+        suits = is_seed(var) or suits_pmh(var, has_grad=has_grad)
+        return Competence.IDEAL if suits else Competence.INCOMPATIBLE
 
 
 @functools.cache

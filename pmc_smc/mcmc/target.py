@@ -1,6 +1,7 @@
 """What PMH needs of a model: the log density of everything but the filters, and the filters' inputs."""
 
 import math
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,14 +13,16 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 
-from pmc_smc.filters.estimator import Estimator, estimator_for
+from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.machine.particles.job import coarse
 from pmc_smc.mcmc.charts import Chart, natural_rate
 from pmc_smc.model.flat_function import FlatFunction
-from pmc_smc.model.graphs import evaluate_once, shape_of
+from pmc_smc.model.graphs import as_tensor, evaluate_once, shape_of
 from pmc_smc.model.parameters import Input
-from pmc_smc.variables.ops import ParticleLoglik
+from pmc_smc.variables.misuse import require_plain_summands
+from pmc_smc.variables.ops import ParticleLoglik, estimator_for
+from pmc_smc.variables.terms import flat_function
 
 _COMPILED = ("_built", "prior")
 _COSTLIEST_PRIOR = 5e3  # Nanoseconds.
@@ -57,11 +60,13 @@ class Target:
 
     def __init__(self, model: pm.Model, moved: Sequence[Variable], point: Mapping[str, np.ndarray]) -> None:
         self.moved, self.nodes, terms = list(moved), list[Apply](), []
-        for term in model.logp(sum=False):
+        summands = [as_tensor(term).sum() for term in model.logp(sum=False)]
+        require_plain_summands([pt.add(0.0, *summands)])
+        for term in summands:
             found = [v.owner for v in ancestors([term]) if v.owner and isinstance(v.owner.op, ParticleLoglik)]
             self.nodes += found
             if not found and not set(graph_inputs([term])).isdisjoint(moved):
-                terms.append(term.sum())
+                terms.append(term)
         self.log_density = pt.add(0.0, 0.0, *terms)
         roots = set(graph_inputs([self.log_density, *(v for node in self.nodes for v in node.inputs[1:])]))
         self.context = [
@@ -80,6 +85,7 @@ class Target:
             self._layout.append((variable.name, where if shape else int(where), np.dtype(variable.dtype)))
         self._data = [root for root in roots if isinstance(root, SharedVariable)]
         self._data_seen: list[np.ndarray] = []
+        self._thread = threading.get_ident()
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in _COMPILED}
@@ -106,14 +112,14 @@ class Target:
         )
 
     def follow_data(self) -> None:
-        """Forget what was built if `pm.set_data` has changed the data since."""
+        """Forget what was built if `pm.set_data` has changed the data since, or if the thread is another."""
         current = [shared.get_value() for shared in self._data]
-        if not all(
+        if self._thread != threading.get_ident() or not all(
             np.array_equal(*pair, equal_nan=True) for pair in zip(current, self._data_seen, strict=False)
         ):
             for name in _COMPILED:
                 vars(self).pop(name, None)
-        self._data_seen = current
+        self._data_seen, self._thread = current, threading.get_ident()
 
     @property
     def function(self) -> FlatFunction:
@@ -128,7 +134,9 @@ class Target:
         """A compiled function whose first output is the log density without the filters, if one is cheap."""
         prior = self.function
         if not prior.address or any(lk.covariates.stop > lk.covariates.start for lk in self.likelihoods):
-            prior = FlatFunction(prior.inputs, prior.shapes, [self.log_density], n_densities=1)
+            prior = flat_function(
+                [*self.moved, *self.context], prior.shapes, [self.log_density], n_densities=1
+            )
         return prior if prior.cost < _COSTLIEST_PRIOR else None
 
     @cached_property
@@ -155,7 +163,7 @@ class Target:
             estimator = estimator_for(spec, panel, fixed.times, n_blocks)
             likelihoods.append(Likelihood(estimator, seed, fixed, parameters, covariates))
         shapes = [self.shapes[variable.name] for variable in variables]
-        return FlatFunction(variables, shapes, outputs, n_densities=1), likelihoods
+        return flat_function(variables, shapes, outputs, n_densities=1), likelihoods
 
 
 def _joined(inputs: Iterable[Input], values: Sequence[Variable], leading: tuple[int, ...]) -> list[Variable]:

@@ -64,7 +64,7 @@ def shape_of(variable: Variable) -> tuple[int, ...]:
 def as_tensor(value: Any) -> Variable:
     """Numbers, variables or nested lists of both."""
     if isinstance(value, Variable):
-        return pt.as_tensor_variable(value)
+        return pt.as_tensor_variable(value, allow_xtensor_conversion=True)
     if isinstance(value, list | tuple) and _holds_variables(value):
         return pt.stack([as_tensor(member) for member in value])
     return pt.constant(np.asarray(value) + 0)  # Python floats would become single precision.

@@ -11,12 +11,13 @@ import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, toposort
 
 from pmc_smc.model.flat_function import FlatFunction
-from pmc_smc.model.graphs import shape_of
+from pmc_smc.model.graphs import as_tensor, shape_of
 from pmc_smc.online.population.cloud_loop import map_rows
-from pmc_smc.variables.terms import INTERPRETED, Term
+from pmc_smc.variables.misuse import USED_TWICE, Estimate
+from pmc_smc.variables.terms import INTERPRETED, Term, flat_function
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,10 @@ class Parameters:
     def log_densities(self) -> list[Variable]:
         """Of the prior, and of all terms but the prior and the series."""
         others = [*(rv for rv in self.model.observed_RVs if rv not in self._series), *self.model.potentials]
-        return [self.model.logp(terms) if terms else pt.zeros(()) for terms in (self.free, others)]
+        densities = [self.model.logp(terms) if terms else pt.zeros(()) for terms in (self.free, others)]
+        if any(isinstance(node.op, Estimate) for node in toposort(densities)):
+            raise ValueError(USED_TWICE)
+        return densities
 
     @cached_property
     def reported(self) -> Function:
@@ -120,14 +124,14 @@ class Parameters:
 
     def function(self, expressions: Sequence[Variable]) -> Function:
         columns = Columns(
-            {variable.name or str(i): shape_of(variable) for i, variable in enumerate(expressions)}
+            {variable.name or str(i): shape_of(as_tensor(variable)) for i, variable in enumerate(expressions)}
         )
         return Function(self.compile(expressions), columns)
 
     def compile(self, expressions: Sequence[Variable], n_densities: int = 0) -> FlatFunction:
         # A spare output, so that there is always one.
         outputs = self.model.replace_rvs_by_values([*expressions, pt.zeros(())])
-        return FlatFunction(self._values, list(self.columns.shapes.values()), outputs, n_densities)
+        return flat_function(self._values, list(self.columns.shapes.values()), outputs, n_densities)
 
 
 @dataclass(frozen=True)

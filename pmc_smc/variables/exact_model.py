@@ -5,7 +5,6 @@ from dataclasses import replace
 import pymc as pm
 from pymc.model.fgraph import fgraph_from_model, model_from_fgraph
 from pymc.pytensorf import toposort_replace
-from pytensor.graph.fg import FunctionGraph
 
 from pmc_smc.variables.ops import NO_SEED, StateSpaceRV
 from pmc_smc.variables.terms import is_state_space
@@ -38,12 +37,11 @@ def exact_model(model: pm.Model | None = None) -> pm.Model:
         spec = replace(op.spec, options=replace(op.spec.options, filter="exact"))
         replacements.append((old, StateSpaceRV.build(spec, op.name, NO_SEED, *old.owner.inputs[2:])))
     toposort_replace(graph, replacements, reverse=True)
-    pruned = FunctionGraph(outputs=[output for output in graph.outputs if output not in seeds], clone=False)
-    pruned._coords, pruned._dim_lengths = graph._coords, graph._dim_lengths
-    exact = model_from_fgraph(pruned, mutate_fgraph=True)
+    for seed in seeds:
+        graph.remove_output(graph.outputs.index(seed))
+    exact = model_from_fgraph(graph, mutate_fgraph=True)
     order = [rv.name for rv in model.free_RVs]
     exact.free_RVs.sort(key=lambda rv: order.index(rv.name))
     for rv in exact.free_RVs:
         exact.set_initval(rv, model.rvs_to_initial_values[model[rv.name]])
-        rv.tag.feeds_filter = ""
     return exact

@@ -1,18 +1,17 @@
 """The PyTensor Ops behind a state-space distribution: the random variable, its seed and its likelihood."""
 
 import hashlib
-import inspect
 import itertools
+import threading
 import weakref
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numba
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.distributions.shape_utils import _change_dist_size
-from pymc.logprob.abstract import _logprob
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pytensor.gradient import grad_undefined
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
@@ -21,16 +20,14 @@ from pytensor.link.numba.dispatch.basic import get_numba_type, numba_njit, regis
 from pytensor.tensor.random.basic import UniformRV
 from pytensor.tensor.random.op import RandomVariable
 
-from pmc_smc.filters.estimator import estimator_for
+from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.simulate import simulate_observations
 from pmc_smc.filters.spec import Spec
 from pmc_smc.machine.jit import source_stamp
 from pmc_smc.variables.exact import exact_loglik
+from pmc_smc.variables.misuse import USE_PMH, Estimate, mark_as_whole
+from pmc_smc.variables.pymc_hooks import print_as, register_logp, register_resizing, register_support_point
 
-_USE_PMH = (
-    "A particle filter gives a noisy estimate of the likelihood, which only a sampler such as PMH can use. "
-    "Call pm.sample() with no step, or use pmc_smc.exact_model(model) if the model has an exact likelihood."
-)
 NO_SEED = pt.zeros((0,))
 
 
@@ -99,7 +96,24 @@ class Simulate(_PythonOp):
         return np.ascontiguousarray(simulate_observations(self.spec, inputs, np.random.default_rng(int(key))))
 
 
-class ParticleLoglik(_PythonOp):
+def estimator_for(spec: Spec, observed: np.ndarray, times: np.ndarray, n_blocks: int) -> Estimator:
+    """The estimator that PMH and the model's log density share, so that neither repeats the other's runs.
+
+    Filters run without the GIL, in memory of their own, so each thread has one.
+    """
+    own = vars(spec.scratch.setdefault("by_thread", threading.local()))
+    latest = own.get("estimator")
+    if (
+        latest is None
+        or latest.n_blocks != n_blocks
+        or not np.array_equal(latest.observed, observed, equal_nan=True)
+        or not np.array_equal(latest.times, times)
+    ):
+        latest = own["estimator"] = Estimator(spec, observed, times, n_blocks)
+    return latest
+
+
+class ParticleLoglik(_PythonOp, Estimate):
     """(seed, observed, times, *parameters, *covariates) -> the estimate for each series."""
 
     def make_node(self, *inputs: Variable) -> Apply:
@@ -114,7 +128,23 @@ class ParticleLoglik(_PythonOp):
         return estimator_for(self.spec, panel, inputs.times, seeds.shape[1]).loglik(inputs, seeds)
 
     def pullback(self, inputs: list[Variable], outputs: Any, cotangents: Any) -> list[Variable]:
-        return [grad_undefined(self, i, variable, _USE_PMH) for i, variable in enumerate(inputs)]
+        return [grad_undefined(self, i, variable, USE_PMH) for i, variable in enumerate(inputs)]
+
+
+class SeriesNode(Apply):
+    """A series in a graph. PyMC shows a step method one variable and no model, and a variable does not know
+    what it feeds. So each of these nodes, however it was made, copied or unpickled, is listed while it lives.
+    """
+
+    living: ClassVar[weakref.WeakSet[SeriesNode]] = weakref.WeakSet()
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.living.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.living.add(self)
 
 
 class StateSpaceRV(SymbolicRandomVariable):
@@ -133,8 +163,13 @@ class StateSpaceRV(SymbolicRandomVariable):
         op = cls(
             inner, [next_rng, draws.reshape((*leading, *spec.row_shape))], ndim_supp=1 + len(spec.row_shape)
         )
-        op.spec, op.name, op._print_name = spec, label, (label, f"\\operatorname{{{label}}}")
+        op.spec = spec
+        print_as(op, label)
         return op(*outer)
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        node = super().make_node(*inputs)
+        return SeriesNode(self, node.inputs, [output.type() for output in node.outputs])
 
     def dist_params(self, node: Apply) -> list[Variable]:
         """What PyMC prints."""
@@ -144,12 +179,12 @@ class StateSpaceRV(SymbolicRandomVariable):
         return {node.inputs[0]: node.outputs[0]}
 
 
-@_change_dist_size.register(StateSpaceRV)
+@register_resizing(StateSpaceRV)
 def _resize(op: StateSpaceRV, rv: Variable, new_size: Any, expand: bool = False) -> Variable:
     raise NotImplementedError(f"{op.name} cannot be resized. Give it shape=(series, steps) when it is made.")
 
 
-@_support_point.register(StateSpaceRV)
+@register_support_point(StateSpaceRV)
 def _refuse_unobserved(op: StateSpaceRV, rv: Variable, *inputs: Variable) -> Variable:
     raise ValueError(
         f"The state-space series {rv.name!r} is not observed, so neither PMH nor another sampler "
@@ -157,11 +192,12 @@ def _refuse_unobserved(op: StateSpaceRV, rv: Variable, *inputs: Variable) -> Var
     )
 
 
-@_logprob.register(StateSpaceRV)
+@register_logp(StateSpaceRV)
 def _log_likelihood(op: StateSpaceRV, values: list[Variable], *inputs: Variable, **kwargs: Any) -> Variable:
     spec, (observed,), (_, seed, _, *arguments) = op.spec, values, inputs
     if seed.type.shape != (0,):
-        _refuse_misuse(seed)
+        _refuse_fixed(seed)
+        import_module("pmc_smc.mcmc.pmh")  # It registers itself with pm.sample, which asks for this first.
         by_series = ParticleLoglik(spec)(seed, observed, *arguments)
     elif spec.derived.exact:
         by_series = exact_loglik(spec, observed, *arguments)
@@ -169,25 +205,18 @@ def _log_likelihood(op: StateSpaceRV, values: list[Variable], *inputs: Variable,
         raise NotImplementedError(
             f"{op.name}.dist() has no exact log density. Name it in a model, for PMH to use."
         )
-    return by_series if spec.is_panel else by_series[0]
+    term = by_series if spec.is_panel else by_series[0]
+    # The exact terms of a panel serve to leave one series out. Only a model says whether it wants Jacobians.
+    is_pointwise = spec.is_panel and observed.type.shape[0] != 1 and seed.type.shape == (0,)
+    if "use_jacobian" in kwargs and not is_pointwise:
+        mark_as_whole(term)
+    return term
 
 
-def _refuse_misuse(seed: Variable) -> None:
-    """With the seed held still, or optimised, an answer would look sound and be wrong."""
+def _refuse_fixed(seed: Variable) -> None:
+    """With the seed held still, an answer would look sound and be wrong."""
     is_random = seed.owner is not None and isinstance(seed.owner.op, RandomVariable)
     if not is_random and not list(explicit_graph_inputs(seed)):
         raise ValueError(
             "A particle filter's seed must stay a free variable, for PMH to sample. Do not fix it."
         )
-    # PyMC offers no hook for these two: the first falls back to Powell's method, the second fails obscurely.
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        function = frame.f_code.co_name
-        if function == "find_MAP" or (function == "sample" and _wants_external_nuts(frame.f_locals)):
-            raise ValueError(
-                f"{'find_MAP' if function == 'find_MAP' else 'NUTS'} cannot fit this model. {_USE_PMH}"
-            )
-
-
-def _wants_external_nuts(arguments: Any) -> bool:
-    return arguments.get("nuts_sampler") not in (None, "pymc")

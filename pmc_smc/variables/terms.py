@@ -1,6 +1,6 @@
 """The state-space terms of a model, with their data and their inputs at a point."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,14 +8,21 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor
+import pytensor.tensor as pt
 from pymc.pytensorf import extract_obs_data
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.rewriting.basic import dfs_rewriter
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.rewriting.basic import local_view_op
+from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from pmc_smc.filters.spec import Inputs, Spec
-from pmc_smc.variables.ops import NO_SEED, StateSpaceRV
+from pmc_smc.model.flat_function import FlatFunction
+from pmc_smc.model.graphs import as_tensor, evaluate_once
+from pmc_smc.variables.ops import NO_SEED, SeedRV, StateSpaceRV
 
 # These graphs are a few Ops, run far less often than compiling them would repay.
 INTERPRETED = Mode(linker="py", optimizer="minimum_compile")
@@ -100,6 +107,35 @@ class Term:
 
 def is_state_space(variable: Variable) -> bool:
     return variable.owner is not None and isinstance(variable.owner.op, StateSpaceRV)
+
+
+def is_seed(variable: Variable) -> bool:
+    return variable.owner is not None and isinstance(variable.owner.op, SeedRV)
+
+
+def without_dims(
+    inputs: Sequence[Variable], outputs: Sequence[Variable]
+) -> tuple[list[Variable], list[Variable]]:
+    """The same graph on plain tensors, where it has variables of `pymc.dims`."""
+    named = [root for root in {*inputs, *graph_inputs(outputs)} if isinstance(root.type, XTensorType)]
+    plain = {
+        root: root.values.type(root.name) if root in inputs else pt.constant(evaluate_once(root))
+        for root in named
+    }
+    renamed = {variable: as_xtensor(tensor, variable.dims) for variable, tensor in plain.items()}
+    outputs = graph_replace([*map(as_tensor, outputs)], renamed, strict=False)
+    # A Deterministic is a view, which would keep its names.
+    outputs = rewrite_graph(outputs, include=(), custom_rewrite=dfs_rewriter(local_view_op), clone=True)
+    lowered = rewrite_graph(outputs, include=("lower_xtensor",))
+    return [plain.get(variable, variable) for variable in inputs], list(lowered)
+
+
+def flat_function(
+    values: Sequence[Variable], shapes: Sequence[tuple], outputs: Sequence[Variable], n_densities: int = 0
+) -> FlatFunction:
+    """A `FlatFunction` of a model's value variables."""
+    inputs, outputs = without_dims(values, outputs)
+    return FlatFunction(inputs, shapes, outputs, n_densities)
 
 
 def find_terms(model: pm.Model | None) -> list[Term]:

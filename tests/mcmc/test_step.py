@@ -161,7 +161,6 @@ def test_pymcs_smc_is_valid():
         lambda model: pm.find_MAP(model=model, method="Powell", progressbar=False),
         lambda model: pm.NUTS(model=model),
         lambda model: pm.fit(10, model=model, progressbar=False),
-        lambda model: pm.sample(model=model, nuts_sampler="nutpie"),
         lambda model: pm.sample(model=pm.do(model, {"y_seed": 0.3})),
         lambda model: pm.sample(model=pm.observe(model, {"y_seed": 0.3})),
         lambda model: pm.sample(model=phi_model(None, steps=5)),
@@ -170,6 +169,11 @@ def test_pymcs_smc_is_valid():
 def test_what_would_be_wrong_is_refused_by_name(misuse):
     with pytest.raises(Exception, match="PMH"):
         misuse(phi_model(Y))
+
+
+def test_an_external_nuts_is_refused():
+    with pytest.raises(ValueError, match="requires all variables to be differentiable"):
+        pm.sample(model=phi_model(Y), nuts_sampler="nutpie")
 
 
 @pytest.mark.parametrize(

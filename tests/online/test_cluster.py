@@ -2,6 +2,7 @@ import time
 
 import arviz as az
 import distributed
+import pymc as pm
 import pytest
 import xarray as xr
 
@@ -48,6 +49,21 @@ def test_ctrl_c_frees_the_workers(client, monkeypatch):
         smc.sample_on_cluster(client, 10_000, model=ar1_model(Y[:10]), callback=slowly, progressbar=False)
     for worker in client.nthreads():
         assert client.submit(abs, -1, workers=worker, pure=False).result(timeout=120) == 1
+
+
+def test_each_chain_starts_from_its_own_initvals(client):
+    with ar1_model(Y[:10], filter="adapted", n_particles=8) as model:
+        options = {"step": smc.PMH(proposal_cov=1e-12, iterations=1), "tune": 0, "progressbar": False}
+        starts = [{"phi": -0.5}, {model["phi"]: 0.25}]
+        trace = smc.sample_on_cluster(client, 100, chains=2, initvals=starts, **options)
+        with pytest.raises(ValueError, match="2 entries for 3 chains"):
+            smc.sample_on_cluster(client, chains=3, initvals=starts)
+    assert trace.posterior["phi"].mean("draw").values == pytest.approx([-0.5, 0.25], abs=1e-3)
+
+
+def test_chains_cannot_share_a_trace_backend(client):
+    with ar1_model(Y[:10]), pytest.raises(ValueError, match="share no `trace`"):
+        smc.sample_on_cluster(client, trace=pm.backends.NDArray())
 
 
 def test_chains_and_states_do_not_depend_on_the_workers(client):
