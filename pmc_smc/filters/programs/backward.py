@@ -1,35 +1,50 @@
-"""The weights of backward sampling, w_t f(x_{t+1} | x_t), as a routine for the smoother."""
+"""The routines of the smoother, which reads the path drawn so far as columns after the covariates.
+
+look   the log weights of backward sampling, w_t f(x_{t+1} | x_t), where the move has a density f
+tie    w_t among the particles that equal the path's own at t, which all share one f, known or not
+score  the log weight that the filter would give each step of the path that is marked by NaN
+"""
 
 import numpy as np
 
-from pmc_smc.filters.programs.plain import LOG_WEIGHT, looking
+from pmc_smc.filters.programs.plain import LOG_WEIGHT, Proposal, looking
 from pmc_smc.machine.program import Program
+from pmc_smc.machine.simd.routine import Loop, Routine
 from pmc_smc.model.description import Description, leaves
 from pmc_smc.model.structure import gaussian_form, on_log_scale
-from pmc_smc.symbolic.expr import Expr, Source
+from pmc_smc.symbolic.expr import Expr, Source, equal, every, where
 from pmc_smc.symbolic.matrices import as_array, normal_logpdf, substituted
 
 
-def backward(model: Description, logged: tuple[int, ...]) -> Program:
-    """For particles that hold the `logged` states as logarithms. Without a density it has no routine.
-
-    The path drawn so far is read as the `TWIST` columns.
-    """
-    size = model.layout.size
-    density = _log_move(on_log_scale(model)[0] if logged else model)
-    routines = {} if density is None else {"look": looking(LOG_WEIGHT + density)}
-    return Program(routines, model.n_parameters, model.n_data, size, logged_states=logged)
+def backward(model: Description, forward: Program, *, conditional: bool = False) -> Program:
+    """For runs of the filter `forward`. Only `conditional` runs need `tie` and `score`."""
+    size, first = model.layout.size, sum(covariate.size for covariate in model.covariates.values())
+    (*path, gain), before = (
+        leaves(Source.COVARIATE, size + 1, first),
+        leaves(Source.COVARIATE, size, first, 1),
+    )
+    on_path = dict(zip(leaves(Source.OTHER, size), path, strict=True))
+    density, move = (
+        _log_move(on_log_scale(model)[0] if forward.logged_states else model),
+        forward.routines["move"],
+    )
+    routines = {}
+    if density is not None:
+        routines["look"] = looking(LOG_WEIGHT + substituted(density, on_path).item())
+    if conditional and density is not None and isinstance(move, Proposal):
+        score = substituted(move.log_weight, on_path | dict(zip(model.states, before, strict=True))).item()
+        scored = where(equal(gain, gain), gain, where(score < np.inf, score, -np.inf))
+        routines["score"] = Routine(Loop.STEPS, {gain: scored})
+    elif conditional and all(model.layout.integer):
+        routines["tie"] = looking(where(every(map(equal, model.states, before)), LOG_WEIGHT, -np.inf))
+    return Program(routines, model.n_parameters, model.n_data, size, logged_states=forward.logged_states)
 
 
 def _log_move(model: Description) -> Expr | None:
+    """The log density of a move from `STATE` to `OTHER`."""
     size = model.layout.size
-    following = leaves(Source.TWIST, size)
     if move := gaussian_form(model.transition):
         if move.loading.shape[1] < size:
             return None
-        return normal_logpdf(following - move.mean, move.covariance, as_array(np.ones(size)))
-    if model.log_transition is None:
-        return None
-    return substituted(
-        model.log_transition, dict(zip(leaves(Source.OTHER, size), following, strict=True))
-    ).item()
+        return normal_logpdf(leaves(Source.OTHER, size) - move.mean, move.covariance, as_array(np.ones(size)))
+    return model.log_transition

@@ -1,6 +1,7 @@
 """Each filter as routines for the one loop: how particles start, move, gain weight and look ahead."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -42,6 +43,21 @@ def moving(states: np.ndarray, log_weight: Expr = ZERO) -> Routine:
     return Routine(Loop.PARTICLES, assignments | {LOG_WEIGHT: where(alive, updated, -np.inf)})
 
 
+@dataclass(frozen=True)
+class Proposal(Routine):
+    """A move that can also weigh a state that it did not draw, as conditional SMC needs to go backwards."""
+
+    log_weight: Expr  # Of moving from `STATE` to `OTHER`.
+
+
+def proposing(draw: np.ndarray, log_weight: Expr) -> Proposal:
+    """Move to `draw`, and add the `log_weight` of a move from `STATE` to `OTHER`."""
+    drawn = dict(zip(leaves(Source.OTHER, len(draw)), draw, strict=True))
+    move = moving(draw, substituted(log_weight, drawn).item())
+    # Noise may tell a weight that its own draw has no density. Such a move is never weighed again.
+    return Proposal(move.loop, move.assignments, typical(RandomMap(as_array([log_weight]))).item())
+
+
 def looking(log_weight: Expr) -> Routine:
     return Routine(Loop.PARTICLES, {LOOK: where(log_weight < np.inf, log_weight, -np.inf)})
 
@@ -72,8 +88,13 @@ def _after(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     )
 
 
+def _log_observation(model: Description) -> Expr:
+    """At the state after the move."""
+    return model.at(model.log_observation, leaves(Source.OTHER, model.layout.size)).item()
+
+
 def _bootstrap_move(model: Description) -> Routine:
-    return moving(model.transition.values, model.at(model.log_observation, model.transition.values).item())
+    return proposing(model.transition.values, _log_observation(model))
 
 
 def bootstrap(model: Description) -> Program:
@@ -103,12 +124,11 @@ def _guided_move(model: Description) -> Routine:
     if list(map(is_continuous, proposed)) != list(map(is_continuous, model.transition.values)):
         raise Unsuitable("needs a `proposal` that is discrete in just the states where `transition` is")
     ratio = model.log_transition - model.log_proposal
-    ratio = substituted(ratio, dict(zip(leaves(Source.OTHER, len(proposed)), proposed, strict=True))).item()
     # The proposal is written for a whole observation. Without one the transition takes over.
     complete = every(observed_leaves(model.n_observed)[1])
     blind = _after(proposed, model.transition.values)
     states = elementwise(lambda guided, free: where(complete, guided, free), proposed, blind)
-    return moving(states, model.at(model.log_observation, states).item() + where(complete, ratio, 0))
+    return proposing(states, _log_observation(model) + where(complete, ratio, 0))
 
 
 def guided(model: Description) -> Program:
@@ -158,4 +178,4 @@ def adapted(model: Description) -> Program:
     # With one component the two cases are written out, so that their matrices leave the loop.
     both = (conditioned(as_array([case])) for case in (1, 0))
     *states, predictive = elementwise(where, seen, *both) if len(seen) == 1 else conditioned(seen)
-    return assemble(model, {"move": moving(as_array(states), predictive), "look": looking(predictive)})
+    return assemble(model, {"move": proposing(as_array(states), predictive), "look": looking(predictive)})

@@ -3,9 +3,12 @@
 The last state is drawn by its weight. Going back, the state at t is drawn from the particles in
 proportion to w_t f(x_{t+1} | x_t), where the move has a density f, and is the ancestor of x_{t+1} where it
 has none. Either way the path, weighted by the run's likelihood estimate, follows p(x | y) exactly.
+So does a path from a conditional run, if its reference did: see `pinning.py`.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,14 +18,13 @@ from pmc_smc.machine.limits import require_memory
 from pmc_smc.machine.particles.filter_loop import weigh
 from pmc_smc.machine.particles.job import job_at
 from pmc_smc.machine.particles.noise import derive, hashed, to_unit
-from pmc_smc.machine.particles.particle_filter import LoopSettings, ParticleFilter
+from pmc_smc.machine.particles.particle_filter import LoopSettings, ParticleFilter, row_addresses
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.intrinsics import address_of, call, floats, integers, offset
+from pmc_smc.machine.simd.routine import run_routine
 from pmc_smc.symbolic.expr import Source
 
-_STATE, _WEIGHT, _LOOK, _PATH = (
-    2 * source for source in (Source.STATE, Source.WEIGHT, Source.OTHER, Source.TWIST)
-)
+_STATE, _WEIGHT, _LOOK = (2 * source for source in (Source.STATE, Source.WEIGHT, Source.OTHER))
 _PARTICLE_STEPS_PER_CALL = 2**22
 
 
@@ -38,11 +40,22 @@ def _pick(job: Any, log_weights: Any, key: int) -> int:
     return chosen
 
 
+@helper
+def _write(job: Any, states: Any, chosen: int, step: int) -> bool:
+    """Put a particle on the path. Gives whether it differs from what was there."""
+    path, differs = offset(floats(job.reference), step), False
+    for row in range(job.n_states):
+        differs |= path[row * job.reference_stride] != states[row * job.width + chosen]
+        path[row * job.reference_stride] = states[row * job.width + chosen]
+    return differs
+
+
 def trace_back(address: int, seed: int, chosen: int, first: int, stop: int) -> int:
     """Fill steps `stop` - 1 down to `first` of the path. `chosen` is its particle at `stop`."""
     job, frame = job_at(address), integers(address)
-    width, path, look = job.width, floats(frame[_PATH]), floats(frame[_LOOK])
+    width, look = job.width, floats(frame[_LOOK])
     size, key = job.n_states * width, hashed(seed)
+    path_gains = offset(floats(job.reference), job.n_states * job.reference_stride)
     if stop == job.n_steps:
         call(job.setup, address, 0, 1)
     for step in range(stop - 1, first - 1, -1):
@@ -52,14 +65,17 @@ def trace_back(address: int, seed: int, chosen: int, first: int, stop: int) -> i
             chosen = _pick(job, log_weights, derive(key, step))
         else:
             chosen = int(log_weights[size + 3 * width + chosen])  # Its ancestor, in the next step's record.
-            if job.look:
-                frame[_STATE], frame[_WEIGHT] = address_of(states), address_of(log_weights)
-                call(job.look, address, step + 1, width)
-                # A move that has no finite density from its own ancestor is degenerate: a scale is zero.
-                if look[chosen] > -math.inf:
-                    chosen = _pick(job, look, derive(key, step))
-        for row in range(job.n_states):
-            path[row * job.n_steps + step] = states[row * width + chosen]
+        _write(job, states, chosen, step)
+        if job.look and step < job.n_steps - 1:
+            frame[_STATE], frame[_WEIGHT] = address_of(states), address_of(log_weights)
+            call(job.look, address, step + 1, width)
+            # A move that has no finite density from its own ancestor is degenerate: a scale is zero.
+            if look[chosen] > -math.inf:
+                chosen = _pick(job, look, derive(key, step))
+                if _write(job, states, chosen, step):
+                    path_gains[step + 1] = math.nan  # The run never made this move.
+        if job.gains:
+            path_gains[step] = floats(job.gains)[step * width + chosen]
     return chosen
 
 
@@ -83,13 +99,13 @@ def _run_to_the_end(loaded: ParticleFilter, series: int) -> float:
 
 def _on_natural_scale(states: np.ndarray, program: Program) -> np.ndarray:
     for component in program.logged_states:
-        np.exp(states[component], out=states[component])
+        states[component] = np.exp(states[component])
     return states
 
 
 def draw_last_state(loaded: ParticleFilter, series: int, seed: int) -> tuple[np.ndarray, float]:
-    """Run a filter, storing no history. Gives its path's end, as (state, 1), and its estimate."""
-    state = np.full((loaded.program.n_states, 1), np.nan)
+    """Run a filter, storing no history. Gives its path's end, as (state,), and its estimate."""
+    state = np.full(loaded.program.n_states, np.nan)
     if (loglik := _run_to_the_end(loaded, series)) == -np.inf:
         return state, loglik
     native(pick_last, "void(i8, i8, i8)").ctypes(int(loaded.addresses[series]), seed, state.ctypes.data)
@@ -97,42 +113,80 @@ def draw_last_state(loaded: ParticleFilter, series: int, seed: int) -> tuple[np.
 
 
 class Smoother:
-    """Paths from runs on these tables. `program` is the compiler's `backward` for the filter that runs."""
+    """Paths from runs on these tables. `program` is the `backward` one of the filter that runs.
+
+    A path is (state, step), and is valid until the next call.
+    """
 
     def __init__(self, program: Program, data: np.ndarray, covariates: np.ndarray) -> None:
-        self._tables = tables = ParticleFilter(program, LoopSettings(), data, covariates)
-        self._path, self._history = np.zeros((program.n_states, tables.n_steps)), np.empty(0)
-        tables.frames[:, Source.TWIST] = self._path.ctypes.data, tables.n_steps
+        self._first = covariates.shape[1]  # The path and its gains are the columns from here on.
+        extended = np.zeros((len(data), self._first + program.n_states + 1, data.shape[2]))
+        self._tables = tables = ParticleFilter(program, LoopSettings(), data, extended)
+        tables.jobs["reference"] = row_addresses(tables.covariates[:, self._first :])
+        tables.jobs["reference_stride"] = tables.covariates.strides[1] // 8
+        self._history = np.empty(0)
         self._trace_back = native(trace_back, "i8(i8, i8, i8, i8, i8)").ctypes
 
     def draw_path(self, loaded: ParticleFilter, series: int, seed: int) -> tuple[np.ndarray, float]:
-        """Run a filter. Gives a path as (state, step), valid until the next call, and the run's estimate."""
-        if (loglik := self._replay(loaded, series)) == -np.inf:
-            return np.full_like(self._path, np.nan), loglik
-        address, chosen = int(self._tables.addresses[series]), 0
-        for stop in range(self._tables.n_steps, 0, -self._steps_per_call):
-            chosen = self._trace_back(address, seed, chosen, max(0, stop - self._steps_per_call), stop)
-        return _on_natural_scale(self._path, self._tables.program), loglik
+        """Run a filter on its seed. Gives a path, unless the run fails, and the run's estimate."""
+        with self._recording(loaded, series, keeps_gains=False):
+            if (loglik := _run_to_the_end(loaded, series)) > -np.inf:
+                self._go_back(series, seed, "look")
+        return self._path(series), loglik
 
-    def _replay(self, loaded: ParticleFilter, series: int) -> float:
-        """Run a filter and keep its particles. Gives the log-likelihood estimate."""
+    def sweep(
+        self, loaded: ParticleFilter, series: int, n_sweeps: int, rng: np.random.Generator
+    ) -> np.ndarray | None:
+        """Draw a path from a new run, and move it by conditional runs. None if the first run fails."""
+        tables, job = self._tables, loaded.jobs[series]
+        own, routines = tables.jobs[series], tables.program.addresses
+        tables.frames[series, Source.TWIST] = loaded.frames[series, Source.TWIST]
+        job["last_step"] = loaded.n_steps - 1
+        with self._recording(loaded, series, keeps_gains=True):
+            for left in range(n_sweeps, -1, -1):
+                loaded.seeds[series], job["pinned"] = rng.random(), 0
+                if loaded.run(series) == -np.inf:
+                    return None
+                # A move that the run never made can be pinned in the next only if it can be scored.
+                may_leave_lineage = "look" in routines and ("score" in routines or not left)
+                self._go_back(series, int(rng.integers(2**62)), "look" if may_leave_lineage else "tie")
+                if left and "score" in routines:
+                    run_routine(routines["score"], tables.addresses[series], 0, tables.n_steps)
+                job["reference"], job["reference_stride"] = own["reference"], own["reference_stride"]
+        return self._path(series)
+
+    def _path(self, series: int) -> np.ndarray:
+        return _on_natural_scale(self._tables.covariates[series, self._first : -1], self._tables.program)
+
+    def _go_back(self, series: int, seed: int, routine: str) -> None:
+        tables, chosen = self._tables, 0
+        tables.jobs["look"][series] = tables.program.addresses.get(routine, 0)
+        address = int(tables.addresses[series])
+        for stop in range(tables.n_steps, 0, -self._steps_per_call):
+            chosen = self._trace_back(address, seed, chosen, max(0, stop - self._steps_per_call), stop)
+
+    @contextmanager
+    def _recording(self, loaded: ParticleFilter, series: int, keeps_gains: bool) -> Iterator[None]:
+        """Within this, runs of a series keep their particles here."""
         tables, job = self._tables, loaded.jobs[series]
         if job["n_particles"] != tables.jobs["n_particles"][series]:
-            self._make_room(int(job["n_particles"]), int(job["width"]))
+            self._make_room(int(job["n_particles"]), int(job["width"]), keeps_gains)
         tables.parameters[series] = loaded.parameters[series]
-        tables.covariates[series] = loaded.covariates[series]
-        job["history"], job["history_origin"] = self._history_address, 0
+        tables.covariates[series, : self._first] = loaded.covariates[series]
+        own = tables.jobs[series]
+        job["history"], job["gains"], job["history_origin"] = own["history"], own["gains"], 0
         try:
-            return _run_to_the_end(loaded, series)
+            yield
         finally:
-            job["history"] = 0
+            job["history"] = job["gains"] = job["reference"] = 0
 
-    def _make_room(self, n_particles: int, width: int) -> None:
-        tables = self._tables
-        size = tables.n_steps * (len(self._path) + 2) * width
-        if size > self._history.size:
+    def _make_room(self, n_particles: int, width: int, keeps_gains: bool) -> None:
+        tables, n_states = self._tables, self._tables.program.n_states
+        column = tables.n_steps * width
+        if (size := (n_states + 2 + keeps_gains) * column) > self._history.size:
             require_memory(8 * size, f"Storing {n_particles:,} particles over {tables.n_steps:,} steps")
             self._history = np.empty(size)
         tables.set_particles(n_particles)
-        tables.jobs["history"] = self._history_address = self._history.ctypes.data
-        self._steps_per_call = max(1, _PARTICLE_STEPS_PER_CALL // (width * len(self._path)))
+        tables.jobs["history"] = self._history.ctypes.data
+        tables.jobs["gains"] = keeps_gains * self._history[size - column :].ctypes.data
+        self._steps_per_call = max(1, _PARTICLE_STEPS_PER_CALL // (width * n_states))
