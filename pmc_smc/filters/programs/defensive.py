@@ -15,7 +15,14 @@ import numpy as np
 
 from pmc_smc.filters.programs.laws import NEW, Law, has_no_atom, normal_law, transition_law
 from pmc_smc.filters.programs.newton import Table, lagged, nearest_peak
-from pmc_smc.filters.programs.plain import GUESSED_LOOK_RANGE, Unsuitable, assemble, looking, moving, typical
+from pmc_smc.filters.programs.plain import (
+    GUESSED_LOOK_RANGE,
+    Unsuitable,
+    assemble,
+    looking,
+    proposing,
+    typical,
+)
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.maths import rarely
 from pmc_smc.machine.simd.routine import Loop, Routine
@@ -37,7 +44,7 @@ from pmc_smc.symbolic.expr import (
     sqrt,
     where,
 )
-from pmc_smc.symbolic.matrices import as_array, substituted
+from pmc_smc.symbolic.matrices import as_array
 from pmc_smc.symbolic.rounding import FINEST_SPREAD
 
 _LOOK_DEGREES = 6  # The look-ahead is a Student t in the residual, so that a shock does not swamp it.
@@ -70,7 +77,7 @@ def _routines(model: Description, move: Law, sensor: Law, informed: Expr) -> dic
     log_weight = _log_g(model, NEW) - where(informed, log_mixture, 0)
     look = -0.5 * (_LOOK_DEGREES + 1) * log(_LOOK_DEGREES + residual * residual)
     return {
-        "move": moving(as_array([state]), substituted(log_weight, {NEW: state}).item()),
+        "move": proposing(as_array([state]), log_weight),
         "look": looking(where(informed, finite_or(look, 0), 0)),
     }
 

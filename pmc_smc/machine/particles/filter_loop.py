@@ -15,6 +15,7 @@ from typing import Any
 from pmc_smc.machine.jit import helper, inlined
 from pmc_smc.machine.particles.job import N_STREAMS, Noise, job_at
 from pmc_smc.machine.particles.noise import GOLDEN, NOISE_BATCH, derive, fill_noise, hashed
+from pmc_smc.machine.particles.pinning import after_move, before_move, keep_lineage
 from pmc_smc.machine.particles.resampling import lane_sum, resample, sort_roughly
 from pmc_smc.machine.particles.twist_solver import UNEVEN_COLUMN
 from pmc_smc.machine.simd.emit import WIDTH
@@ -129,6 +130,8 @@ def _select(job: Any, frame: Any, total: float, key: int) -> None:
             ancestors[i] = order[ancestors[i]]
     else:
         resample(ancestors, weights, n, total, job.scheme, scratch, key)
+    if job.reference:
+        keep_lineage(job, key)
     for i in range(n, width):
         ancestors[i] = ancestors[0]
     for row in range(0, job.n_states * width, width):
@@ -213,7 +216,7 @@ def advance(address: int, first: int, stop: int) -> None:
     if first == 0:
         job.settled_loglik, job.failed_step = 0.0, -1
         call(job.setup, address, 0, 1)
-        if job.solve_twist:
+        if job.solve_twist and not job.reference:  # The run that gave the reference has solved it.
             call(job.solve_twist, address, 0, 0)
         for i in range(job.width):
             log_weights[i] = 0.0 if i < n else -math.inf
@@ -235,9 +238,13 @@ def advance(address: int, first: int, stop: int) -> None:
                 _select(job, frame, total, derive(key, -step))
         is_recorded = job.summary or job.history
         steps = 1 if is_recorded else min(check, supplied) - step
+        if job.gains:
+            before_move(job, log_weights, step)
         call(job.move if step else job.start, address, step, job.width + (steps - 1) * NEXT_STEP)
         frame[_NORMAL] += 8 * steps * job.normals * job.width
         frame[_UNIFORM] += 8 * steps * job.uniforms * job.width
+        if job.gains:
+            after_move(job, floats(frame[_STATE]), log_weights, step)
         if is_recorded:
             _record(job, frame, step, resampled)
         step += steps

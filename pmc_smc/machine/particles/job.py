@@ -40,6 +40,7 @@ JOB = np.dtype(
     + [(name, "i8") for name in ("spare_states", "weights", "ancestors", "order", "scratch")]
     + [(name, "i8") for name in ("normal_buffer", "uniform_buffer")]
     + [(name, "i8") for name in ("summary", "history", "history_origin", "failed_step")]
+    + [(name, "i8") for name in ("gains", "reference", "reference_stride", "pinned")]  # See pinning.py.
     + [(name, "f8") for name in ("ess_threshold", "look_range", "settled_loglik", "loglik")]
 )
 
