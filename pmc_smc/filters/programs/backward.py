@@ -36,7 +36,9 @@ def backward(model: Description, forward: Program, *, conditional: bool = False)
         scored = where(equal(gain, gain), gain, where(score < np.inf, score, -np.inf))
         routines["score"] = Routine(Loop.STEPS, {gain: scored})
     elif conditional and all(model.layout.integer):
-        routines["tie"] = looking(where(every(map(equal, model.states, before)), LOG_WEIGHT, -np.inf))
+        routines["tie"] = looking(
+            where(every(map(equal, model.states, before, strict=True)), LOG_WEIGHT, -np.inf)
+        )
     return Program(routines, model.n_parameters, model.n_data, size, logged_states=forward.logged_states)
 
 

@@ -1,0 +1,130 @@
+"""Paths with no seed to replay, on models that have no exact smoother."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import stats
+
+import pmc_smc as smc
+from pmc_smc.filters import conditional
+from pmc_smc.filters.choice import Choice, Method
+from pmc_smc.variables.terms import find_terms
+from tests.analysis import references as ref
+from tests.analysis import test_special_filters as special
+from tests.analysis.references import PHI, assert_moments, trace_of
+from tests.building import model_of
+
+GRID = np.linspace(-6, 6, 601)
+
+
+def linear(name):
+    exact = ref.linear_reference()
+    return ref.linear_model(name), exact.smoothed_state[0], exact.smoothed_state_cov[0, 0]
+
+
+def on_grid(model, exact):
+    return model, *exact.moments("smoothed")
+
+
+def smoothed(move, likelihoods, substeps=1, grid=GRID):
+    """From the middle of the grid, where `move(new, old)` is the transition's density."""
+    moves = move(grid, grid[:, None])
+    moves = np.linalg.matrix_power(moves / moves.sum(axis=1, keepdims=True), substeps)
+    return ref.forward_backward(grid, moves[len(grid) // 2], moves, likelihoods).moments("smoothed")
+
+
+def substeps():
+    y = np.array([0, 7, 1, 5])
+    model = model_of(
+        initial=0.0,
+        transition=lambda x: pm.Laplace.dist(0.9 * x, 0.3),
+        observation=lambda x: pm.Poisson.dist(pt.exp(x)),
+        observed=y,
+        substeps=3,
+    )
+    likelihoods = stats.poisson.pmf(y[:, None], np.exp(GRID))
+    return model, *smoothed(lambda new, old: stats.laplace.pdf(new, 0.9 * old, 0.3), likelihoods, 3)
+
+
+CASES = {name: lambda name=name: linear(name) for name in ("bootstrap", "adapted", "guided", "auxiliary")}
+CASES |= {
+    "twisted": lambda: on_grid(ref.count_model(), ref.count_reference()),
+    "defensive": lambda: on_grid(*special.defensive()),
+    "linearised": lambda: on_grid(*special.linearised()),
+    "tilted": lambda: on_grid(*special.tilted()),
+    "bootstrap over sub-steps": substeps,
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_sweeps_remove_the_bias_of_three_particles(case, monkeypatch):
+    model, mean, variance = CASES[case]()
+    (term,), rng = find_terms(model), np.random.default_rng(1)
+    inputs, every = term.inputs_at({"phi": PHI}), term.spec.substeps
+    paths = conditional.ConditionalPaths(
+        term.spec, term.observed, inputs.times, [Choice(Method(case.split()[0]), 3)]
+    )
+
+    def check(sweeps):
+        monkeypatch.setattr(conditional, "_SWEEPS", sweeps)
+        draws = [next(paths.draw(inputs, rng))[0, every::every].copy() for _ in range(600)]
+        assert_moments(np.array(draws), mean, variance)
+
+    check(40)
+    if case.startswith("bootstrap"):
+        with pytest.raises(AssertionError):
+            check(0)
+
+
+def paths_of(model, count):
+    sampled = smc.sample_states(trace_of(count), model=model, random_seed=1, progressbar=False)
+    return sampled.states["y_state"].values[0]
+
+
+def test_sharp_observations_need_none_of_the_users_filter():
+    y, grid = np.array([0.3, -1.6, -1.1, 1.9, 1.2]), np.linspace(-2.5, 2.5, 1001)
+    model = model_of(
+        initial=0.0,
+        transition=lambda x: pm.Laplace.dist(0.8 * x, 0.3),
+        observation=lambda x: pm.Normal.dist(x, 0.02),
+        observed=y,
+        filter="bootstrap",
+        n_particles=4,
+    )
+    likelihoods = stats.norm.pdf(y[:, None], grid, 0.02)
+    exact = smoothed(lambda new, old: stats.laplace.pdf(new, 0.8 * old, 0.3), likelihoods, grid=grid)
+    assert_moments(paths_of(model, 500), *exact)
+
+
+def test_a_long_series_takes_no_more_particles_than_a_short_one_and_is_right():
+    def build(y):
+        return model_of(
+            initial=0.0,
+            transition=lambda x: pm.Laplace.dist(0.7 * x, 0.4),
+            observation=lambda x: pm.Normal.dist(x, 1.0),
+            observed=y,
+        )
+
+    def particles(y):
+        (term,) = find_terms(build(y))
+        points, rng = [term.inputs_at({})], np.random.default_rng(1)
+        return conditional.choose_for_paths(term.spec, term.observed, points, rng)[0].n_particles
+
+    y = np.tile(2 * np.sin(np.arange(25.0)), 40)
+    assert particles(y) < 4 * particles(y[:50])  # The whole estimate's noise grows twenty-fold.
+    likelihoods = stats.norm.pdf(y[:, None], GRID)
+    mean, variance = smoothed(lambda new, old: stats.laplace.pdf(new, 0.7 * old, 0.4), likelihoods)
+    errors = ((paths_of(build(y), 30) - mean) / np.sqrt(variance)).reshape(-1, 25)
+    assert_moments(errors, 0, 1)
+
+
+def test_data_that_no_path_explains_are_named():
+    model = model_of(
+        initial=3,
+        transition=lambda n: pm.Binomial.dist(n, 0.6),
+        observation=lambda n: pm.Binomial.dist(n, 0.5),
+        observed=[1, 7, 0],
+    )
+    with pytest.raises(ValueError, match="row 1"):
+        paths_of(model, 5)
