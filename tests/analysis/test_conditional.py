@@ -47,9 +47,20 @@ def substeps():
     return model, *smoothed(lambda new, old: stats.laplace.pdf(new, 0.9 * old, 0.3), likelihoods, 3)
 
 
+def correlated():
+    system = {"A": [[0.6, 0.3], [-0.4, 0.8]], "Q": [[0.5, 0.3], [0.3, 0.4]], "C": [[1.0, 0.5]], "R": [[0.3]]}
+    system |= {"m0": np.array([1.0, 0.0]), "P0": np.eye(2)}
+    exact = ref.kalman(ref.Y[:5], **system)
+    model = model_of(smc.LinearGaussian, **system, observed=ref.Y[:5])
+    return model, exact.smoothed_state, ref.variances(exact.smoothed_state_cov).T
+
+
 CASES = {name: lambda name=name: linear(name) for name in ("bootstrap", "adapted", "guided", "auxiliary")}
 CASES |= {
     "twisted": lambda: on_grid(ref.count_model(), ref.count_reference()),
+    "hedged": lambda: on_grid(ref.count_model(), ref.count_reference()),
+    "surviving": lambda: on_grid(*special.tilted()),
+    "twisted with two states": correlated,
     "defensive": lambda: on_grid(*special.defensive()),
     "linearised": lambda: on_grid(*special.linearised()),
     "tilted": lambda: on_grid(*special.tilted()),
@@ -68,7 +79,7 @@ def test_sweeps_remove_the_bias_of_three_particles(case, monkeypatch):
 
     def check(sweeps):
         monkeypatch.setattr(conditional, "_SWEEPS", sweeps)
-        draws = [next(paths.draw(inputs, rng))[0, every::every].copy() for _ in range(600)]
+        draws = [next(paths.draw(inputs, rng))[:, every::every].copy() for _ in range(600)]
         assert_moments(np.array(draws), mean, variance)
 
     check(40)
@@ -97,6 +108,21 @@ def test_sharp_observations_need_none_of_the_users_filter():
     assert_moments(paths_of(model, 500), *exact)
 
 
+def test_a_censored_run():
+    y = np.array([0.2, -0.4, 0.9, *[1.5] * 25, 1.1, 0.3])
+    model = model_of(
+        initial=0.0,
+        transition=lambda x: pm.Normal.dist(0.8 * x, 0.5),
+        observation=lambda x: pm.Censored.dist(pm.Normal.dist(x, 0.3), upper=1.5),
+        observed=y,
+    )
+    likelihoods = np.where(
+        y[:, None] == 1.5, stats.norm.sf(1.5, GRID, 0.3), stats.norm.pdf(y[:, None], GRID, 0.3)
+    )
+    exact = smoothed(lambda new, old: stats.norm.pdf(new, 0.8 * old, 0.5), likelihoods)
+    assert_moments(paths_of(model, 600), *exact)
+
+
 def test_a_long_series_takes_no_more_particles_than_a_short_one_and_is_right():
     def build(y):
         return model_of(
@@ -117,6 +143,28 @@ def test_a_long_series_takes_no_more_particles_than_a_short_one_and_is_right():
     mean, variance = smoothed(lambda new, old: stats.laplace.pdf(new, 0.7 * old, 0.4), likelihoods)
     errors = ((paths_of(build(y), 30) - mean) / np.sqrt(variance)).reshape(-1, 25)
     assert_moments(errors, 0, 1)
+
+
+def test_each_series_and_draw_has_its_own_parameters():
+    with pm.Model() as model:
+        phi = pm.Uniform("phi", -1, 1, shape=2)
+        smc.StateSpace(
+            "y",
+            initial=0.0,
+            transition=lambda x, series, push: pm.Laplace.dist(phi[series] * x + push, 0.4),
+            observation=lambda x: pm.Normal.dist(x, 1.0),
+            covariates={"push": np.full((2, 10), [[0.2], [-0.3]])},
+            observed=(y := np.array([ref.Y, ref.Y[::-1]])),
+        )
+    phis = np.tile([[0.8, -0.5], [-0.7, 0.3]], (200, 1))
+    paths = smc.sample_states(trace_of(400, phi=phis), model=model, random_seed=1).states["y_state"].values[0]
+    for draw, series in np.ndindex(2, 2):
+        slope, push = phis[draw, series], (0.2, -0.3)[series]
+        likelihoods = np.nan_to_num(stats.norm.pdf(y[series, :, None], GRID), nan=1)
+        exact = smoothed(
+            lambda new, old, a=slope, b=push: stats.laplace.pdf(new, a * old + b, 0.4), likelihoods
+        )
+        assert_moments(paths[draw::2, series], *exact)
 
 
 def test_data_that_no_path_explains_are_named():

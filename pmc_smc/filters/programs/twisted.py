@@ -21,7 +21,14 @@ from pmc_smc.filters.programs.newton import (
     nearest_peak,
     tilt_noise,
 )
-from pmc_smc.filters.programs.plain import Unsuitable, assemble, looking_by_quadratic, moving, typical
+from pmc_smc.filters.programs.plain import (
+    Proposal,
+    Unsuitable,
+    assemble,
+    looking_by_quadratic,
+    moving,
+    typical,
+)
 from pmc_smc.filters.programs.widening import write_widening
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.routine import Routine
@@ -163,18 +170,32 @@ class Twist:
             for part, fallback in zip(parts, plain, strict=True)
         )
 
+        def centre_at(mean: np.ndarray, used: int) -> np.ndarray:
+            return (shift + product(feedback, mean - reference))[:used]
+
+        def log_ratio(shock: np.ndarray, centre: np.ndarray, z: np.ndarray | None = None) -> Expr:
+            """Of the shock's density to that of its proposal, under which `z` is its standard noise."""
+            if z is None:
+                z = solve_triangular(root[: len(shock), : len(shock)], shock - centre, lower=False)
+            ratio = log_determinant.item() + 0.5 * dot(z - shock, z + shock)
+            return np.log(2) + apply("log_expit", ratio) if hedged else ratio  # f / (f / 2 + q / 2)
+
         def tilted(mean: np.ndarray, loading: np.ndarray, used: int) -> tuple[np.ndarray, Expr]:
-            z, centre = leaves(Source.NORMAL, used), (shift + product(feedback, mean - reference))[:used]
+            z, centre = leaves(Source.NORMAL, used), centre_at(mean, used)
             shock = centre + product(root[:used, :used], z)
             if hedged:
                 shock = elementwise(where, leaf(Source.UNIFORM, 0) < 0.5, z, shock)
-                z = solve_triangular(root[:used, :used], shock - centre, lower=False)
-            ratio = log_determinant.item() + 0.5 * dot(z - shock, z + shock)
-            ratio = np.log(2) + apply("log_expit", ratio) if hedged else ratio  # f / (f / 2 + q / 2)
-            return mean + product(loading[:, :used], shock), ratio
+            return mean + product(loading[:, :used], shock), log_ratio(shock, centre, None if hedged else z)
 
-        states, ratio = tilted(self.move.mean, loadings[1], self.move.loading.shape[1])
-        routines = {"move": moving(states, self.model.at(self.model.log_observation, states).item() + ratio)}
+        model, move = self.model, self.move
+        states, ratio = tilted(move.mean, loadings[1], move.loading.shape[1])
+        routines = {"move": moving(states, model.at(model.log_observation, states).item() + ratio)}
+        if move.loading.shape[1] == len(states):  # Each state then has one shock that leads to it.
+            new = leaves(Source.OTHER, len(states))
+            shock = product(move.loading.T, product(inverse(move.covariance), new - move.mean))
+            ratio = log_ratio(shock, centre_at(move.mean, len(states)))
+            log_weight = model.at(model.log_observation, new).item() + ratio
+            routines["move"] = Proposal(routines["move"].loop, routines["move"].assignments, log_weight)
         if not hedged:
             routines["look"] = looking_by_quadratic(self.move.mean - reference, curvature, slope)
         if self.start:
