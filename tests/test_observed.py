@@ -2,11 +2,14 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import xarray as xr
 from numpy.testing import assert_array_equal
 
-from pmc_smc.data.observed import read_array, read_covariate, require_counts
+from pmc_smc.data.matching import match_rows
+from pmc_smc.data.observed import read_array, require_counts
+from pmc_smc.data.timeline import read_timeline
 
 NAN = np.nan
 DAYS = pd.date_range("2020-01-01", periods=3, name="day")
@@ -16,11 +19,8 @@ def dated(values, index=DAYS, **options):
     return pd.Series(values, index=index, **options)
 
 
-class Table:
-    columns = ("a", "b")
-
-    def to_numpy(self):
-        return np.array([[1, 2], [3, 4]])
+def matched(data, index):
+    return match_rows(read_array(data, "rain"), read_timeline(None, None, index), "rain").values
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,7 @@ class Table:
         pd.array([1, None, 3], dtype="Int64"),
         *[pd.Series([1, None, 3], dtype=dtype) for dtype in ["float64", "Int64", "Float32", "category"]],
         xr.DataArray([1, NAN, 3]),
+        pl.Series([1, None, 3]),
     ],
 )
 def test_every_container_gives_one_fresh_array(data):
@@ -83,7 +84,14 @@ def test_tables_keep_their_labels():
     read = read_array(frame, "y")
     assert_array_equal(read.values, [[1, 1], [NAN, 0], [3, 1]])
     assert read.index.equals(DAYS) and list(read.columns) == ["a", "b"] and read.time_axis == 0
-    assert list(read_array(Table(), "y").columns) == ["a", "b"]
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("days", [list(DAYS.date), list(DAYS.strftime("%F"))])
+def test_a_column_of_dates_labels_the_rows(frame, days):
+    read = read_array(frame({"a": [1, None, 3], "day": days, "b": [True, False, None]}), "y")
+    assert_array_equal(read.values, [[1, 1], [NAN, 0], [3, NAN]])
+    assert list(read.index) == days and list(read.columns) == ["a", "b"]
 
 
 def test_a_data_array_says_which_axis_is_time():
@@ -126,15 +134,14 @@ def test_long_data_may_put_dates_first_or_have_several_columns():
     "data, message",
     [
         (dated([1, -np.inf, 3]), r"is -inf at row 1 \(2020-01-02\)\. .*NaN"),
-        (dated(["1", "2,5", "3"]), r"'2,5' at row 1 \(2020-01-02\)\. Read the file with decimal=\",\""),
-        (["900", "1,234"], r"'1,234' at row 1\. .*thousands=\",\" or decimal=\",\""),
-        (["1,234.5"], r"with thousands=\",\"\.$"),
-        (["1.234,5"], r"thousands=\"\.\" and decimal=\",\""),
-        ([1, 2, "-"], r"'-' at row 2\. .*na_values=\['-'\]"),
+        (dated(["1", "2,5", "3"]), r"'2,5' at row 1 \(2020-01-02\)\. .*number format"),
+        ([1, 2, "-"], r"'-' at row 2\. .*NaN where one is missing"),
+        ([None, "level", "1", "2"], r"'level' at row 1\. .*header, under a title.*skiprows"),
+        (pd.DataFrame(index=["2020;1", "2021;2"]), "2 rows but no columns.*'2020;1'.*separator"),
         (np.array(["1", "2"]), r"'1' at row 0\. .*to_numeric"),
         (np.array([1, 2j]), "complex number 2j at row 1"),
-        (pd.DataFrame({"n": [1, 2, 3], "day": DAYS}), "row 0, column 'day'.*set_index"),
-        (pd.DataFrame({"n": [1], "day": ["2020-01-01"]}), "row 0, column 'day'.*set_index"),
+        (pd.DataFrame({"n": [1, 2, 3], "from": DAYS, "to": DAYS}), "row 0, column 'from'.*set_index"),
+        (pd.DataFrame({"n": [1], "day": ["01/02/2020"]}), "row 0, column 'day'.*set_index"),
         (DAYS.to_numpy().astype("datetime64[ns]"), "dates.*set_index"),
         ([1, [2, 3]], "list at row 1"),
         *[(single, "not a series") for single in [3.0, None, "data.csv", np.array(1), {1, 2}]],
@@ -174,18 +181,26 @@ def test_counts():
     ],
 )
 def test_covariates_whose_labels_do_not_disagree(ours, theirs):
-    assert_array_equal(read_covariate(dated([1, 2, 3], ours), "rain", theirs).values, [1, 2, 3])
+    assert_array_equal(matched(dated([1, 2, 3], ours), theirs), [1, 2, 3])
 
 
 @pytest.mark.parametrize(
-    "data, message",
+    "labels", [DAYS, DAYS.strftime("%F"), pd.Index([7, 8, 9]), pd.Index([0.1, 0.2, 0.1 + 0.2], name="t")]
+)
+def test_rows_are_picked_by_label(labels):
+    own = np.round(labels, 3) if labels.dtype == float else labels
+    assert_array_equal(matched(dated([1, 2, 3], own)[::-1], labels[1:]), [2, 3])
+
+
+@pytest.mark.parametrize(
+    "data, index, message",
     [
-        (dated([1, None, 3]), r"covariate 'rain' is missing at row 1 \(2020-01-02\)"),
-        (dated([1, 2, 3], DAYS[[0, 2, 1]]), r"row 1 \(2020-01-03\) where y has row 1 \(2020-01-02\)"),
-        (dated([1, 2, 3], [1, 2, 3]), r"row 0 \(1\) where y has row 0 \(2020-01-01\)"),
-        (dated([1, 2], DAYS[:2]), "^y has 3 rows but covariate 'rain' has 2. Give one row per observation.$"),
+        (dated([1, 2, 3], [1, 2, 3]), DAYS, "no row for 2020-01-01: it has numbers from 1 to 3"),
+        (dated([1, 2], DAYS[:2]), DAYS, "no row for 2020-01-03"),
+        (dated([1, 2, 3], DAYS[[0, 1, 1]]), DAYS[:2], "repeats a label at row 2"),
+        (dated([1, 2, 3])[::-1], None, "not in order"),
     ],
 )
-def test_covariate_errors(data, message):
-    with pytest.raises(ValueError, match=message):
-        read_covariate(data, "rain", DAYS)
+def test_rows_that_cannot_be_matched(data, index, message):
+    with pytest.raises(ValueError, match=f"^rain.*{message}"):
+        matched(data, index)

@@ -7,7 +7,8 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 from pandas.tseries.holiday import USFederalHolidayCalendar
 
-from pmc_smc.data.timeline import continue_index, read_timeline
+from pmc_smc.data.sequel import continue_index
+from pmc_smc.data.timeline import read_timeline
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -51,7 +52,7 @@ class TestCalendars:
         assert read_timeline("rows", None, holed).times is None
 
     def test_forecasts_continue_them(self, index):
-        following = continue_index(index[:24], 24, 6)
+        following = continue_index(index[:24], 6)
         assert list(following) == list(index[24:])
         assert following.name == index.name
         assert getattr(following, "tz", None) == getattr(index, "tz", None)
@@ -64,15 +65,8 @@ class TestCalendars:
         DAYS.strftime("%F"),
         pd.CategoricalIndex(DAYS.strftime("%F")),
         CALENDARS["MS"].strftime("%Y-%m"),
-        CALENDARS["D in spring"].astype(str),
-        CALENDARS["hourly in autumn"].astype(str),
         pd.RangeIndex(30),
-        *(
-            DAYS.strftime(form)
-            for form in ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y %H:%M", "%Y/%m/%d", " %d %b %Y")
-        ),
-        CALENDARS["MS"].strftime("%B %Y"),
-        CALENDARS["Q periods"].astype(str),
+        *(DAYS.strftime(form) for form in ("%Y%m%d", "%Y/%m/%d", "%F %H:%M")),
         pd.Index(np.round(1990 + np.arange(30) / 12, 3), name="Year"),
     ],
 )
@@ -93,15 +87,22 @@ def test_other_labels_are_only_labels(labels):
 @pytest.mark.parametrize(
     "labels, message",
     [
-        (CALENDARS["MS"].strftime("%d/%m/%Y"), "fit both '%d/%m/%Y' and '%m/%d/%Y'"),
-        ([*DAYS.strftime("%F"), "Total"], r"row 30 \(Total\) is not one"),
-        (["level", *DAYS.strftime("%F")], "'level', in a date format that cannot be inferred"),
-        (["Jan-20", "Feb-20", "Apr-20"], "cannot be inferred"),
+        *[
+            (DAYS.strftime(form)[::-1], "not a date in ISO 8601")
+            for form in ("%d/%m/%Y", "%d%b%Y", "%b-%y", "%G-W%V", "%Y", "%d.%m.")
+        ],
+        ([*DAYS.strftime("%F"), "Total"], "the text 'Total'"),
+        (CALENDARS["D in spring"].astype(str), "UTC offset changes"),
+        (DAYS.strftime("%Y%m%d").astype(int), 'such as 20200101.*format="%Y%m%d"'),
+        (CALENDARS["MS"].strftime("%Y%m").astype(float), 'such as 201901.*format="%Y%m"'),
+        ([202351, 202352, 202401], "look like dates"),
     ],
 )
-def test_text_that_looks_like_dates_is_not_left_unchecked(labels, message):
-    with pytest.raises(ValueError, match=f'{message}.*to_datetime.*times="rows"'):
-        read_timeline(None, None, pd.Index(labels))
+def test_labels_that_stand_for_dates_are_not_left_unchecked(labels, message):
+    for times in (None, "index"):
+        with pytest.raises(ValueError, match=message) as caught:
+            read_timeline(times, None, pd.Index(labels))
+        assert "pd.to_datetime" in str(caught.value) and "times=" not in str(caught.value)
     assert read_timeline("rows", None, pd.Index(labels)).times is None
 
 
@@ -118,13 +119,26 @@ def test_numbers_in_an_index_that_is_named_as_time_are_times(years, message):
         read_timeline(None, None, pd.Index(years, name="year"))
 
 
+@pytest.mark.parametrize("labels", [DAYS.as_unit("s").asi8, np.arange(1990, 2000), np.arange(5) / 2])
+def test_falling_numbers_are_times_unless_they_are_the_row_numbers_of_a_reversed_frame(labels):
+    with pytest.raises(ValueError, match="not in order"):
+        read_timeline(None, None, pd.Index(labels[::-1]))
+    read_timeline(None, None, pd.Series(labels)[::-1].index)
+
+
+@pytest.mark.parametrize("shift", [-50, 0.5, 11, 99, 2e6, 1.7e9])
+@pytest.mark.parametrize("times", [[1.0, 2, 4], [1.0], [1.0, 2, 3, 14, 15]])
+def test_shifting_all_times_shifts_the_start_with_them(times, shift):
+    assert read_timeline(np.add(times, shift), None, None).start == shift
+
+
 def test_trading_days_warn_once_at_the_users_line():
     with pytest.warns(UserWarning, match=r'2021-01-15.*consecutive steps.*times="rows"') as caught:
         assert read_timeline(None, None, TRADING).times is None
     assert [warning.filename for warning in caught] == [__file__]
     read_timeline("rows", None, TRADING)
-    assert list(continue_index(TRADING[:9], 9, 2).day) == [15, 18]
-    assert list(continue_index(TRADING[:14], 14, 2).day) == [25, 26]
+    assert list(continue_index(TRADING[:9], 2).day) == [15, 18]
+    assert list(continue_index(TRADING[:14], 2).day) == [25, 26]
 
 
 def test_a_long_closure_is_a_hole_and_the_holidays_before_it_are_not():
@@ -142,7 +156,7 @@ def test_three_days_a_week_are_not_trading_days():
     [
         (DAYS[::-1], r"row 1 \(2020-01-29\) is earlier.*sort_index"),
         (DAYS[[0, 2, 1]].strftime("%F"), r"row 2 \(2020-01-02\) is earlier"),
-        (DAYS[::-1].strftime("%d/%m/%Y"), r"row 1 \(29/01/2020\) is earlier"),
+        (DAYS[::-1].strftime("%Y%m%d"), r"row 1 \(20200129\) is earlier"),
         (DAYS[[0, 1, 1]], r"repeats a time: row 2 \(2020-01-02\)"),
         (DAYS.insert(4, pd.NaT), "missing.*row 4"),
     ],
@@ -157,10 +171,7 @@ def test_disordered_dates(index, message):
     "times, t0, expected, start",
     [
         ([1, 2, 4], None, [1, 2, 4], 0),
-        ([20, 21, 23], None, [20, 21, 23], 0),
-        ([21, 22, 24], None, [21, 22, 24], 19.5),
         (range(0, 6, 2), None, [0, 2, 4], -2),
-        ([1990], None, [1990], 0),
         ([0], None, [0], -1),
         (xr.DataArray([1.0, 2.0]), -3, [1, 2], -3),
         (pd.Series([1, 2], dtype="Int64"), 0.5, [1, 2], 0.5),
@@ -169,7 +180,7 @@ def test_disordered_dates(index, message):
         (["2020-01-01", "2020-01-05"], datetime.date(2019, 12, 30), [2, 6], 0),
         (CALENDARS["D in spring"], "2021-03-09", np.arange(1, 31), 0),
         (CALENDARS["M periods"][:2], pd.Period("2018-12"), [31, 62], 0),
-        ([datetime.timedelta(hours=12), datetime.timedelta(days=2)], None, [0.5, 2], 0),
+        ([datetime.timedelta(hours=12), datetime.timedelta(days=2)], None, [0.5, 2], -1),
         (pd.to_timedelta([1, 2], unit="D"), pd.Timedelta(hours=6), [1, 2], 0.25),
     ],
 )
@@ -198,7 +209,7 @@ def test_the_datas_index_labels_output_before_the_times_do():
         (DAYS, "2020-01-01", None, "not a time before"),
         (DAYS, 0, None, "Give a date"),
         ([1, 2], "2020-01-01", None, "Give a number"),
-        (["01/02/2020", "01/03/2020"], None, None, "row 0 is '01/02/2020'.*to_datetime"),
+        (["01/02/2020", "01/03/2020"], None, None, "text '01/02/2020'.*to_datetime"),
         ([[1, 2]], None, None, "flat sequence"),
         ([[1], [1, 2]], None, None, "must hold numbers.*row 0"),
         ([1, 2], None, DAYS, "30 rows but times has 2"),
@@ -215,20 +226,18 @@ def test_errors(times, t0, index, message):
 @pytest.mark.parametrize(
     "index, expected",
     [
-        (None, [4, 5]),
         (pd.RangeIndex(3), [3, 4]),
         (pd.Index([0.5, 1, 1.5]), [2, 2.5]),
         (pd.Index([2000, 2001, 2003]), [2004, 2005]),
-        (pd.Index(["a", "b", "c"]), [4, 5]),
         (pd.Index(["2020-07-15", "2020-08-15", "2020-09-15"]), pd.to_datetime(["2020-10-15", "2020-11-15"])),
         (pd.date_range("2021-01-06", periods=3, freq="B"), pd.to_datetime(["2021-01-11", "2021-01-12"])),
     ],
 )
 def test_short_indexes_continue(index, expected):
-    assert list(continue_index(index, 3, 2)) == list(expected)
+    assert list(continue_index(index, 2)) == list(expected)
 
 
 def test_forecast_dates_keep_the_frequency_and_survive_a_skipped_hour():
     index = pd.date_range("2021-03-24 02:30", periods=3, tz="Europe/Paris")
-    assert continue_index(index, 3, 1).freq == index.freq
-    assert list(continue_index(index, 3, 3).strftime("%d %H:%M")) == ["27 02:30", "28 03:00", "29 02:30"]
+    assert continue_index(index, 1).freq == index.freq
+    assert list(continue_index(index, 3).strftime("%d %H:%M")) == ["27 02:30", "28 03:00", "29 02:30"]

@@ -13,7 +13,7 @@ import pymc as pm
 import xarray as xr
 
 from pmc_smc.analysis.draws import Batch, Draws, select_terms
-from pmc_smc.analysis.future import Future, covariate_sources, future_covariates, future_times
+from pmc_smc.analysis.future import Future, futures, require_fitted_past
 from pmc_smc.analysis.paths import Paths
 from pmc_smc.analysis.results import Results, require_room
 from pmc_smc.analysis.trace import with_groups
@@ -21,7 +21,6 @@ from pmc_smc.filters.choice import require_count
 from pmc_smc.filters.dynamics import Dynamics
 from pmc_smc.machine.progress import progress
 from pmc_smc.variables.labels import Labels
-from pmc_smc.variables.terms import Term
 
 # Each step of a batch is a call from Python, so batches must not shrink as the forecast grows.
 _FEWEST_MOVED_AT_ONCE = 256
@@ -33,6 +32,7 @@ def forecast(
     *,
     covariates: Mapping[str, Any] | pd.DataFrame | None = None,
     times: Any = None,
+    do: Mapping[str, Any] | None = None,
     var_names: str | Sequence[str] | None = None,
     model: pm.Model | None = None,
     random_seed: Any = None,
@@ -47,23 +47,30 @@ def forecast(
     covariates
         The future rows of every covariate, as values or as an expression of model variables. For a
         covariate that is computed from `pm.Data`, the future rows of those data serve instead.
+        Labelled rows and columns are matched by label.
     times
         The future rows' times or labels, where they should not keep the data's usual spacing.
+    do
+        A scenario: values or expressions for model variables or `pm.Data`, by name. They act only after the
+        last row. Under one `random_seed`, scenarios share their last states and their noise.
     var_names
         The state-space variables to forecast. The default is all of them.
     """
     require_count(steps, "steps")
     terms, draws = select_terms(model, var_names), Draws.of_trace(idata)
     require_room(2 * draws.count * steps, draws.count, steps)
-    given, rng, predictions = _read_covariates(covariates, terms), np.random.default_rng(random_seed), {}
+    require_fitted_past(idata, terms)
+    ahead, rng, predictions = (
+        futures(terms, steps, covariates, times, do),
+        np.random.default_rng(random_seed),
+        {},
+    )
     with progress("Forecasting", draws.count * len(terms), progressbar) as advance:
         ends = Paths(draws, rng, advance, last_row_only=True)
-        for term in terms:
-            labels = Labels.of(term, len(terms) > 1)
-            clock, index = future_times(term, labels.index, steps, times)
-            future = Future(term.model, term.rv, clock, future_covariates(term, given, steps))
-            results = Results(term, draws, labels.at(index), with_observations=True)
-            dynamics = Dynamics(term.spec.description, rng)
+        for term, future in zip(terms, ahead, strict=True):
+            labels = Labels.of(term, len(terms) > 1).at(future.index)
+            results = Results(term, draws, labels, with_observations=True)
+            dynamics = Dynamics(term.spec.description, np.random.default_rng(rng.integers(2**63)))
             ends.fill(term, last := np.empty_like(results.states[:, :, :1]))
             size = max(draws.batch_size(term, steps), _FEWEST_MOVED_AT_ONCE // len(term.observed))
             for batch in draws.batches(future, size):
@@ -71,19 +78,6 @@ def forecast(
             predictions[term.name] = results.labelled_observations()
             predictions[f"{term.name}_state"] = results.labelled_states()
     return with_groups(idata, {"predictions": predictions})
-
-
-def _read_covariates(covariates: Any, terms: list[Term]) -> dict[str, Any]:
-    if covariates is not None and not isinstance(covariates, Mapping | pd.DataFrame):
-        raise TypeError("`covariates` must name its values. Give a dict or a DataFrame of the future rows.")
-    given = {} if covariates is None else dict(covariates.items())
-    sources = [covariate_sources(term) for term in terms]
-    known = {key for each in sources for name, data in each.items() for key in (name, *data)}
-    if unknown := [name for name in given if name not in known]:
-        raise ValueError(
-            f"The model has no covariate {unknown[0]!r}. Give only those that it has: {sorted(known)}."
-        )
-    return given
 
 
 def _continue(last: np.ndarray, future: Future, batch: Batch, dynamics: Dynamics, results: Results) -> None:

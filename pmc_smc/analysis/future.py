@@ -1,6 +1,6 @@
-"""A state-space term carried past its data: the times, labels and covariates of the rows to forecast."""
+"""A state-space term carried past its data, under a scenario if there is one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,14 +9,20 @@ import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
-from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RNGConsumerOp
 
-from pmc_smc.data.dates import as_dates
-from pmc_smc.data.observed import read_covariate
-from pmc_smc.data.timeline import continue_index, read_timeline
+from pmc_smc.analysis.trace import has_group, posterior_of
+from pmc_smc.data.blanks import require_complete
+from pmc_smc.data.covariates import named_values
+from pmc_smc.data.dims import Dims, data_in
+from pmc_smc.data.layout import Field
+from pmc_smc.data.observed import Labelled
+from pmc_smc.data.sequel import following
+from pmc_smc.data.timeline import Timeline
 from pmc_smc.filters.spec import Spec
-from pmc_smc.model.parameters import Input
+from pmc_smc.model.graphs import evaluate_once, shape_of
+from pmc_smc.variables.new_rows import RowReader, replaced, require_known
 from pmc_smc.variables.terms import Term
 
 
@@ -24,8 +30,9 @@ from pmc_smc.variables.terms import Term
 class Future(Term):
     """`times` starts with that of the last observation. Nothing is observed."""
 
+    index: pd.Index
     times: np.ndarray
-    covariates: list[Variable]
+    values: list[Variable]  # The parameters, then the covariates.
 
     @cached_property
     def spec(self) -> Spec:
@@ -37,115 +44,119 @@ class Future(Term):
 
     @property
     def arguments(self) -> list[Variable]:
-        parameters = super().arguments[1 : 1 + len(self.spec.description.parameters)]
-        return [pt.constant(self.times), *parameters, *self.covariates]
+        return [pt.constant(self.times), *self.values]
 
     @cached_property
     def observed(self) -> np.ndarray:
         n_series, _, size = Term(self.model, self.rv).observed.shape
-        return np.full((n_series, len(self.times) - 1, size), np.nan)
+        return np.full((n_series, len(self.index), size), np.nan)
 
 
-def future_times(term: Term, index: pd.Index, steps: int, times: Any) -> tuple[np.ndarray, pd.Index]:
-    """The last observed time and the `steps` after it, and the labels of those."""
-    n_rows = len(index)
-    if not isinstance(index, pd.PeriodIndex) and (dates := as_dates(index)) is not None:
-        index = dates
-    labels = continue_index(index, n_rows, steps) if times is None else pd.Index(times)
-    if len(labels) != steps:
-        raise ValueError(f"steps={steps} but `times` has {len(labels)} values. Give one time for each step.")
-    if not term.spec.timed:
-        return n_rows + np.arange(steps + 1.0), labels
-    past = term.arguments[0].eval(mode="FAST_COMPILE")[1:]
-    if _counts_as(index, past):
-        clock = _clock(index.append(_of_kind(labels, index)))[n_rows - 1 :]
-        return past[-1] + clock - clock[0], _of_kind(labels, index)
-    following = continue_index(pd.Index(past), n_rows, steps) if times is None else labels
-    return _clock(pd.Index(past).append(following))[n_rows - 1 :], labels
+def futures(terms: Sequence[Term], steps: int, covariates: Any, times: Any, do: Any) -> list[Future]:
+    """Each term over its next `steps` rows, from the arguments of `forecast`."""
+    readers, given = [RowReader(term) for term in terms], named_values(covariates)
+    require_known(given, readers)
+    if not isinstance(do := {} if do is None else do, Mapping):
+        raise TypeError("`do` must name what it sets. Give a dict, such as {'rate': 0.0}.")
+    do = {getattr(key, "name", key): value for key, value in do.items()}
+    # Numbers for what runs over time are simply its future rows.
+    known = set().union(*(reader.names for reader in readers))
+    rows = {name: value for name, value in do.items() if name in known and not isinstance(value, Variable)}
+    changes = dict(_change(name, do[name], terms) for name in do if name not in rows)
+    return [_future(reader, steps, given, rows, times, changes) for reader in readers]
 
 
-def _clock(labels: pd.Index) -> np.ndarray:
-    times = read_timeline(labels, None, None).times
-    assert times is not None
-    return times
+def _future(
+    reader: RowReader,
+    steps: int,
+    given: Mapping[str, Any],
+    set_rows: Mapping[str, Any],
+    times: Any,
+    changes: Mapping[Variable, Any],
+) -> Future:
+    term, model, rows = reader.term, reader.model, following(reader.timeline, steps, times)
+    given = dict(given)
+    for name in reader.names & set_rows.keys():
+        known = reader.fields[reader.data[name]] if name in reader.data else reader.layout.covariates[name]
+        is_number = np.ndim(set_rows[name]) == 0 and not isinstance(set_rows[name], Mapping)
+        given[name] = np.full(known.batch_shape(steps), set_rows[name]) if is_number else set_rows[name]
+        for covariate, sources in reader.sources.items():
+            if covariate != name and reader.data.get(name) in sources:
+                given.pop(covariate, None)
+    new = reader.read_covariates(given, rows)
+    for name, values in new.values.items():
+        require_complete(Labelled(values, rows.index), name)
+        new.expressions[name] = pt.constant(values.swapaxes(0, int(reader.layout.covariates[name].by_series)))
+    for data, values in new.data.items():
+        require_complete(Labelled(values, rows.index, time_axis=reader.fields[data].time_axis), data.name)
+
+    parameters = term.arguments[1 : 1 + len(term.spec.description.parameters)]
+    covariates = replaced([new.expressions[name] for name in reader.covariates], changes, model)
+    data = {data: _typed_like(values, data) for data, values in new.data.items()}
+    values = [*replaced(parameters, changes, model), *replaced(covariates, data, model)]
+    clock = rows.start + np.arange(steps + 1.0) if rows.times is None else np.append(rows.start, rows.times)
+    return Future(term.model, term.rv, _labels(rows, reader, times is not None), clock, values)
 
 
-def _counts_as(index: pd.Index, times: np.ndarray) -> bool:
-    """Whether the model's times were read from these labels."""
-    try:
-        return bool(np.allclose(np.diff(_clock(index)), np.diff(times), rtol=1e-9, atol=0))
-    except TypeError, ValueError:
+def _labels(rows: Timeline, reader: RowReader, are_given: bool) -> pd.Index:
+    index = rows.clock if are_given and rows.clock is not None else rows.index
+    return pd.RangeIndex(rows.length) + (reader.n_rows + 1) if index is None else index
+
+
+def _typed_like(values: np.ndarray, variable: Variable) -> np.ndarray:
+    """Whole numbers may serve as indices. A fraction is never cut down to one."""
+    return values.astype(variable.dtype) if np.array_equal(values.astype(variable.dtype), values) else values
+
+
+def _change(name: str, value: Any, terms: Sequence[Term]) -> tuple[Variable, Any]:
+    """The variable that `do` names, and what takes its place."""
+    model, argument = terms[0].model.root, f"do[{name!r}]"
+    read = set(ancestors([value for term in terms for value in term.arguments[1:]], blockers=model.basic_RVs))
+    if (variable := model.named_vars.get(name)) not in read:
+        raise ValueError(
+            f"`do` names {name!r}, which the forecast does not read. "
+            f"Choose from {[key for key, each in model.named_vars.items() if each in read]}."
+        )
+    shape = shape_of(variable)
+    if not isinstance(value, Variable):
+        if np.ndim(value) == 0 and not isinstance(value, Mapping):
+            value = np.full(shape, value)
+        one = Timeline(None, 0.0, None, length=1)
+        values = Field(shape, Dims.of(variable, model).labels).read(value, argument, one).values[0]
+        if np.isnan(values).any():
+            raise ValueError(f"{argument} holds NaN. Give numbers.")
+        return variable, _typed_like(values, variable)
+    draws = (v for v in ancestors([value], blockers=model.basic_RVs) if v.owner and v not in model.basic_RVs)
+    if any(isinstance(draw.owner.op, RNGConsumerOp) for draw in draws):
+        raise ValueError(f"{argument} holds a draw. Give numbers, or an expression of the model's variables.")
+    if shape_of(value) not in (shape, ()):
+        raise ValueError(f"{argument} has shape {shape_of(value)}. Give one value, or shape {shape}.")
+    return variable, value if value.ndim == variable.ndim else pt.broadcast_to(value, variable.shape)
+
+
+def require_fitted_past(trace: Any, terms: Sequence[Term]) -> None:
+    """The last state is found by filtering the past, so a scenario in the model would rewrite that too."""
+    model, posterior = terms[0].model.root, posterior_of(trace)
+    fitted = trace["constant_data"] if has_group(trace, "constant_data") else {}
+    for term in terms:
+        for data in data_in(term.arguments, model):
+            if data.name in posterior or (data.name in fitted and not _extends(data, fitted, term)):
+                raise ValueError(
+                    f"{data.name!r} has changed since the fit, and it is unclear whether the past should "
+                    f"change with it. Set it back, and give its future value in do={{{data.name!r}: ...}} "
+                    "or its future rows in `covariates`. To change the past too, fit again."
+                )
+
+
+def _extends(data: Variable, fitted: Mapping[str, Any], term: Term) -> bool:
+    """Whether it holds what was fitted, and at most the rows that were observed since."""
+    now, then = np.asarray(evaluate_once(data)), fitted[data.name].values
+    if now.size == then.size:
+        return np.array_equal(now.ravel(), then.ravel(), equal_nan=True)
+    n_rows = term.observed.shape[1]
+    if now.ndim != then.ndim or any(
+        a != b and a != n_rows for a, b in zip(now.shape, then.shape, strict=True)
+    ):
         return False
-
-
-def _of_kind(labels: pd.Index, index: pd.Index) -> pd.Index:
-    return pd.DatetimeIndex(labels, tz=index.tz) if isinstance(index, pd.DatetimeIndex) else labels
-
-
-def _past_covariates(term: Term) -> dict[str, Variable]:
-    names = term.spec.description.covariates
-    return dict(zip(names, term.arguments[len(term.arguments) - len(names) :], strict=True))
-
-
-def covariate_sources(term: Term) -> dict[str, dict[str, Variable]]:
-    """For each covariate, the `pm.Data` that it is computed from."""
-    data = set(term.model.data_vars)
-    return {
-        name: {v.name: v for v in ancestors([value], blockers=term.model.basic_RVs) if v in data}
-        for name, value in _past_covariates(term).items()
-    }
-
-
-def future_covariates(term: Term, given: Mapping[str, Any], steps: int) -> list[Variable]:
-    """Each covariate's future rows: as given, or computed from the future rows of its `pm.Data`."""
-    columns, (n_series, n_rows, _) = term.spec.description.covariates, term.observed.shape
-    past, covariates = _past_covariates(term), []
-    for name, sources in covariate_sources(term).items():
-        over_time = {key for key, data in sources.items() if n_rows in np.shape(data.get_value())}
-        if over_time and over_time <= set(given):
-            new = {
-                data: _like(data, given[key], key, n_rows, steps)
-                for key, data in sources.items()
-                if key in given
-            }
-            covariates.append(new[past[name]] if past[name] in new else graph_replace(past[name], new))
-        elif name in given:
-            covariates.append(_shaped(given[name], name, columns[name], n_series, steps))
-        else:
-            by_data = f", or those of its data {sorted(over_time)}" * bool(over_time - {name})
-            raise ValueError(
-                f"The forecast of {term.name} needs the future of covariate {name!r}. "
-                f"Give its next {steps} rows in covariates={{{name!r}: ...}}{by_data}."
-            )
-    return covariates
-
-
-def _like(data: Variable, value: Any, name: str, n_rows: int, steps: int) -> Variable:
-    values, past = read_covariate(value, name, None).values, np.shape(data.get_value())
-    allowed = [
-        (*past[:axis], steps, *past[axis + 1 :]) for axis, length in enumerate(past) if length == n_rows
-    ]
-    if values.shape not in (allowed or [past]):
-        raise _wrong_shape(name, values.shape, (allowed or [past])[0])
-    return pt.constant(values.astype(data.dtype))
-
-
-def _shaped(value: Any, name: str, column: Input, n_series: int, steps: int) -> Variable:
-    """Rows for all series, or for each. An expression of model variables is taken as it is."""
-    if isinstance(value, Variable):
-        return value
-    read, shared = read_covariate(value, name, None), (steps, *column.shape)
-    expected = (n_series,) * column.per_series + shared
-    is_turned = read.time_axis == 0 or read.values.shape != expected
-    values = read.values
-    if column.per_series and is_turned and values.shape == (steps, n_series, *column.shape):
-        values = values.swapaxes(0, 1)
-    if values.shape not in (expected, shared):
-        raise _wrong_shape(name, values.shape, expected)
-    return pt.constant(np.broadcast_to(values, expected).copy())
-
-
-def _wrong_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> ValueError:
-    return ValueError(
-        f"Covariate {name!r} has shape {found}. Give only its future rows, in shape {expected}."
-    )
+    shared = tuple(map(slice, np.minimum(now.shape, then.shape)))
+    return np.array_equal(now[shared], then[shared], equal_nan=True)

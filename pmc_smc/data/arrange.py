@@ -25,6 +25,7 @@ class Placed:
     value: Variable
     shape: tuple[int, ...]
     per_series: bool
+    turned: bool = False  # It came with its first two axes the other way round.
 
 
 @dataclass(frozen=True)
@@ -127,11 +128,11 @@ class Arranger:
             value, shape, time_axis = covariate.value, covariate.shape, covariate.time_axis
             like_the_data = time_axis != 1 and (turned or covariate.names_series)
             if like_the_data and shape[:2] == (n_rows, n_series):
-                placed[name] = Placed(value.swapaxes(0, 1), shape[2:], True)
+                placed[name] = Placed(value.swapaxes(0, 1), shape[2:], True, turned=True)
             elif time_axis != 0 and shape[:2] == (n_series, n_rows):
                 placed[name] = Placed(value, shape[2:], True)
             elif time_axis == 1 and shape[1] == n_rows:
-                placed[name] = Placed(value.swapaxes(0, 1), (shape[0], *shape[2:]), False)
+                placed[name] = Placed(value.swapaxes(0, 1), (shape[0], *shape[2:]), False, turned=True)
             elif time_axis != 1 and shape[:1] == (n_rows,):
                 placed[name] = Placed(value, shape[1:], False)
             else:
@@ -177,7 +178,7 @@ def _by_series(placed: Placed, n_series: int) -> Placed:
     """In functions written for all series at once, a covariate that is as wide as the panel is by series."""
     if placed.per_series or placed.shape[:1] != (n_series,):
         return placed
-    return Placed(placed.value.swapaxes(0, 1), placed.shape[1:], True)
+    return Placed(placed.value.swapaxes(0, 1), placed.shape[1:], True, not placed.turned)
 
 
 def _grown_shape(graphs: Graphs) -> tuple[int, ...]:

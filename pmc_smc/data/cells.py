@@ -16,14 +16,7 @@ import pandas as pd
 
 _REAL = (numbers.Real, decimal.Decimal, np.bool_)
 _DATE = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64, pd.Period)
-_SET_INDEX = "Move dates to the index with .set_index(), or pass them as times=."
-_TEXT_CURES = {
-    r"[-+]?[1-9]\d{0,2},\d{3}": 'Read the file with thousands="," or decimal=",", whichever it means.',
-    r"[-+]?\d*,\d+([eE][-+]?\d+)?": 'Read the file with decimal=",".',
-    r"[-+]?\d{1,3}(,\d{3})+(\.\d*)?": 'Read the file with thousands=",".',
-    r"[-+]?\d{1,3}(\.\d{3})+(,\d*)?": 'Read the file with thousands="." and decimal=",".',
-    r"\d{4}-\d\d.*|\d+[-/.]\d+[-/.]\d+.*": _SET_INDEX,
-}
+_SET_INDEX = "Move the rows' dates to the index with .set_index(), and leave other dates out."
 _PLAIN_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
@@ -64,7 +57,7 @@ def _require_real(cells: np.ndarray, argument: str, locate: Callable[[np.ndarray
     culprits = causes if causes.any() else wrong
     cell = cells[culprits][0]
     if isinstance(cell, str):
-        raise ValueError(f"{argument} has the text {cell!r} at {locate(culprits)}. {_cure_for_text(cell)}")
+        raise ValueError(f"{argument} has the text {cell!r} at {locate(culprits)}. {_cure(cells, culprits)}")
     if isinstance(cell, _DATE):
         raise TypeError(f"{argument} has the date or duration {cell} at {locate(culprits)}. {_SET_INDEX}")
     if isinstance(cell, numbers.Complex):
@@ -81,13 +74,18 @@ def _would_be_real(cell: Any) -> bool:
     return isinstance(cell, complex) and cell.imag == 0
 
 
-def _cure_for_text(text: str) -> str:
+def _cure(cells: np.ndarray, culprits: np.ndarray) -> str:
+    """For the first of the `culprits`, which is text."""
+    row, *column = np.unravel_index(culprits.argmax(), cells.shape)
+    text, others = cells[row, *column], np.delete(culprits[:, *column], row)
     if _would_be_real(text):
         return "Convert the values to numbers with pd.to_numeric."
-    for pattern, cure in _TEXT_CURES.items():
-        if re.fullmatch(pattern, text.strip()):
-            return cure
+    if pd.isna(cells[:row, *column]).all() and len(others) and not others.any() and text[:1].isalpha():
+        return (
+            "The numbers start below it, so it may be the file's header, under a title. "
+            "If so, read the file with skiprows= to pass the title."
+        )
     return (
-        f"If it marks a missing value, read the file with na_values=[{text!r}]; "
-        "otherwise convert it to a number or leave its column out."
+        "Give numbers, with NaN where one is missing. See that the file was read with its own separator and "
+        "number format, and move the rows' labels to the index with .set_index()."
     )

@@ -1,4 +1,4 @@
-"""Covariates: read as the data are, then laid out along the data's series and times."""
+"""The covariates of a model that is being built, lined up with its data's rows and series."""
 
 import numbers
 from collections.abc import Mapping
@@ -7,12 +7,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 
 from pmc_smc.data.dates import is_default
-from pmc_smc.data.observed import Labelled, read_array, read_covariate, require_aligned
+from pmc_smc.data.dims import Dims, data_in
+from pmc_smc.data.layout import Field, one_row
+from pmc_smc.data.matching import column_order, match_rows, row_order
+from pmc_smc.data.observed import Labelled, as_pandas, read_array
+from pmc_smc.data.timeline import Timeline
 from pmc_smc.model.graphs import RESERVED_ARGUMENTS, evaluate_once, shape_of
 
 
@@ -22,69 +27,95 @@ class Covariate:
     shape: tuple[int, ...]
     is_integer: bool
     time_axis: int | None = None  # Where its container says which it is.
-    names_series: bool = False  # Its other axis has the data's labels, and is now in their order.
+    labels: tuple[pd.Index | None, ...] = ()  # Of its other axes.
+    names_series: bool = False  # The first of those has the data's labels, and is now in their order.
+    table: Labelled | None = None  # Its values, unless they are computed.
 
 
-def read_covariates(given: Any, data: Labelled | None, series_name: str) -> dict[str, Covariate]:
+def named_values(covariates: Any) -> dict[str, Any]:
+    """The user's `covariates`: a dict, a frame, or one row of a frame."""
+    given = {} if covariates is None else as_pandas(covariates)
+    if isinstance(given, pd.Series) and all(isinstance(name, str) for name in given.index):
+        given = one_row(given)
     if not isinstance(given, Mapping | pd.DataFrame):
         raise TypeError(
             "`covariates` must be a dict or a DataFrame, such as {'rain': values}, to name each one."
         )
-    return {name: _read(name, value, data, series_name) for name, value in given.items()}
+    if isinstance(given, pd.DataFrame) and given.columns.has_duplicates:
+        twice = given.columns[given.columns.duplicated()][0]
+        raise ValueError(f"`covariates` has two columns called {twice!r}. Drop or rename one.")
+    return dict(given.items())
 
 
-def _read(name: str, value: Any, data: Labelled | None, series_name: str) -> Covariate:
-    if name in RESERVED_ARGUMENTS or not isinstance(name, str):
-        raise ValueError(
-            f"A covariate cannot be called {name!r}. Give it a name other than {RESERVED_ARGUMENTS}."
+def read_covariates(
+    given: Any, rows: Timeline, columns: pd.Index | None, model: pm.Model | None
+) -> dict[str, Covariate]:
+    """`columns` are the labels of the data's series or components."""
+    covariates = {}
+    for name, value in named_values(given).items():
+        if name in RESERVED_ARGUMENTS or not isinstance(name, str):
+            raise ValueError(
+                f"A covariate cannot be called {name!r}. Give it a name other than {RESERVED_ARGUMENTS}."
+            )
+        argument = f"covariate {name!r}"
+        covariates[name] = (
+            _of_variable(value, argument, rows, columns, model)
+            if isinstance(value, Variable)
+            else _of_values(as_pandas(value), argument, rows, columns)
         )
-    if isinstance(value, Variable):
-        if isinstance(value, Constant | SharedVariable):
-            read_covariate(evaluate_once(value), name, None)
-        return Covariate(value, shape_of(value), "int" in value.dtype)
-    labelled = read_array(value, f"covariate {name!r}")
-    order = _order_of_series(labelled, data, name) if data else None
-    if order is not None:
-        values = labelled.values.take(order, axis=int(labelled.time_axis == 0))
-        labelled = replace(labelled, values=values, columns=pd.Index(labelled.columns)[order])
-    if data:
-        labelled = _filled_past_the_end(labelled, data)
-    require_aligned(labelled, name, data and data.index, series_name)
-    values = labelled.values
+    return covariates
+
+
+def _of_values(value: Any, argument: str, rows: Timeline, columns: pd.Index | None) -> Covariate:
+    table = match_rows(read_array(value, argument), rows, argument)
+    if names_series := _shares_labels(table.columns, columns):
+        table = Field((), (columns,)).matched(table.rows_first(), argument)
+    values, labels = table.values, (table.columns, table.components)
     return Covariate(
-        pt.constant(values), values.shape, _holds_integers(value), labelled.time_axis, order is not None
+        pt.constant(values),
+        values.shape,
+        _holds_integers(value),
+        table.time_axis,
+        labels,
+        names_series,
+        table,
     )
 
 
-def _order_of_series(covariate: Labelled, data: Labelled, name: str) -> np.ndarray | None:
-    """Where each of the data's columns lies among the covariate's, if they share labels."""
-    own, wanted = covariate.columns, data.columns
-    if own is None or wanted is None or not own.is_unique or (is_default(own) and len(own) != len(wanted)):
-        return None
-    order = own.get_indexer(wanted)
-    if (order < 0).all():
-        return None
-    if (order < 0).any():
-        raise ValueError(
-            f"covariate {name!r} lacks {list(wanted[order < 0])}, which `observed` has. "
-            "Add them, or pass .to_numpy() to match by position."
-        )
-    return order
+def _of_variable(
+    value: Variable, argument: str, rows: Timeline, columns: pd.Index | None, model: pm.Model | None
+) -> Covariate:
+    """`pm.set_data` may change its values and labels, so they are checked but not put in order."""
+    for source in dict.fromkeys([value, *data_in([value], model)]):
+        dims, subject = Dims.of(source, model), f"{source.name!r}, in {argument},"
+        orders = [row_order(dims.along(dims.time_axis), replace(rows, is_indexed=False), subject)]
+        orders += [
+            column_order(labels, columns, subject)
+            for labels in dims.labels
+            if labels is not None and columns is not None and set(labels) == set(columns)
+        ]
+        if any(order is not None for order in orders):
+            raise ValueError(
+                f"{subject} has dims whose labels are not those of the data, in the data's order. "
+                "Give it the same dims as the series."
+            )
+    dims, is_known = Dims.of(value, model), isinstance(value, Constant | SharedVariable)
+    labels = () if dims.time_axis is None else dims.besides(dims.time_axis)
+    return Covariate(
+        value,
+        shape_of(value),
+        "int" in value.dtype,
+        dims.time_axis,
+        labels,
+        _shares_labels(next(iter(labels), None), columns),
+        read_array(evaluate_once(value), argument) if is_known else None,
+    )
 
 
-def _filled_past_the_end(covariate: Labelled, data: Labelled) -> Labelled:
-    """Past the end of a short series in a panel, its covariates are never used and may be missing."""
-    values, missing = covariate.values, np.isnan(data.values)
-    if missing.ndim < 2 or not np.isnan(values).any():
-        return covariate
-    time_axis = 1 if data.time_axis is None else data.time_axis
-    unseen = missing.reshape(*missing.shape[:2], -1).all(axis=2)
-    ended = np.flip(np.logical_and.accumulate(np.flip(unseen, time_axis), time_axis), time_axis)
-    ended = ended if covariate.time_axis in (None, time_axis) else ended.T
-    if values.shape[:2] != ended.shape or np.isnan(values).all():
-        return covariate
-    unused = np.isnan(values) & np.expand_dims(ended, tuple(range(2, values.ndim)))
-    return replace(covariate, values=np.where(unused, np.nanmax(values), values))
+def _shares_labels(own: pd.Index | None, columns: pd.Index | None) -> bool:
+    if own is None or columns is None or (is_default(own) and len(own) != len(columns)):
+        return False
+    return own.is_unique and bool(np.any(own.get_indexer(columns) >= 0))
 
 
 def _holds_integers(value: Any) -> bool:
@@ -92,4 +123,5 @@ def _holds_integers(value: Any) -> bool:
         return all(dtype.kind in "iu" for dtype in value.dtypes)
     if isinstance(value, Mapping | list | tuple | range):
         return all(map(_holds_integers, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, numbers.Integral) or getattr(getattr(value, "dtype", None), "kind", "f") in "iu"
+    dtype = getattr(as_pandas(value), "dtype", None)
+    return isinstance(value, numbers.Integral) or getattr(dtype, "kind", "f") in "iu"

@@ -1,37 +1,30 @@
-"""The labels of rows: which of them are dates, and how to speak of one.
+"""The labels of rows: which of them are times, and how to speak of one.
 
-Text is read as dates only where it has one reading. "01/02/2024" alone could be in January or February.
+Text is read as dates by pandas, in ISO 8601 only. Other text and integers that stand for dates are refused:
+"01/02/2024" could be in January or February, and 20240101 does not come one after 20231231.
 """
 
 import calendar
 import re
-import warnings
 from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
-from pandas.tseries.api import guess_datetime_format
 
-_ISO_DATE = r"\d{4}-\d{2}(-\d{2}([T ]\d{2}.*)?)?"
-_MONTH = f"({'|'.join(calendar.month_name[1:] + calendar.month_abbr[1:])})"
-_LIKE_A_DATE = re.compile(
-    rf"""
-      \d+[-/.]\d+[-/.]\d+                   # 31/1/24
-    | \d{{4}}([-/]\d|\W?[QMW]\d)            # 2024/01, 2024Q1
-    | (\d/|Q\d\W?)\d{{4}}                   # 1/2024, Q1 2024
-    | \b{_MONTH}\W+\d | \d\W?{_MONTH}\b     # Jan-24, 31 January
-    """,
-    re.IGNORECASE | re.VERBOSE,
-)
-# Forms for which pandas guesses no format.
-_MONTH_AND_YEAR, _QUARTER = re.compile(rf"{_MONTH}\W\d{{4}}", re.IGNORECASE), r"\d{4}-?Q[1-4]"
 DAY = pd.Timedelta(days=1)
-_TIME_NAMES = ("t", "time", "date", "year", "quarter", "month", "week", "day", "hour", "step")
+_TIME_NAMES = {"t", "time", "timestamp", "datetime", "date", "period", "step", "yr"}
+_TIME_NAMES |= {"year", "quarter", "month", "week", "day", "hour", "minute"}
+_MONTH = f"(?:{'|'.join(calendar.month_name[1:] + calendar.month_abbr[1:])})"
+# A year, two numbers, a number alone, or a month's name beside a number.
+_LIKE_A_DATE = rf"(?:1[6-9]|2[01])\d\d|\d\D+\d|^\s*\d+\s*$|\b{_MONTH}\W*\d|\d\W*{_MONTH}\b"
+_FIRST_YEAR, _LAST_YEAR = 1850, 2100  # Wider, and counts of seconds since 1970 would pass for dates.
+_PARTS_OF_A_YEAR = {1: 4, 2: 53, 3: 366}  # By their number of digits: quarters, weeks or months, and days.
+_PACKED_FORMATS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
 def as_dates(index: pd.Index) -> pd.DatetimeIndex | None:
-    """The index as timestamps if it holds dates of any kind, or text that has one reading as dates."""
+    """The index as timestamps if it holds dates of any kind, or text in ISO 8601."""
     if isinstance(index, pd.DatetimeIndex):
         return index
     if isinstance(index, pd.PeriodIndex):
@@ -42,67 +35,65 @@ def as_dates(index: pd.Index) -> pd.DatetimeIndex | None:
     kind = infer_dtype(labels.dropna())
     if kind == "period":
         return pd.PeriodIndex(labels).to_timestamp()
-    if kind == "string" and labels.dropna().str.fullmatch(_QUARTER).all():
-        return pd.PeriodIndex(labels, freq="Q").to_timestamp()
-    if kind not in ("string", "date", "datetime", "datetime64"):
+    is_number = kind == "string" and labels.dropna().str.fullmatch(r"\s*\d{4}(\.\d*)?\s*").any()
+    if is_number or kind not in ("string", "date", "datetime", "datetime64"):
         return None
-    if kind == "string" and not labels.dropna().str.fullmatch(_ISO_DATE).all():
-        whole = [dates for dates in _readings(labels).values() if np.array_equal(dates.isna(), labels.isna())]
-        return whole[0] if whole and whole[0].equals(whole[-1]) else None
     try:
         return pd.DatetimeIndex(pd.to_datetime(labels, format="ISO8601"))
     except ValueError:
-        return _with_mixed_offsets(labels)
-
-
-def _readings(labels: pd.Index) -> dict[str, pd.DatetimeIndex]:
-    """Text as dates, in each format that the first label could have. A label that does not fit is NaT."""
-    text = labels.str.strip()
-    first = text.dropna()[0]
-    if not _LIKE_A_DATE.search(first):
-        return {}
-    if _MONTH_AND_YEAR.fullmatch(first):
-        return {"mixed": pd.to_datetime(text, format="mixed", errors="coerce")}
-    with warnings.catch_warnings(action="ignore"):  # pandas warns when the day cannot be where it was told.
-        day_may_lead = (False,) if first[:4].isdigit() else (True, False)
-        forms = [guess_datetime_format(first, dayfirst) for dayfirst in day_may_lead]
-    return {
-        form: pd.to_datetime(text, format=form, errors="coerce", utc="%z" in form) for form in forms if form
-    }
-
-
-def refuse_unread_dates(index: pd.Index, subject: str) -> None:
-    """For an index that `as_dates` could not read: labels that look like dates cannot go unchecked."""
-    labels = index.astype(object)
-    if infer_dtype(labels.dropna()) != "string" or not any(map(_LIKE_A_DATE.search, labels.dropna()[:3])):
-        return
-    first = labels.dropna()[0]
-    unread = {form: dates.isna() & labels.notna() for form, dates in _readings(labels).items()}
-    best = min(unread, key=lambda form: unread[form].sum(), default=None)
-    if best is None:
-        problem = f"has text such as {first!r}, in a date format that cannot be inferred"
-    elif unread[best].any():
-        row = describe_row(int(unread[best].argmax()), index)
-        problem = f"has dates such as {first!r}, but {row} is not one"
-    else:
-        problem = f"has dates such as {first!r}, which fit both {' and '.join(map(repr, unread))}"
-    raise ValueError(
-        f"{subject} {problem}. Convert the labels with pd.to_datetime and their format, "
-        'or pass times="rows" to take each row as one step.'
-    )
-
-
-def _with_mixed_offsets(labels: pd.Index) -> pd.DatetimeIndex | None:
-    """Local times as a file holds them: the zone is lost, and the UTC offset changes with the season."""
-    try:
-        local = pd.DatetimeIndex([pd.Timestamp(label).tz_localize(None) for label in labels])
-        return local if _keeps_time_of_day(local) else pd.to_datetime(labels, format="ISO8601", utc=True)
-    except ValueError:
         return None
 
 
-def _keeps_time_of_day(local: pd.DatetimeIndex) -> bool:
-    return (local - local.normalize()).nunique() == 1 and local.is_unique
+def refuse_unread_dates(index: pd.Index, subject: str) -> None:
+    """For labels that `as_dates` did not read. If they stand for dates, their order and gaps are unknown."""
+    labels = index.dropna()
+    if index.dtype.kind in "iuf":
+        if _packs_dates(labels.to_numpy(float)):
+            form = _PACKED_FORMATS.get(len(str(int(labels[0]))), "...")
+            raise ValueError(
+                f"{subject} has numbers such as {labels[0]:.0f}, which look like dates. Convert them with "
+                f'pd.to_datetime(labels.astype(int).astype(str), format="{form}"), in their own format. '
+                "If they are plain numbers, subtract the first from them all."
+            )
+    elif len(labels) and infer_dtype(labels.astype(object)) in ("string", "datetime"):
+        text = labels.astype(str)
+        dated = text.str.contains(_LIKE_A_DATE, case=False)
+        if dated.mean() < 0.5:
+            return
+        unread = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True).isna()
+        if not unread.any() and text.str.contains(r":\d\d(?:\.\d+)?\s?[-+Z]").any():
+            raise ValueError(
+                f"{subject} has times such as {text[0]!r}, whose UTC offset changes. Give them their zone "
+                'with pd.to_datetime(labels, utc=True).tz_convert("Region/City").'
+            )
+        raise ValueError(
+            f"{subject} has the text {text[int(unread.argmax())]!r}, which is not a date in ISO 8601. "
+            'Convert the labels with pd.to_datetime(labels, format="...") in their own format, or with '
+            "pd.to_numeric. Drop any row that is not an observation."
+        )
+
+
+def _packs_dates(values: np.ndarray) -> bool:
+    """Whether these are a year followed by the digits of a month, a week or a day, as 20231201 is."""
+    if not values.size or not 10 * _FIRST_YEAR < values[0] < 1e14 or not np.array_equal(values, values // 1):
+        return False
+    n_digits = len(str(int(values[0])))
+    years, rest = np.divmod(values, 10 ** (n_digits - 4))
+    if years.min() < _FIRST_YEAR or years.max() > _LAST_YEAR:
+        return False
+    if most := _PARTS_OF_A_YEAR.get(n_digits - 4):  # Within one year they count evenly, as numbers do.
+        return bool(np.ptp(years) and rest.min() >= 1 and rest.max() <= most)
+    text, form = values.astype(int).astype(str), _PACKED_FORMATS.get(n_digits)
+    return form is not None and not pd.to_datetime(text, format=form, errors="coerce").hasnans
+
+
+def in_zone(dates: pd.DatetimeIndex, zone: object) -> pd.DatetimeIndex:
+    """Dates in a time zone. Those without one are on its clock, which goes back once in the autumn."""
+    if dates.tz is not None:
+        return dates.tz_convert(zone)
+    latest = np.maximum.accumulate(dates.asi8)
+    is_first_time = np.append(True, latest[1:] > latest[:-1])
+    return dates.tz_localize(zone, ambiguous=is_first_time, nonexistent="shift_forward")
 
 
 def on_steady_clock(dates: pd.DatetimeIndex) -> pd.DatetimeIndex:
@@ -110,14 +101,51 @@ def on_steady_clock(dates: pd.DatetimeIndex) -> pd.DatetimeIndex:
     if dates.tz is None:
         return dates
     local = dates.tz_localize(None)
-    return local if _keeps_time_of_day(local) else dates.tz_convert(None)
+    keeps_time_of_day = (local - local.normalize()).nunique() == 1 and dates.nunique() == local.nunique()
+    return local if keeps_time_of_day else dates.tz_convert(None)
 
 
-def describe_row(position: int, index: pd.Index | None) -> str:
-    """A row for an error message, by position and by label: 'row 3 (2020-01-04)'."""
-    if index is None or is_default(index):
-        return f"row {position}"
-    return f"row {position} ({str(index[position]).removesuffix(' 00:00:00')})"
+def storable(index: pd.Index) -> pd.Index:
+    """Labels in a form that netCDF can hold: numbers, text, or timestamps on the local clock."""
+    if isinstance(index, pd.DatetimeIndex):
+        return index.tz_localize(None)
+    if index.dtype.kind in "biufm" or infer_dtype(index.astype(object)) in ("string", "integer", "floating"):
+        return index
+    dates = as_dates(index)
+    return pd.Index([str(label) for label in index], name=index.name) if dates is None else storable(dates)
+
+
+def comparable(index: pd.Index) -> pd.Index:
+    """The index in a form in which one date is equal to itself, however it was written."""
+    dates = as_dates(index)
+    return index if dates is None else dates
+
+
+def kind_of_time(index: pd.Index) -> str:
+    dates = as_dates(index)
+    if dates is not None:
+        return "dates" if dates.tz is None else "dates with a time zone"
+    return {"i": "numbers", "u": "numbers", "f": "numbers", "m": "durations"}.get(index.dtype.kind, "text")
+
+
+def is_temporal(index: pd.Index) -> bool:
+    """Whether the labels are dates or durations."""
+    return index.dtype.kind == "m" or as_dates(index) is not None
+
+
+def tells_time(index: pd.Index) -> bool:
+    """Whether the labels are times by their type or their name, and no mere tags of the rows."""
+    return is_temporal(index) or (index.dtype.kind in "iuf" and names_time(index.name))
+
+
+def names_time(name: Hashable) -> bool:
+    """Whether this name for an index or a dimension says that it is time."""
+    return str(name).strip().lower().removesuffix("s") in _TIME_NAMES
+
+
+def mentions_time(name: Hashable) -> bool:
+    """As `names_time`, for any word of a name such as "fiscal_year"."""
+    return any(map(names_time, re.split(r"[\W_]+", str(name))))
 
 
 def is_default(index: pd.Index) -> bool:
@@ -125,6 +153,20 @@ def is_default(index: pd.Index) -> bool:
     return isinstance(index, pd.RangeIndex) and index.start == 0 and index.step == 1
 
 
-def names_time(name: Hashable) -> bool:
-    """Whether this name for an index or a dimension says that it is time."""
-    return str(name).strip().lower().removesuffix("s") in _TIME_NAMES
+def has_labels(index: pd.Index | None) -> bool:
+    return index is not None and (not is_default(index) or names_time(index.name))
+
+
+def is_increasing(index: pd.Index) -> bool:
+    return index.is_monotonic_increasing and index.is_unique and not index.hasnans
+
+
+def describe_row(position: int, index: pd.Index | None) -> str:
+    """A row for an error message, by position and by label: 'row 3 (2020-01-04)'."""
+    if index is None or is_default(index):
+        return f"row {position}"
+    return f"row {position} ({spoken(index[position])})"
+
+
+def spoken(label: Hashable) -> str:
+    return str(label).removesuffix(" 00:00:00")

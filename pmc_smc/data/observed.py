@@ -1,6 +1,6 @@
 """Data as people hold it, read into one form.
 
-Lists, arrays, pandas and xarray objects all become a float64 array with NaN for missing values,
+Lists, arrays, pandas, polars and xarray objects all become a float64 array with NaN for missing values,
 beside the labels that they came with. Several series become a panel of shape (series, time).
 """
 
@@ -13,12 +13,22 @@ import numpy as np
 import pandas as pd
 
 from pmc_smc.data.cells import as_floats
-from pmc_smc.data.dates import as_dates, describe_row, is_default, names_time
+from pmc_smc.data.dates import (
+    comparable,
+    describe_row,
+    has_labels,
+    is_temporal,
+    kind_of_time,
+    mentions_time,
+    names_time,
+)
+
+_FEWEST_COUNTED_ROWS = 10  # So many whole numbers in even steps are no observations.
 
 
 @dataclass(frozen=True, eq=False)
 class Labelled:
-    """Values, with the labels of the time axis (`index`) and of the first other axis (`columns`).
+    """Values, with the labels of the time axis (`index`) and of the next two (`columns`, `components`).
 
     `time_axis` is the axis that the container itself says is time, and None for a bare array.
     """
@@ -27,14 +37,36 @@ class Labelled:
     index: pd.Index | None = None
     columns: pd.Index | None = None
     time_axis: int | None = None
+    components: pd.Index | None = None
+
+    def rows_first(self) -> Labelled:
+        return replace(self, values=np.moveaxis(self.values, self.time_axis or 0, 0), time_axis=0)
+
+
+def as_pandas(data: Any) -> Any:
+    """Polars objects and record arrays as pandas ones. A frame's one column of dates labels its rows."""
+    if type(data).__module__.startswith("polars.") and hasattr(data, "to_numpy"):
+        is_frame = hasattr(data, "columns")
+        data = pd.DataFrame(data.to_dict(as_series=False)) if is_frame else pd.Series(data.to_list())
+    elif isinstance(data, np.ndarray) and data.dtype.names:
+        data = pd.DataFrame(data)
+    if isinstance(data, pd.DataFrame) and data.shape[1] > 1 and data.index.dtype.kind == "i":
+        others = (name for name, dtype in data.dtypes.items() if dtype.kind not in "biuf")
+        dated = [name for name in others if data.columns.is_unique and is_temporal(pd.Index(data[name]))]
+        return data.set_index(dated[0]) if len(dated) == 1 else data
+    return data
 
 
 def read_array(data: Any, argument: str) -> Labelled:
     """A copy of `data` as floats, with its labels. Errors call it `argument`."""
     if hasattr(data, "data_vars"):
         raise TypeError(f"{argument} is a whole Dataset. Select one of its variables, {list(data)}.")
-    if isinstance(data, np.ndarray) and data.dtype.names:
-        data = pd.DataFrame(data)
+    data = as_pandas(data)
+    if isinstance(data, pd.DataFrame) and len(data) and not len(data.columns):
+        raise ValueError(
+            f"{argument} has {len(data)} rows but no columns, and its first label is {data.index[0]!r}. "
+            "If it came from a file, read that with its own separator, as in sep=';'."
+        )
     if isinstance(data, pd.Series | pd.DataFrame) and data.index.nlevels > 1:
         data = _split_series(data, argument)
     if isinstance(data, Mapping):
@@ -45,11 +77,11 @@ def read_array(data: Any, argument: str) -> Labelled:
     if raw.values.ndim == 0:
         raise TypeError(
             f"{argument} is a single {type(data).__name__}, not a series. "
-            "Give a list, an array, or a pandas or xarray object with one row per time."
+            "Give a list, an array, or a pandas, polars or xarray object with one row per time."
         )
     if raw.values.size == 0:
         raise ValueError(f"{argument} is empty. Give at least one row, with NaN if it was not observed.")
-    return replace(raw, values=as_floats(raw.values, argument, partial(_locate, raw)))
+    return replace(raw, values=as_floats(raw.values, argument, partial(locate, raw)))
 
 
 def require_counts(labelled: Labelled, argument: str) -> None:
@@ -64,34 +96,31 @@ def require_counts(labelled: Labelled, argument: str) -> None:
         if value < 0
         else "Give whole numbers rather than rates, or observe a continuous distribution."
     )
-    raise ValueError(f"{argument} must hold counts, but is {value} at {_locate(labelled, wrong)}. {cure}")
+    raise ValueError(f"{argument} must hold counts, but is {value} at {locate(labelled, wrong)}. {cure}")
 
 
-def read_covariate(data: Any, name: str, observed_index: pd.Index | None, observed: str = "y") -> Labelled:
-    """As `read_array`, for values that must be complete and line up with the series named `observed`."""
-    covariate = read_array(data, f"covariate {name!r}")
-    require_aligned(covariate, name, observed_index, observed)
-    return covariate
-
-
-def require_aligned(covariate: Labelled, name: str, observed_index: pd.Index | None, observed: str) -> None:
-    argument = f"covariate {name!r}"
-    if _should_agree(covariate.index, observed_index):
-        _require_same_rows(covariate.index, observed_index, argument, observed)
-    if (missing := np.isnan(covariate.values)).any():
-        raise ValueError(
-            f"{argument} is missing at {_locate(covariate, missing)}. "
-            "The state moves at every row, so fill it in, for example with .interpolate()."
-        )
-
-
-def _should_agree(index: pd.Index | None, other: pd.Index | None) -> bool:
-    """Pandas' default 0, 1, 2, ... says nothing, except beside the same numbers in another order."""
-    if index is None or other is None:
-        return False
-    if has_labels(index) and has_labels(other):
-        return True
-    return index.dtype.kind == other.dtype.kind == "i" and np.array_equal(np.sort(index), np.sort(other))
+def refuse_clock_columns(table: Labelled, argument: str) -> None:
+    """A column of years or of row numbers would be fitted as one more series."""
+    if (
+        table.columns is None
+        or len(table.columns) < 2
+        or table.values.ndim != 2
+        or len(table.rows_first().values) < 2
+    ):
+        return
+    values = table.rows_first().values
+    gaps = np.diff(values, axis=0)
+    is_sorted = ((gaps >= 0).all(axis=0) | (gaps <= 0).all(axis=0)) & gaps.any(axis=0)
+    # Whole numbers that nearly always step by one are a count of rows, or of months that wrap round.
+    counts = (np.mean(gaps == 1, axis=0) > 0.5) | (np.mean(gaps == -1, axis=0) > 0.5)
+    is_even = is_sorted & (gaps == gaps[0]).all(axis=0) & (values % 1 == 0).all(axis=0)
+    is_even &= len(values) >= _FEWEST_COUNTED_ROWS and not is_even.all()
+    for name, is_clock, is_count in zip(table.columns, is_sorted | counts, is_even, strict=True):
+        if is_count or (is_clock and mentions_time(name)):
+            raise ValueError(
+                f"{argument} has a column {name!r} that counts time, and would be fitted as data. Make it "
+                f"the index with .set_index({name!r}), or leave it out. If it is data, pass .to_numpy()."
+            )
 
 
 def _unwrap(data: Any) -> Labelled:
@@ -105,9 +134,7 @@ def _unwrap(data: Any) -> Labelled:
     if hasattr(data, "dims") and hasattr(data, "indexes"):
         return _unwrap_data_array(data)
     if hasattr(data, "to_numpy"):
-        cells = np.asanyarray(data.to_numpy())
-        is_table = cells.ndim == 2 and hasattr(data, "columns")
-        return Labelled(cells, None, pd.Index(data.columns), 0) if is_table else Labelled(cells)
+        return Labelled(np.asanyarray(data.to_numpy()))
     # As objects, so that one word in a list does not turn its numbers into text.
     return Labelled(np.array(data, dtype=object) if isinstance(data, Sequence) else np.asanyarray(data))
 
@@ -115,17 +142,14 @@ def _unwrap(data: Any) -> Labelled:
 def _unwrap_data_array(data: Any) -> Labelled:
     indexes = [data.indexes.get(dim) for dim in data.dims]
     called_time = [axis for axis, dim in enumerate(data.dims) if str(dim).lower() == "time"]
-    dated = [axis for axis, index in enumerate(indexes) if index is not None and _is_temporal(index)]
+    dated = [axis for axis, index in enumerate(indexes) if index is not None and is_temporal(index)]
     called_a_period = [axis for axis, dim in enumerate(data.dims) if names_time(dim)]
     axis = next(iter(called_time + dated + called_a_period), 0 if data.ndim == 1 else None)
     if axis is None:
         return Labelled(data.to_numpy())
     index = indexes.pop(axis)
-    return Labelled(data.to_numpy(), index, next(iter(indexes), None), axis)
-
-
-def _is_temporal(index: pd.Index) -> bool:
-    return index.dtype.kind == "m" or as_dates(index) is not None
+    columns, components, *_ = *indexes, None, None
+    return Labelled(data.to_numpy(), index, columns, axis, components)
 
 
 def _is_list_of_series(data: Any) -> bool:
@@ -149,7 +173,7 @@ def _split_series(data: pd.Series | pd.DataFrame, argument: str) -> dict[Any, An
             f"{argument} is indexed by {list(data.index.names)}, which are both times. Join them into one "
             "with pd.to_datetime or, if the first tells separate series apart, rename it."
         )
-    level = int(_is_temporal(data.index.levels[0]) and not _is_temporal(data.index.levels[1]))
+    level = int(is_temporal(data.index.levels[0]) and not is_temporal(data.index.levels[1]))
     if (unnamed := data.index.get_level_values(level).isna()).any():
         row = describe_row(int(unnamed.argmax()), data.index)
         raise ValueError(f"{argument} names no series at {row}. Fill in the name or drop the row.")
@@ -180,7 +204,7 @@ def _read_panel(series: list[Any], keys: pd.Index | None, argument: str) -> Labe
     )
     for padded, block, where in zip(values, blocks, rows, strict=True):
         padded[where] = block
-    return Labelled(values, index, keys, 1)
+    return Labelled(values, index, keys, 1, members[0].columns)
 
 
 def _align(indexes: list[pd.Index], names: list[str]) -> tuple[pd.Index, list[np.ndarray]]:
@@ -194,8 +218,8 @@ def _align(indexes: list[pd.Index], names: list[str]) -> tuple[pd.Index, list[np
     if all(index.equals(indexes[0]) for index in indexes):
         return indexes[0], [np.arange(len(indexes[0]))] * len(indexes)
     if len({index.dtype for index in indexes}) > 1 or indexes[0].dtype == object:
-        indexes = [_comparable(index) for index in indexes]
-    kinds = [_kind_of_time(index) for index in indexes]
+        indexes = [comparable(index) for index in indexes]
+    kinds = [kind_of_time(index) for index in indexes]
     for index, kind, name in zip(indexes, kinds, names, strict=True):
         if kind != kinds[0]:
             raise ValueError(
@@ -214,42 +238,7 @@ def _align(indexes: list[pd.Index], names: list[str]) -> tuple[pd.Index, list[np
     return union, [union.get_indexer(index) for index in indexes]
 
 
-def _kind_of_time(index: pd.Index) -> str:
-    dates = as_dates(index)
-    if dates is not None:
-        return "dates" if dates.tz is None else "dates with a time zone"
-    return {"i": "numbers", "u": "numbers", "f": "numbers", "m": "durations"}.get(index.dtype.kind, "text")
-
-
-def has_labels(index: pd.Index | None) -> bool:
-    return index is not None and not is_default(index)
-
-
-def _comparable(index: pd.Index) -> pd.Index:
-    """The index in a form in which one date is equal to itself, however it was written."""
-    dates = as_dates(index)
-    return index if dates is None else dates
-
-
-def _require_same_rows(index: pd.Index, expected: pd.Index, argument: str, observed: str) -> None:
-    if len(index) != len(expected):
-        raise ValueError(
-            f"{observed} has {len(expected)} rows but {argument} has {len(index)}. "
-            "Give one row per observation."
-        )
-    ours, theirs = _comparable(index), _comparable(expected)
-    if ours.equals(theirs):
-        return
-    differs = np.asarray(pd.Series(ours.to_numpy(object)) != pd.Series(theirs.to_numpy(object)))
-    if differs.any():
-        row = int(differs.argmax())
-        raise ValueError(
-            f"{argument} has {describe_row(row, index)} where {observed} has {describe_row(row, expected)}. "
-            "Align it with .reindex(), or pass .to_numpy() to match the rows by position."
-        )
-
-
-def _locate(labelled: Labelled, mask: np.ndarray) -> str:
+def locate(labelled: Labelled, mask: np.ndarray) -> str:
     """The place of the first True, in words."""
     position = [int(i) for i in np.unravel_index(mask.argmax(), mask.shape)]
     row = describe_row(position.pop(labelled.time_axis or 0), labelled.index)

@@ -2,13 +2,13 @@
 
 Without `times=`, each row is one step after the last. That is silently wrong for dates with holes
 in them, so a dated index is checked against its calendar. With `times=`, the rows may be spaced in
-any way; dates and durations are counted in days.
+any way; dates and durations are counted in days. Rows that come later are held to the same rules.
 """
 
 import datetime
 import numbers
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +19,43 @@ from pmc_smc.data.dates import (
     DAY,
     as_dates,
     describe_row,
-    names_time,
+    has_labels,
+    in_zone,
+    is_increasing,
     on_steady_clock,
     refuse_unread_dates,
+    tells_time,
 )
-from pmc_smc.data.spacing import find_holidays, find_spacing, following_dates
+from pmc_smc.data.observed import as_pandas
+from pmc_smc.data.spacing import find_holidays, find_spacing
 
 _PACKAGE = str(Path(__file__).parents[1])
 _INDEX = "The data's index"
+_LARGEST_ROW_NUMBER = 1_000  # Integers that fall to below this may be the row numbers of a reversed frame.
 
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """The rows' `times` (None for 1..T), the time `start` of x_0, and the `index` that labels output."""
+    """The rows' `times` (None for 1..T), the time `start` before them, and the `index` that labels output."""
 
     times: np.ndarray | None
     start: float
     index: pd.Index | None
+    clock: pd.Index | None = None  # What `times` were read from. It may be the `index` itself.
+    origin: tuple[pd.DatetimeIndex, float] | None = None  # One date and its time, if the clock holds dates.
+    is_indexed: bool = False  # The data came with the `index`, so any labelled covariate must have it too.
+    is_checked: bool = True  # Not so under times="rows".
+    is_inferred: bool = False  # The labels were continued from earlier ones.
+    length: int = 0  # Of rows that follow others. A model's own are counted by its data.
+
+    @property
+    def labels_are_times(self) -> bool:
+        return self.clock is not None and self.clock is self.index
+
+    @property
+    def keys(self) -> pd.Index | None:
+        """The labels by which covariates are matched to the rows."""
+        return self.index if self.is_indexed or self.clock is None else self.clock
 
 
 def read_timeline(times: Any, t0: Any, index: pd.Index | None) -> Timeline:
@@ -43,70 +63,57 @@ def read_timeline(times: Any, t0: Any, index: pd.Index | None) -> Timeline:
     word = times if isinstance(times, str) else None
     if word not in (None, "rows", "index"):
         raise ValueError(f'times={word!r} is not understood. Give one time per row, "rows" or "index".')
+    steps = Timeline(None, 0.0, index, is_indexed=has_labels(index), is_checked=word != "rows")
     if times is None or word == "rows":
         if t0 is not None and t0 != 0:
             raise ValueError(f"t0={t0!r} has no meaning when rows are steps 1, 2, ... Give times= as well.")
         if times is None and index is not None:
-            _require_even_rows(index)
-        return Timeline(None, 0.0, index)
-    if word is None:
-        labels = _read_labels(times, index)
-        return Timeline(*_read_times(labels, t0, "times"), labels if index is None else index)
-    if index is None:
+            require_even_rows(index)
+        return steps
+    clock = read_labels(times) if word is None else index
+    if clock is None:
         raise ValueError(
             'times="index" needs labelled data, but these have no index. '
             "Give a pandas or xarray object, or the times themselves."
         )
-    return Timeline(*_read_times(index, t0, _INDEX), index)
+    if index is not None and len(clock) != len(index):
+        raise ValueError(
+            f"The data have {len(index)} rows but times has {len(clock)}. Give one time per row."
+        )
+    if index is not None and clock is not index and tells_time(index):
+        require_increasing(index if (dates := as_dates(index)) is None else dates, index, _INDEX)
+    numbers, start = _read_times(clock, t0, "times" if word is None else _INDEX)
+    origin = None if (dates := as_dates(clock)) is None else (dates[:1], float(numbers[0]))
+    index = clock if index is None else index
+    clock = index if index.equals(clock) else clock
+    return replace(steps, times=numbers, start=start, index=index, clock=clock, origin=origin)
 
 
-def continue_index(index: pd.Index | None, length: int, steps: int) -> pd.Index:
-    """Labels for the `steps` rows after the first `length`; row numbers if the labels have no sequel."""
-    row_numbers = pd.RangeIndex(length + 1, length + 1 + steps)
-    if index is None:
-        return row_numbers
-    dates = as_dates(index)
-    if isinstance(index, pd.RangeIndex):
-        first = index[-1] + index.step
-        following = pd.RangeIndex(first, first + steps * index.step, index.step)
-    elif isinstance(index, pd.PeriodIndex) and length == 1:
-        following = pd.period_range(index[-1] + 1, periods=steps)
-    elif dates is not None and _is_increasing(dates):
-        following = following_dates(dates, steps)
-        if isinstance(index, pd.PeriodIndex):
-            following = following.to_period(index.freq)
-    elif index.dtype.kind in "iufm" and _is_increasing(index):
-        gaps = np.sort(np.diff(index.to_numpy()))
-        unit = DAY.to_timedelta64() if index.dtype.kind == "m" else 1
-        gap = gaps[(gaps.size - 1) // 2] if gaps.size else unit
-        following = pd.Index(index.to_numpy()[-1] + gap * np.arange(1, steps + 1))
-    else:
-        following = row_numbers
-    return following.rename(index.name)
-
-
-def _read_labels(times: Any, index: pd.Index | None) -> pd.Index:
+def read_labels(times: Any) -> pd.Index:
+    times = as_pandas(times)
     shape = np.asarray(times, dtype=object).shape
     if len(shape) != 1 or shape == (0,):
         raise ValueError(f"times has shape {shape}. Give a flat sequence with one time per row.")
-    if index is not None and len(times) != len(index):
-        raise ValueError(
-            f"The data have {len(index)} rows but times has {len(times)}. Give one time per row."
-        )
     labels = pd.Series(times if isinstance(times, pd.Series | pd.Index | list) else np.asanyarray(times))
     return pd.Index(labels.infer_objects(), copy=True, tupleize_cols=False)
+
+
+def usual_gap(times: np.ndarray) -> Any:
+    """The median gap, or the lower of the middle two, so that it is one that occurs. One for a lone time."""
+    gaps = np.sort(np.diff(times))
+    return gaps[(gaps.size - 1) // 2] if gaps.size else 1
 
 
 def _read_times(labels: pd.Index, t0: Any, subject: str) -> tuple[np.ndarray, float]:
     """Increasing times as numbers, and the time of x_0 on the same scale."""
     dates = as_dates(labels)
     if dates is not None:
-        _require_increasing(dates, labels, subject)
+        require_increasing(dates, labels, subject)
         times, start = _days_since(dates, t0), 0.0
     else:
-        times = _as_numbers(labels, subject)
-        _require_increasing(pd.Index(np.where(np.isfinite(times), times, np.nan)), labels, subject)
-        start = _default_start(times) if t0 is None else _read_start(t0, labels)
+        times = as_numbers(labels, subject)
+        require_increasing(pd.Index(np.where(np.isfinite(times), times, np.nan)), labels, subject)
+        start = float(times[0] - usual_gap(times)) if t0 is None else _read_start(t0, labels)
     if not -np.inf < start < times[0]:
         raise ValueError(
             f"t0={t0} is not a time before the first observation, {describe_row(0, labels)}. "
@@ -115,7 +122,8 @@ def _read_times(labels: pd.Index, t0: Any, subject: str) -> tuple[np.ndarray, fl
     return times, start
 
 
-def _as_numbers(labels: pd.Index, subject: str) -> np.ndarray:
+def as_numbers(labels: pd.Index, subject: str) -> np.ndarray:
+    refuse_unread_dates(labels, subject)
     if labels.dtype.kind == "m":
         return np.array(pd.to_timedelta(labels.to_numpy()) / DAY)
     if labels.dtype.kind not in "iuf":
@@ -126,18 +134,6 @@ def _as_numbers(labels: pd.Index, subject: str) -> np.ndarray:
                     "Convert it with pd.to_numeric, or pd.to_datetime and the dates' format."
                 )
     return labels.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
-
-
-def _default_start(times: np.ndarray) -> float:
-    """Zero for times that seem to count from it, such as 1, 2, 4; one usual gap earlier for years."""
-    gaps = np.diff(times)
-    if times[0] > 0 and (gaps.size == 0 or times[0] <= 10 * gaps.max()):
-        return 0.0
-    return float(times[0] - _median_gap(times))
-
-
-def _median_gap(times: np.ndarray) -> float:
-    return float(np.median(np.diff(times))) if times.size > 1 else 1.0
 
 
 def _read_start(t0: Any, labels: pd.Index) -> float:
@@ -153,23 +149,18 @@ def _days_since(dates: pd.DatetimeIndex, t0: Any) -> np.ndarray:
     clock = on_steady_clock(dates)
     days = np.array((clock - clock[0]) / DAY)
     if t0 is None:
-        return days + _median_gap(days)
+        return days + usual_gap(days)
     start = as_dates(pd.Index([t0]))
     if start is None:
         raise TypeError(f"The times are dates but t0={t0!r} is not. Give a date, such as '2020-01-31'.")
     if start.tz is not None and dates.tz is None:
         raise TypeError(f"t0={t0} has a time zone but the times have none. Give t0 without one.")
-    start = start.tz_localize(dates.tz) if start.tz is None else start.tz_convert(dates.tz)
-    lead = on_steady_clock(start.append(dates[:1]))
+    lead = on_steady_clock(in_zone(start, dates.tz).append(dates[:1]))
     return days + (lead[1] - lead[0]) / DAY
 
 
-def _is_increasing(index: pd.Index) -> bool:
-    return index.is_monotonic_increasing and index.is_unique and not index.hasnans
-
-
-def _require_increasing(times: pd.Index, labels: pd.Index, subject: str) -> None:
-    if _is_increasing(times):
+def require_increasing(times: pd.Index, labels: pd.Index, subject: str) -> None:
+    if is_increasing(times):
         return
     if times.hasnans:
         row = describe_row(int(times.isna().argmax()), labels)
@@ -187,45 +178,54 @@ def _require_increasing(times: pd.Index, labels: pd.Index, subject: str) -> None
     )
 
 
-def _require_even_rows(index: pd.Index) -> None:
-    """Refuse an index which says that its rows are not consecutive steps."""
+def require_even_rows(index: pd.Index, subject: str = _INDEX, first: int = 1) -> None:
+    """Refuse an index which says that its rows are not consecutive steps, from row `first` on."""
     dates = as_dates(index)
     if dates is not None:
-        _require_increasing(dates, index, _INDEX)
+        require_increasing(dates, index, subject)
         spacing = find_spacing(dates)
         holidays = find_holidays(spacing)
-        _require_no_holes(np.where(holidays, 1, spacing.gaps), index)
-        if holidays.any():
+        _require_no_holes(np.where(holidays, 1, spacing.gaps), index, subject, first)
+        if holidays[first - 1 :].any():
             warnings.warn(
                 "The dates look like trading days, with the first holiday after "
-                f"{describe_row(int(holidays.argmax()), index)}. Rows are taken as consecutive steps. "
-                'Pass times="rows" to silence this.',
+                f"{describe_row(first - 1 + int(holidays[first - 1 :].argmax()), index)}. "
+                'Rows are taken as consecutive steps. Pass times="rows" to silence this.',
                 UserWarning,
                 skip_file_prefixes=(_PACKAGE,),
             )
-    elif index.dtype.kind not in "iufm":
-        refuse_unread_dates(index, _INDEX)
-    elif index.dtype.kind == "m" or names_time(index.name):
-        times = _as_numbers(index, _INDEX)
-        _require_increasing(pd.Index(times), index, _INDEX)
-        gaps = np.diff(times) / _median_gap(times)
+        return
+    refuse_unread_dates(index, subject)
+    if tells_time(index) or _runs_backwards(index):
+        times = as_numbers(index, subject)
+        require_increasing(pd.Index(times), index, subject)
+        gaps = np.diff(times) / usual_gap(times)
         # Decimal years such as 1990.083, 1990.167 are even, though they were printed rounded.
-        _require_no_holes(np.round(gaps, 1 if index.dtype.kind == "f" else 6), index)
-    elif index.dtype.kind != "f" and len(index) > 2 and _is_increasing(index):
+        _require_no_holes(np.round(gaps, 1 if index.dtype.kind == "f" else 6), index, subject, first)
+    elif index.dtype.kind in "iu" and len(index) > 2 and is_increasing(index):
         # Other integers may be mere labels, unless they look like a count with rows dropped.
         gaps = np.diff(index.to_numpy())
         if not np.any(gaps % gaps.min()):
-            _require_no_holes(gaps / gaps.min(), index)
+            _require_no_holes(gaps / gaps.min(), index, subject, first)
 
 
-def _require_no_holes(gaps: np.ndarray, index: pd.Index) -> None:
-    if np.all(gaps == 1):
+def _runs_backwards(index: pd.Index) -> bool:
+    """Whether these are numbers that fall, and not the row numbers that `frame[::-1]` leaves."""
+    if index.dtype.kind not in "iuf" or len(index) < 2 or not is_increasing(index[::-1]):
+        return False
+    return index.dtype.kind == "f" or index.name is not None or index[-1] > _LARGEST_ROW_NUMBER
+
+
+def _require_no_holes(gaps: np.ndarray, index: pd.Index, subject: str, first: int) -> None:
+    if np.all(gaps[first - 1 :] == 1):
         return
+    gaps[: first - 1] = 1
     # Where rows are only roughly even, a missing row is more telling than the first slight wobble.
     before = int(np.argmax(gaps > 1.5 if gaps.max() > 1.5 else gaps != 1))
+    unit = "days" if index.dtype.kind not in "iuf" else "the labels' own unit"
     raise ValueError(
-        f"{_INDEX} is not evenly spaced: it jumps from {describe_row(before, index)} to "
-        f"{describe_row(before + 1, index)}. Reindex the data so that the gaps are rows of NaN, "
-        'or pass times="index" and use dt in the transition, '
-        'or pass times="rows" to take each row as one step.'
+        f"{subject} is not evenly spaced: it jumps from {describe_row(before, index)} to "
+        f"{describe_row(before + 1, index)}. Reindex the data so that the gaps are rows of NaN. Or build the "
+        f'model with times="index" and use dt, which is in {unit}, or with times="rows" if each row '
+        "is one step."
     )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pmc_smc.data.layout import Layout
 from pmc_smc.data.observed import Labelled, require_counts
 from pmc_smc.filters.catalogue import FILTERS
 from pmc_smc.filters.choice import Choice, FilterOptions, Method
@@ -107,6 +108,7 @@ class Spec:
     row_shape: tuple[int, ...]  # Of one observation in the user's data.
     index: pd.Index | None
     timed: bool  # Whether `times` was given.
+    layout: Layout
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

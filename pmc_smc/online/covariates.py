@@ -20,6 +20,7 @@ from pmc_smc.model.lower import Lowering, Unsupported
 from pmc_smc.model.parameters import Input
 from pmc_smc.symbolic.expr import Expr, Source, evaluate, leaf
 from pmc_smc.symbolic.matrices import substituted
+from pmc_smc.variables.new_rows import NewCovariates, replaced
 
 
 def value_of(data: Variable) -> np.ndarray:
@@ -120,25 +121,26 @@ class Covariates:
         inputs = {name: self.inputs[name] for name in formula.sources.values()}
         return {name: leaves(Source.COVARIATE, (1, *i.shape), i.column, lag) for name, i in inputs.items()}
 
-    def resolve(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The user's new rows, under the names of `inputs`."""
-        aliases = {v.name: name for name, v in self._given.items() if name not in self._formulas}
-        resolved: dict[str, Any] = {}
-        for name, value in given.items():
-            if name in self._formulas and (name not in self.inputs or isinstance(value, Variable)):
-                resolved |= self._data_in(name, value)
-            elif (key := name if name in self.inputs else aliases.get(name)) is not None:
-                resolved[key] = value_of(value) if isinstance(value, Variable) else value
+    def rows(self, new: NewCovariates) -> dict[str, np.ndarray]:
+        """The new rows of each of `inputs`, with time first."""
+        rows: dict[str, np.ndarray] = {}
+        for name, own in self._given.items():
+            expression = new.expressions.get(name)
+            if name in self._formulas and expression is own and new.data:
+                rows |= {data.name: values for data, values in new.data.items() if data.name in self.inputs}
+            elif name in self._formulas:
+                rows |= self._data_in(name, expression)
+            elif expression is None:
+                rows[name] = new.values[name]
+            elif set(ancestors([expression])).isdisjoint(self.model.free_RVs):
+                known = new.data.get(expression)
+                values = value_of(*replaced([expression], new.data, self.model)) if known is None else known
+                rows[name] = np.asarray(values, float).swapaxes(0, int(self.inputs[name].per_series))
             else:
-                raise ValueError(f"The model has no covariate {name!r}. Give only {list(self._given)}.")
-        for name in self._given:
-            needed = self._formulas[name].sources.values() if name in self._formulas else [name]
-            if not resolved.keys() >= set(needed):
                 raise ValueError(
-                    f"The new rows of covariate {name!r} are missing. "
-                    f"Give them in covariates={{{name!r}: ...}}."
+                    f"Covariate {name!r} holds no model variables. Give its new rows as numbers."
                 )
-        return resolved
+        return rows
 
     def _data_in(self, name: str, expression: Any) -> dict[str, np.ndarray]:
         formula, row = self._formulas[name], self._row(self._formulas[name], 0)
@@ -149,7 +151,7 @@ class Covariates:
             return formula.data(expression)
         raise ValueError(
             f"Covariate {name!r} is an expression of model variables. Give the same expression on the new "
-            f"rows, or the new rows of its data, {list(formula.sources.values())}."
+            "rows, or the new rows of the pm.Data that it is computed from."
         )
 
 

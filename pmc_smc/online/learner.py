@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from pmc_smc.online.problem import Problem
 from pmc_smc.online.reports import DEFAULT_DRAWS, Report
 from pmc_smc.online.stream import model_rows, new_rows, unobserved_rows
 from pmc_smc.online.table import Table
+from pmc_smc.online.timing import on_local_clock
 from pmc_smc.online.workers import Workers
 
 _METHODS = ("smc2", "liu-west")
@@ -84,7 +86,8 @@ class SMC2:
         """Take in one observation, or a batch laid out like the model's own data. NaN is missing.
 
         `covariates` holds the new rows of each covariate, and `times` their times if the model has irregular
-        ones and `y_new` has no index. An update that fails or is interrupted changes nothing.
+        ones and `y_new` has no index. Labelled rows and columns are matched by label. An update that fails
+        or is interrupted changes nothing.
         """
         if getattr(y_new, "size", None) != 0 and not (isinstance(y_new, list | tuple) and not y_new):
             past = self._state.rows
@@ -167,6 +170,7 @@ class SMC2:
         """Resume from a checkpoint of `model`. The data come from the checkpoint."""
         workers, problem, learner = _workers(cores, client), Problem(model), cls.__new__(cls)
         settings, state = checkpoint.load(Path(path), problem)
+        state = replace(state, rows=on_local_clock(problem, state.rows))
         learner._report = Report(Learning(problem, settings, workers), state)
         learner.progressbar = progressbar
         return learner

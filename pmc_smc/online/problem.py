@@ -18,6 +18,7 @@ from pmc_smc.online.parameters import Parameters, on_rows
 from pmc_smc.online.population.cloud_filter import CloudFilter, FilterParts, Window
 from pmc_smc.online.table import Table
 from pmc_smc.variables.labels import Labels
+from pmc_smc.variables.new_rows import RowReader
 from pmc_smc.variables.terms import Term, is_state_space
 
 _TIME, _INTERVAL = TIME.value[1], INTERVAL.value[1]  # Their columns.
@@ -48,7 +49,7 @@ class Problem:
         self.term = term = _only_term(model)
         self.is_observed = term.rv in model.observed_RVs
         self.n_series, n_rows, _ = term.observed.shape
-        self.parameters, self.labels = Parameters(term), Labels.of(term)
+        self.parameters, self.labels, self.reader = Parameters(term), Labels.of(term), RowReader(term)
 
         count = len(term.spec.description.parameters)
         times, *values = term.arguments

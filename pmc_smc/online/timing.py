@@ -1,18 +1,16 @@
-"""The times and labels of new rows, which must follow those that came before."""
+"""A learner's times and labels, as the columns of its table. Dates are kept on the local clock."""
 
-import warnings
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from pmc_smc.data.dates import DAY, as_dates
-from pmc_smc.data.timeline import continue_index, read_timeline
+from pmc_smc.data.dates import as_dates, comparable, in_zone, storable
+from pmc_smc.data.timeline import Timeline
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import Rows, Table
-from pmc_smc.variables.state_space import storable
 
-_LABELS_CONSULTED = 30
+_LABELS_CONSULTED = 30  # Enough to tell a calendar, and few enough that an update takes constant time.
 
 
 def index_of(rows: Table, first: int = 0) -> pd.Index:
@@ -25,78 +23,59 @@ def index_of(rows: Table, first: int = 0) -> pd.Index:
 
 def plain_labels(labels: pd.Index) -> np.ndarray:
     """Labels as dates, durations, numbers or text."""
-    dates = as_dates(labels)
-    array = (labels if dates is None else storable(dates)).to_numpy()
+    array = storable(comparable(labels)).to_numpy()
     return array.astype(str) if array.dtype == object else array
 
 
-def time_rows(problem: Problem, past: Table, count: int, times: Any, index: pd.Index | None) -> Rows:
-    """The `times` of `count` new rows, and their `labels` if rows have any."""
-    given = index if times is None else pd.Index(times if np.ndim(times) else [times])
-    if given is not None and len(given) != count:
-        raise ValueError(
-            f"There are {count} new rows but `times` has {len(given)}. Give one for each new row."
-        )
-    if times is not None and not problem.spec.timed:
-        raise ValueError("The model takes each row as one step. Leave out `times`, or build it with times=.")
-    rows = {}
-    if "labels" in past:
-        recent = index_of(past, max(0, len(past) - _LABELS_CONSULTED))
-        if index is None and given is not None and (as_dates(given) is None) == (as_dates(recent) is None):
-            index = given
-        rows["labels"] = _following(recent, index, count, problem.spec.timed)
-    elif index is not None and not len(past):
-        rows["labels"] = plain_labels(index)
-    last = past["times"][-1] if len(past) else problem.times[0]
-    if not problem.spec.timed:
-        return rows | {"times": last + np.arange(1.0, count + 1)}
-    if given is None:
-        raise ValueError(
-            "The model has irregular times. Give those of the new rows in `times`, or as their index."
-        )
-    clock = plain_labels(given)
-    if clock.dtype.kind == "M" and "labels" in past and past["labels"].dtype.kind == "M":
-        # From the first label, so that a time does not depend on the batch that brought it.
-        clock = past["times"][0] + (clock - past["labels"][0]) / DAY.to_timedelta64()
-    elif clock.dtype.kind == "m":
-        clock = clock / DAY.to_timedelta64()
-    if clock.dtype.kind not in "iuf" or not np.all(np.diff(clock, prepend=last) > 0) or np.isinf(clock[-1]):
-        raise ValueError(
-            f"The new times, from {given[0]} on, do not follow the last one, {last:g}. "
-            "Give increasing times of the same kind as the model's."
-        )
-    return rows | {"times": clock.astype(float)}
+def timeline_of(problem: Problem, past: Table) -> Timeline:
+    """The latest of the `past` rows. They may have come from a checkpoint, and not from the model."""
+    own, first = problem.reader.timeline, max(0, len(past) - _LABELS_CONSULTED)
+    times = None if own.times is None else past["times"][first:] if len(past) else problem.times[:1]
+    if "labels" not in past:
+        return replace(own, times=times, index=None, clock=None, is_indexed=False, length=len(past))
+    index, origin = _like_own(past["labels"][first:], own), own.origin
+    is_clock = own.labels_are_times or not problem.is_observed
+    if is_clock and origin and isinstance(index, pd.DatetimeIndex):
+        origin = _like_own(past["labels"][:1], own), past["times"][0]
+    return replace(
+        own,
+        times=times,
+        index=index,
+        clock=index if is_clock else None,
+        origin=origin,
+        is_indexed=own.is_indexed or (times is None and not problem.is_observed),
+        length=len(past),
+    )
 
 
-def _following(recent: pd.Index, index: pd.Index | None, count: int, timed: bool) -> np.ndarray:
-    """The labels of new rows, which must come after the `recent` ones."""
-    labels = plain_labels(continue_index(recent, len(recent), count) if index is None else index)
-    if recent.dtype.kind not in "iufmM":
-        return labels.astype(str)
-    joined = recent.append(pd.Index(labels))
-    tail = joined[len(recent) - 1 :]
-    if recent.is_monotonic_increasing and not (
-        tail.dtype.kind in "iufmM" and tail.is_monotonic_increasing and tail.is_unique
-    ):
-        raise ValueError(
-            f"The new rows, from {tail[1]} on, do not follow the last one, {tail[0]}. "
-            "Send each row once, in order, with labels of the same kind."
-        )
-    if index is not None and not timed and not _is_even(joined) and _is_even(recent):
-        warnings.warn(
-            "The labels of the new rows leave a gap, but each row is taken as one step. "
-            "Send a row of NaN for each step that was not observed.",
-            stacklevel=6,
-        )
-    return labels
+def _like_own(labels: np.ndarray, own: Timeline) -> pd.Index:
+    """Stored labels, with the name and the time zone of the model's."""
+    if own.index is None:
+        return pd.Index(labels)
+    index, dates = pd.Index(labels, name=own.index.name), as_dates(own.index)
+    return (
+        index if dates is None or dates.tz is None or labels.dtype.kind != "M" else in_zone(index, dates.tz)
+    )
 
 
-def _is_even(labels: pd.Index) -> bool:
-    if len(set(np.diff(labels.to_numpy()).tolist())) <= 1:  # The usual case needs no calendar.
-        return True
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            read_timeline(None, None, labels)
-    except ValueError:
-        return False
-    return True
+def time_columns(past: Table, rows: Timeline) -> Rows:
+    """The `times` of new rows, and their `labels` if rows have any."""
+    steps = len(past) + np.arange(1, rows.length + 1)
+    columns = {"times": steps.astype(float) if rows.times is None else rows.times}
+    if "labels" in past or (not len(past) and rows.index is not None and not rows.is_inferred):
+        labels = steps if rows.index is None else plain_labels(rows.index)
+        is_text = "labels" in past and past["labels"].dtype.kind in "UO"
+        columns["labels"] = labels.astype(str) if is_text else labels
+    return columns
+
+
+def on_local_clock(problem: Problem, rows: Table) -> Table:
+    """Release 0.1.0 stored labels in UTC if the model's own ran through an hour that the clocks repeat."""
+    index = problem.reader.timeline.index
+    dates = None if index is None or "labels" not in rows else as_dates(index)
+    if dates is None or dates.tz is None or rows["labels"][0] != dates[0].tz_convert(None):
+        return rows
+    if dates.tz_localize(None).is_unique or rows["labels"][0] == dates[0].tz_localize(None):
+        return rows
+    labels = plain_labels(pd.DatetimeIndex(rows["labels"], tz="UTC").tz_convert(dates.tz))
+    return replace(rows, buffers={**rows.buffers, "labels": labels})

@@ -16,8 +16,11 @@ from pytensor.tensor.random.op import RNGConsumerOp
 
 from pmc_smc.data.arrange import Arrangement, Arranger
 from pmc_smc.data.covariates import read_covariates
-from pmc_smc.data.dates import as_dates
-from pmc_smc.data.observed import Labelled, has_labels, read_array
+from pmc_smc.data.dates import has_labels, is_temporal
+from pmc_smc.data.dims import Dims
+from pmc_smc.data.layout import Layout
+from pmc_smc.data.observed import Labelled, read_array
+from pmc_smc.data.placing import place_covariates, place_observed
 from pmc_smc.data.timeline import Timeline, read_timeline
 from pmc_smc.filters.choice import FilterOptions, require_count
 from pmc_smc.filters.spec import Derived, Spec
@@ -43,12 +46,11 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
     require_count(request.substeps, "substeps")
     model = pm.Model.get_context(error_if_none=False)
     data = None if request.observed is None else read_array(_current(request.observed), "`observed`")
-    timeline = read_timeline(_current(request.times), request.t0, _row_labels(request, data))
-    is_dated = timeline.index is not None and as_dates(timeline.index) is not None
-    rows_to_match = replace(data, index=timeline.index) if data and is_dated else data
-    covariates = read_covariates(definition.covariates, rows_to_match, request.name)
-    if request.covariates is not None:
-        covariates |= read_covariates(request.covariates, rows_to_match, request.name)
+    if isinstance(request.observed, Variable) and not request.axes.labels:
+        request = replace(request, axes=Dims.of(request.observed, model))
+    timeline, columns = _timeline(request, data), _column_labels(request, data)
+    covariates = read_covariates(definition.covariates, timeline, columns, model)
+    covariates |= read_covariates(request.covariates, timeline, columns, model)
     if data:
         _require_fitting_parameters(definition, data, model)
 
@@ -75,19 +77,24 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
     description, parameters = describe(arranged.graphs, setting)
     is_panel = arranged.n_series is not None
     row_shape = _row_shape(description, request, data, is_panel)
+    table, field = place_observed(data, arranged, row_shape, request.axes)
+    placed, fields = place_covariates(covariates, arranged, description, timeline, table, field)
     spec = Spec(
-        Derived(description), options, request.substeps, is_panel, row_shape, timeline.index, arranger.timed
+        Derived(description),
+        options,
+        request.substeps,
+        is_panel,
+        row_shape,
+        timeline.index,
+        arranger.timed,
+        Layout(timeline, field, fields),
     )
     spec.require_suitable()
     spec.row_of_step(n_rows)  # Refuses a series that is past the limit.
     _warn_of_ignored_times(description, timeline)
 
-    observed, columns = _observed(spec, request, data, arranged) if data else (None, None)
-    values = [
-        _times(request, timeline),
-        *parameters,
-        *(placed.value for placed in arranged.covariates.values()),
-    ]
+    observed, columns = _observed(spec, request, table, arranged) if table else (None, None)
+    values = [_times(request, timeline), *parameters, *placed]
     lengths = pt.stack([pt.cast(length, "int64") for length in (n_series, rows)])
     return Built(spec, lengths, values, observed, columns, arranged.turned, n_series, n_rows)
 
@@ -97,11 +104,22 @@ def _current(value: Any) -> Any:
     return evaluate_once(value) if isinstance(value, Variable) else value
 
 
-def _row_labels(request: Request, data: Labelled | None) -> pd.Index | None:
-    """The data's own, or else the model's coords, unless `times` gives the rows' times itself."""
-    index = None if data is None else data.index
+def _timeline(request: Request, data: Labelled | None) -> Timeline:
+    """By the data's own labels, or else the model's coords, unless `times` gives the rows' times itself."""
+    index, coords = None if data is None else data.index, request.axes.along(request.axes.time_axis)
     gives_times = request.times is not None and not isinstance(request.times, str)
-    return index if has_labels(index) or gives_times or request.time_labels is None else request.time_labels
+    if has_labels(index) or gives_times or coords is None:
+        return read_timeline(_current(request.times), request.t0, index)
+    return replace(read_timeline(request.times, request.t0, coords), is_indexed=is_temporal(coords))
+
+
+def _column_labels(request: Request, data: Labelled | None) -> pd.Index | None:
+    """Of the series, or of the components if there is one series."""
+    if data and has_labels(data.columns):
+        return data.columns
+    axes = request.axes
+    coords = None if axes.time_axis is None else next(iter(axes.besides(axes.time_axis)), None)
+    return coords if coords is not None or data is None else data.columns
 
 
 def _is_draw(variable: Variable) -> bool:
@@ -151,12 +169,12 @@ def _arrange(
                 f"`observed` has shape {found}, but `dims` or `shape` say {stated}. Make them agree."
             )
         time_axis = (
-            request.time_axis if data.time_axis is None and len(stated) == len(found) else data.time_axis
+            request.axes.time_axis if data.time_axis is None and len(stated) == len(found) else data.time_axis
         )
         arranged = arranger.for_data(found, time_axis, named_axes=bool(stated))
         shape = tuple(request.observed.shape) if isinstance(request.observed, Variable) else found
     elif stated and None not in stated:
-        arranged = arranger.for_data(tuple(filter(None, stated)), request.time_axis, named_axes=True)
+        arranged = arranger.for_data(tuple(filter(None, stated)), request.axes.time_axis, named_axes=True)
     else:
         rows = _rows_without_data(arranger, request, timeline)
         return arranger.without_data(int(_current(rows)), _size(request)), rows
@@ -226,29 +244,26 @@ def _times(request: Request, timeline: Timeline) -> Variable:
     """The time of x_0, then of each row; empty where rows are steps."""
     if timeline.times is None:
         return pt.zeros((0,))
-    return pt.concatenate(
-        [[timeline.start], request.times if isinstance(request.times, Variable) else timeline.times]
-    )
+    if not isinstance(times := request.times, Variable):
+        return pt.constant(np.append(timeline.start, timeline.times))
+    # The default start keeps its `usual_gap` from the first row under `pm.set_data`.
+    gaps = pt.concatenate([pt.sort(times[1:] - times[:-1]), [1.0]])
+    start = times[0] - gaps[pt.maximum(times.shape[0] - 2, 0) // 2] if request.t0 is None else timeline.start
+    return pt.concatenate([[start], times]).astype("float64")
 
 
 def _observed(
-    spec: Spec, request: Request, data: Labelled, arranged: Arrangement
+    spec: Spec, request: Request, table: Labelled, arranged: Arrangement
 ) -> tuple[Variable, pd.Index | None]:
     """The checked observations in the distribution's shape, and the labels of their other axis."""
-    if arranged.turned:
-        data = replace(data, values=data.values.swapaxes(0, 1))
-    names = arranged.graphs.observation_names
-    if names and data.columns is not None and not spec.is_panel:
-        if absent := [name for name in names if name not in data.columns]:
-            raise ValueError(
-                f"`observation` gives {absent}, but `observed` has the columns {list(data.columns)}. "
-                "Use the same names."
-            )
-        data = replace(data, values=data.values[:, data.columns.get_indexer(names)], columns=pd.Index(names))
-    values = np.ascontiguousarray(data.values).reshape(
-        data.values.shape[: 1 + spec.is_panel] + spec.row_shape
-    )
-    spec.require_valid(spec.as_panel(values), data.columns)
+    values = np.ascontiguousarray(table.values.swapaxes(0, int(spec.is_panel)))
+    spec.require_valid(spec.as_panel(values), table.columns)
+    if np.isnan(values).all():
+        warnings.warn(
+            f"Every value of {request.name} is missing, so it says nothing about the parameters. "
+            "If that is not meant, see how the data were read or aligned.",
+            skip_file_prefixes=(str(Path(__file__).parent),),
+        )
     if not isinstance(request.observed, Variable):
-        return pt.constant(values), data.columns
+        return pt.constant(values), table.columns
     return request.observed.swapaxes(0, 1) if arranged.turned else request.observed, None

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmc_smc.data.dates import as_dates, storable
 from pmc_smc.model.description import StateLayout
-from pmc_smc.variables.state_space import axis_roles, storable
+from pmc_smc.variables.state_space import axis_roles
 from pmc_smc.variables.terms import Term
 
 TIME_DIM = "time_dim"  # The attribute that names a result's time dimension.
@@ -26,6 +27,7 @@ class Labels:
     index: pd.Index
     state: Axes
     observation: Axes
+    zone: Any = None  # netCDF holds no time zone, so dates are on its clock and an attribute names it.
 
     @classmethod
     def of(cls, term: Term, among_several: bool = False) -> Labels:
@@ -45,10 +47,15 @@ class Labels:
         index = known.get(time, pd.RangeIndex(1, n_rows + 1))
         # The data's own index also knows its frequency and time zone.
         own = spec.index
-        if own is not None and len(own) == n_rows and (time not in known or storable(own).equals(index)):
+        if (
+            own is not None
+            and len(own) == n_rows
+            and (time not in known or storable(own).equals(storable(index)))
+        ):
             index = own
         state = _state_axes(f"{term.name}_state_dim", spec.description.layout)
-        return cls(dict(axes[: spec.is_panel]), time, index, state, dict(axes[spec.is_panel + 1 :]))
+        zone = getattr(as_dates(index), "tz", None)
+        return cls(dict(axes[: spec.is_panel]), time, index, state, dict(axes[spec.is_panel + 1 :]), zone)
 
     def at(self, index: pd.Index) -> Labels:
         return replace(self, index=index)
@@ -58,7 +65,8 @@ class Labels:
     ) -> xr.DataArray:
         """`values` along the axes `first`, the series if there are several, time, and `last`."""
         axes = {**(first or {}), **self.series, self.time: storable(self.index), **(last or {})}
-        coords = {dim: (dim, np.asarray(labels)) for dim, labels in axes.items()}
+        zone = {} if self.zone is None else {"time_zone": str(self.zone)}
+        coords = {dim: (dim, np.asarray(at), zone if dim == self.time else {}) for dim, at in axes.items()}
         shape = [len(labels) for labels in axes.values()]
         return xr.DataArray(values.reshape(shape), coords, tuple(axes), attrs={TIME_DIM: self.time})
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import pandas as pd
 from pytensor.graph.basic import Variable
 
+from pmc_smc.data.dims import Dims
 from pmc_smc.model.graphs import Functions
 
 
@@ -33,5 +33,4 @@ class Request:
     shape: tuple[Any, ...] | None = None  # From `shape` or `dims`; None where an axis is not known.
     steps: Any = None
     size: Any = None
-    time_axis: int | None = None  # Where `dims` say which it is.
-    time_labels: pd.Index | None = None  # The model's coords for that axis.
+    axes: Dims = field(default_factory=Dims)  # What the model knows of `dims`.

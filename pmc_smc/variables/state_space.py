@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-from pandas.api.types import infer_dtype
 from pymc.distributions.shape_utils import convert_dims, convert_shape
 from pymc.printing import str_for_dist
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pmc_smc.data.dates import as_dates, describe_row, names_time
+from pmc_smc.data.dates import as_dates, describe_row, storable
+from pmc_smc.data.dims import Dims, is_time
 from pmc_smc.filters.choice import FilterOptions
 from pmc_smc.filters.spec import Spec
 from pmc_smc.machine.particles.job import Noise
@@ -27,7 +27,6 @@ from pmc_smc.variables.request import Definition, Request
 _GUIDES = ("proposal", "lookahead")
 _OPTIONS = tuple(field.name for field in fields(FilterOptions))
 _REQUESTS = tuple(field.name for field in fields(Request) if field.name not in ("name", "shape"))
-_FROM_DIMS = ("time_axis", "time_labels")
 _LONG_SERIES, _SEED_BLOCKS = 2_000, 16
 
 
@@ -59,7 +58,8 @@ class StateSpace:
     covariates
         A dict or DataFrame of arrays, `pm.Data` or expressions. Row t serves the move into x_t and y_t.
     times, t0
-        Irregular times of the rows ("index" for the data's own, "rows" to ignore it), and the time of x_0.
+        Irregular times of the rows ("index" for the data's own, "rows" to ignore it), and the time of x_0,
+        which is one usual gap before the first row by default.
     substeps
         Moves between observations. `dt` is the length of one.
     accumulate
@@ -93,13 +93,8 @@ class StateSpace:
                 f"The first argument of {cls.__name__} is its name. Use `.dist()` for an unnamed one."
             )
         if (dims := convert_dims(dims)) is not None:
-            temporal = [axis for axis, dim in enumerate(dims) if _is_time(dim, model)]
             kwargs.setdefault("shape", tuple(model.dim_lengths.get(dim) for dim in dims))
-            if len(temporal) == 1:
-                kwargs["time_axis"], time = temporal[0], dims[temporal[0]]
-                kwargs["time_labels"] = (
-                    pd.Index(model.coords[time], name=time) if model.coords.get(time) else None
-                )
+            kwargs["axes"] = Dims.named(dims, model)
         built = cls._build(name, *args, observed=observed, **kwargs)
         dims = _labelled_dims(model, name, dims, built)
         seed = NO_SEED if built.spec.options.filter == "exact" else _add_seed(model, name, built, dims)
@@ -130,16 +125,10 @@ class StateSpace:
             (signature := inspect.signature(cls._define)).bind(*args, **kwargs)
         except TypeError as error:
             known = [*signature.parameters, *_GUIDES, *_OPTIONS, *_REQUESTS, "shape", "dims"]
-            keywords = ", ".join(keyword for keyword in known if keyword not in _FROM_DIMS)
+            keywords = ", ".join(keyword for keyword in known if keyword != "axes")
             raise TypeError(f"{cls.__name__}: {error}. It takes {keywords}.") from None
         definition = cls._define(*args, **kwargs)
         return build(replace(definition, functions=replace(definition.functions, **guides)), options, request)
-
-
-def _is_time(dim: str, model: pm.Model) -> bool:
-    labels = model.coords.get(dim)
-    dated = bool(labels) and as_dates(pd.Index(labels[:1])) is not None
-    return dated or names_time(dim)
 
 
 def _labelled_dims(
@@ -179,7 +168,7 @@ def axis_roles(spec: Spec) -> list[str]:
 
 
 def _holds_the_rows(dim: str, model: pm.Model, built: Built) -> bool:
-    return _is_time(dim, model) or len(model.coords.get(dim) or ()) == built.n_rows != built.n_series
+    return is_time(dim, model) or len(model.coords.get(dim) or ()) == built.n_rows != built.n_series
 
 
 def _require_same_order(dim: str, coords: Sequence[Any], index: pd.Index) -> None:
@@ -202,17 +191,6 @@ def _require_same_dates(dim: str, coords: pd.Index, index: pd.Index) -> None:
             f"`observed` has {describe_row(row, index)} where dim {dim!r} has {describe_row(row, coords)}. "
             "Give the dim the data's dates, or pass .to_numpy() to match the rows by position."
         )
-
-
-def storable(index: pd.Index) -> pd.Index:
-    """Labels in a form that netCDF can hold: numbers, text, or timestamps on the local clock."""
-    if index.dtype.kind in "biufm" or infer_dtype(index.astype(object)) in ("string", "integer", "floating"):
-        return index
-    dates = as_dates(index)
-    if dates is None:
-        return pd.Index([str(label) for label in index], name=index.name)
-    local = dates.tz_localize(None)
-    return local if dates.tz is None or local.is_unique else dates.tz_convert(None)
 
 
 def _add_seed(model: pm.Model, name: str, built: Built, dims: tuple[str, ...] | None) -> Variable:

@@ -90,7 +90,7 @@ def test_future_covariates_are_used_with_each_draws_coefficients(regression):
 @pytest.mark.parametrize(
     ("covariates", "message"),
     [
-        (None, r"future of covariate 'push'.*\['X'\]"),
+        (None, r"rows of covariate 'push'.*\['X'\]"),
         ({"X": np.zeros((2, 2))}, r"shape \(3, 2\)"),
         ({"push": np.zeros(13)}, r"shape \(3,\)"),
         ({"push": [0, np.nan, 0]}, "missing at row 1"),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
@@ -28,6 +29,8 @@ FORMS = {
     "periods": pd.Series(Y, pd.period_range("2020-01", periods=7, freq="M")),
     "time zone": pd.Series(Y, DAYS.tz_localize("Europe/Paris")),
     "xarray": xr.DataArray(Y, {"when": DAYS}),
+    "polars series": pl.Series([3, 1, None, 1, 5, 9, 2]),
+    "polars frame": pl.DataFrame({"date": list(DAYS.date), "cases": Y}),
     "tensor": pt.constant(Y),
 }
 
@@ -40,7 +43,9 @@ def test_every_container_gives_one_answer(form):
 
 
 @pytest.mark.parametrize("dims", [None, "day"])
-@pytest.mark.parametrize("form", ["nullable Series", "one-column frame", "time zone", "xarray"])
+@pytest.mark.parametrize(
+    "form", ["nullable Series", "one-column frame", "time zone", "xarray", "polars frame"]
+)
 def test_dates_reach_the_draws(form, dims):
     with pm.Model():
         smc.LGSS("y", pm.Uniform("phi"), 2, 1, observed=FORMS[form], dims=dims)
@@ -110,9 +115,12 @@ def test_the_coords_of_a_time_dim_are_checked_like_an_index():
     [
         ({"observed": pd.Series(Y), "covariates": {"u": pd.Series(WHOLE)[::-1]}}, r"'u' has row 0 \(6\)"),
         (
-            {"observed": Y, "times": DAYS, "covariates": {"u": pd.Series(WHOLE, DAYS[::-1])}},
-            r"row 0 \(2020-01-07",
+            {"observed": Y, "times": DAYS, "covariates": {"u": pd.Series(WHOLE, DAYS.shift(1))}},
+            "'u' has no row for 2020-01-01",
         ),
+        ({"observed": pd.DataFrame({"year": np.arange(1950, 1957), "y": Y})}, "column 'year'.*set_index"),
+        ({"observed": pl.DataFrame({"Month": [9, 10, 11, 12, 1, 2, 3], "y": Y})}, "column 'Month'"),
+        ({"observed": pd.DataFrame({"Jahr": np.arange(1950, 1964), "y": np.tile(Y, 2)})}, "column 'Jahr'"),
         (
             {
                 "observed": pd.Series(
@@ -128,7 +136,7 @@ def test_rows_that_would_be_misread_are_refused(arguments, message):
         model_of(**random_walk(), **arguments)
 
 
-@pytest.mark.parametrize("index", [DAYS.strftime("%F"), DAYS.strftime("%d %b %Y"), pd.Index(DAYS.date)])
+@pytest.mark.parametrize("index", [DAYS.strftime("%F"), pd.Index(DAYS.date)])
 def test_dates_held_as_text_or_objects_are_forecast_and_saved(index, tmp_path):
     clock = random_walk(transition=lambda x, dt: x + dt)
     model = model_of(**clock, observed=pd.Series(Y, index).dropna(), times="index")

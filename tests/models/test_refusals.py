@@ -25,6 +25,10 @@ def looped(x):
     return pytensor.scan(pt.sin, outputs_info=x, n_steps=3, return_updates=False)[-1]
 
 
+def pushed(x, u):
+    return pm.Normal.dist(x + u)
+
+
 GENERAL = [
     ({"initial": None}, r"`initial`.*Give"),
     ({"initial": "zero"}, r"`initial`.*Give"),
@@ -90,8 +94,11 @@ GENERAL = [
     ({"covariates": Y}, r"`covariates` must be a dict"),
     ({"covariates": {"t": Y}}, r"cannot be called 't'. Give"),
     ({"covariates": {"u": 3.0}}, r"covariate 'u' is a single"),
-    ({"covariates": {"u": Y * np.nan}}, r"covariate 'u' is missing at row 0"),
-    ({"covariates": {"u": pt.constant(Y * np.nan)}}, r"covariate 'u' is missing at row 0"),
+    ({"covariates": {"u": Y * np.nan}, "transition": pushed}, r"covariate 'u' is missing at row 0"),
+    (
+        {"covariates": {"u": pt.constant(Y * np.nan)}, "transition": pushed},
+        r"covariate 'u' is missing at row 0",
+    ),
     (
         {"covariates": {"u": pd.Series(Y, DAYS.shift(1))}, "observed": pd.Series(Y, DAYS)},
         r"covariate 'u'.*reindex",

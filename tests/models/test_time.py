@@ -37,7 +37,8 @@ def test_missing_rows_are_skipped_by_every_filter(y):
 
 
 def test_a_series_with_nothing_observed_has_likelihood_one():
-    model = model_of(**random_walk(), proposal=halfway, observed=[NAN] * 4)
+    with pytest.warns(UserWarning, match="Every value of y is missing"):
+        model = model_of(**random_walk(), proposal=halfway, observed=[NAN] * 4)
     assert data_logp(smc.exact_model(model)) == 0
     for name in (*FILTERS, "exact"):
         np.testing.assert_allclose(estimates(model, replicates=3, filter=name), 0, atol=1e-12)
@@ -128,7 +129,7 @@ def test_brownian_motion_at_irregular_times_whatever_the_substeps(substeps):
     walk = random_walk(transition=lambda x, dt: x + 0.3 * dt + pt.sqrt(dt) * pm.Normal.dist())
     gaps = np.diff(times, prepend=0)[:, None]
     expected = oracles.kalman(y, 1, gaps[..., None], 1, 1, 0, 0, c=0.3 * gaps).loglik
-    model = model_of(**walk, times=times, substeps=substeps, observed=y)
+    model = model_of(**walk, times=times, t0=0, substeps=substeps, observed=y)
     assert_every_route_gives(expected, model, ["bootstrap", "adapted", "twisted", "auxiliary"])
 
 

@@ -59,7 +59,7 @@ def test_named_states_substeps_times_and_covariates(filter):
         initial={"level": 0.0, "clock": 0.0},
         transition=transition,
         observation=lambda x: pm.Normal.dist(x["level"], 1.0),
-        **{"observed": Y[:4], "times": TIMES[:4], "covariates": {"push": X[:4]}},
+        **{"observed": Y[:4], "times": TIMES[:4], "t0": 0, "covariates": {"push": X[:4]}},
         **{"substeps": 3, "filter": filter},
     )
     fitted = learner(model).update(Y[4], {"push": X[4]}, times=TIMES[4])

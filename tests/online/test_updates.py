@@ -36,7 +36,7 @@ def test_labels_carry_on():
     assert fitted.forecast(2).predictions.indexes["y_time"].equals(DATED.index[22:24])
     with pytest.raises(ValueError, match="do not follow the last one, 2024-01-22"):
         fitted.update(DATED[21:23])
-    with pytest.warns(UserWarning, match="leave a gap"):
+    with pytest.raises(ValueError, match=r"jumps from row 21 \(2024-01-22\).*rows of NaN"):
         fitted.update(DATED[30:31])
 
 

@@ -1,0 +1,58 @@
+"""The labels that a PyMC model keeps for its variables, as dims and coords."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import pymc as pm
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+
+from pmc_smc.data.dates import as_dates, names_time
+
+
+@dataclass(frozen=True, eq=False)
+class Dims:
+    """The labels of each axis, or None, and the axis that is time if just one says so."""
+
+    labels: tuple[pd.Index | None, ...] = ()
+    time_axis: int | None = None
+
+    @classmethod
+    def named(cls, dims: Sequence[str | None], model: pm.Model) -> Dims:
+        labels = tuple(
+            pd.Index(model.coords[dim]).set_names(dim) if _has_plain_coords(dim, model) else None
+            for dim in dims
+        )
+        temporal = [axis for axis, dim in enumerate(dims) if is_time(dim, model)]
+        return cls(labels, temporal[0] if len(temporal) == 1 else None)
+
+    @classmethod
+    def of(cls, variable: Variable, model: pm.Model | None) -> Dims:
+        if model is None or model.root.named_vars.get(variable.name) is not variable:
+            return cls()
+        return cls.named(model.root.named_vars_to_dims.get(variable.name) or (), model)
+
+    def along(self, axis: int | None) -> pd.Index | None:
+        return self.labels[axis] if axis is not None and axis < len(self.labels) else None
+
+    def besides(self, axis: int) -> tuple[pd.Index | None, ...]:
+        return self.labels[:axis] + self.labels[axis + 1 :]
+
+
+def _has_plain_coords(dim: str | None, model: pm.Model) -> bool:
+    return bool(labels := model.coords.get(dim)) and not isinstance(labels[0], tuple)
+
+
+def is_time(dim: str | None, model: pm.Model) -> bool:
+    labels = model.coords.get(dim)
+    dated = bool(labels) and as_dates(pd.Index(labels[:1])) is not None
+    return dated or names_time(dim)
+
+
+def data_in(expressions: Sequence[Variable], model: pm.Model | None) -> list[Variable]:
+    """The `pm.Data` that these are computed from, other than through a random variable's prior."""
+    if model is None:
+        return []
+    used = set(ancestors(expressions, blockers=model.root.basic_RVs))
+    return [data for data in model.root.data_vars if data in used]

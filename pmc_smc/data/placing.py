@@ -1,0 +1,85 @@
+"""The data and covariates of a new model in their final layout, with a `Field` to read more of each."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pmc_smc.data.arrange import Arrangement, Placed
+from pmc_smc.data.blanks import without_blanks
+from pmc_smc.data.covariates import Covariate
+from pmc_smc.data.dates import has_labels
+from pmc_smc.data.dims import Dims
+from pmc_smc.data.layout import Field
+from pmc_smc.data.matching import column_order
+from pmc_smc.data.observed import Labelled, refuse_clock_columns
+from pmc_smc.data.timeline import Timeline
+from pmc_smc.model.description import Description
+
+
+def place_observed(
+    data: Labelled | None, arranged: Arrangement, row_shape: tuple[int, ...], dims: Dims
+) -> tuple[Labelled | None, Field]:
+    """The observations with their rows first. The keys of `observation` pick and order their columns."""
+    is_panel = arranged.n_series is not None
+    shape, time_axis = (arranged.n_series or 1,) * is_panel + row_shape, int(is_panel != arranged.turned)
+    coords = (*dims.besides(time_axis if dims.time_axis is None else dims.time_axis), None, None)
+    own = (data.columns, data.components) if data else (None, None)
+    labels = [
+        mine if has_labels(mine) or dim is None else dim for mine, dim in zip(own, coords, strict=False)
+    ]
+    names = arranged.graphs.observation_names
+    if names and row_shape == (len(names),):
+        found, labels[is_panel] = own[is_panel], pd.Index(names, tupleize_cols=False)
+        if found is not None and (absent := [name for name in names if name not in found]):
+            raise ValueError(
+                f"`observation` gives {absent}, but `observed` has the columns {list(found)}. "
+                "Use the same names."
+            )
+    field = Field(shape, tuple(labels[: len(shape)]), is_panel, int(is_panel))
+    if data is None:
+        return None, field
+    table = field.matched(replace(data, time_axis=time_axis).rows_first(), "`observed`")
+    if not names and has_labels(table.columns):
+        refuse_clock_columns(table, "`observed`")
+    return replace(table, values=table.values.reshape(-1, *shape)), field
+
+
+def place_covariates(
+    covariates: Mapping[str, Covariate],
+    arranged: Arrangement,
+    description: Description,
+    rows: Timeline,
+    data: Labelled | None,
+    observed: Field,
+) -> tuple[list[Variable], dict[str, Field]]:
+    """Each covariate as the distribution takes it, with no blanks."""
+    values, fields, n_series = [], {}, arranged.n_series or 1
+    for name, placed in arranged.covariates.items():
+        covariate, time_axis = covariates[name], int(placed.per_series != placed.turned)
+        fields[name] = _field(name, covariate, placed, time_axis, observed)
+        if covariate.table is None or not np.isnan(covariate.table.values).any():
+            values.append(placed.value)
+            continue
+        table = replace(covariate.table, index=rows.keys, time_axis=time_axis).rows_first()
+        shape = (len(table.values), n_series, description.n_observed)
+        seen = np.ones(shape, bool) if data is None else ~np.isnan(data.values.reshape(shape))
+        # Past the end of a short series in a panel, its moves have no bearing on the likelihood.
+        goes_on = np.logical_or.accumulate(seen.any(axis=2)[::-1])[::-1] | (arranged.n_series is None)
+        filled = without_blanks(table, name, description, seen, goes_on)
+        values.append(pt.constant(filled.swapaxes(0, int(placed.per_series))))
+    return values, fields
+
+
+def _field(name: str, covariate: Covariate, placed: Placed, time_axis: int, observed: Field) -> Field:
+    if not placed.per_series:
+        return Field(placed.shape, covariate.labels[: len(placed.shape)], time_axis=time_axis)
+    own, *others = covariate.labels or [None]
+    if is_frame := covariate.table is not None and covariate.table.columns is not None:
+        column_order(own, observed.labels[0], f"covariate {name!r}")  # It may name none of the series.
+    labels = (observed.labels[0] if has_labels(observed.labels[0]) or own is None else own, *others)
+    shape = observed.shape[:1] + placed.shape
+    return Field(shape, labels[: len(shape)], True, None if is_frame and time_axis == 0 else time_axis)
