@@ -1,4 +1,5 @@
 from decimal import Decimal
+from io import StringIO
 
 import numpy as np
 import pandas as pd
@@ -92,6 +93,12 @@ def test_a_column_of_dates_labels_the_rows(frame, days):
     read = read_array(frame({"a": [1, None, 3], "day": days, "b": [True, False, None]}), "y")
     assert_array_equal(read.values, [[1, 1], [NAN, 0], [3, NAN]])
     assert list(read.index) == days and list(read.columns) == ["a", "b"]
+
+
+def test_blank_lines_and_a_separator_at_the_end_of_each_line_are_no_data():
+    text = "day,level,\n2020-01-01,1,\n,,\n2020-01-02,,\n2020-01-03,3,\n,,\n"
+    for frame in (pd.read_csv(StringIO(text), index_col=0), pl.read_csv(StringIO(text))):
+        assert_array_equal(read_array(frame, "y").values, [[1], [NAN], [3]])
 
 
 def test_a_data_array_says_which_axis_is_time():

@@ -69,7 +69,8 @@ def refuse_unread_dates(index: pd.Index, subject: str) -> None:
         raise ValueError(
             f"{subject} has the text {text[int(unread.argmax())]!r}, which is not a date in ISO 8601. "
             'Convert the labels with pd.to_datetime(labels, format="...") in their own format, or with '
-            "pd.to_numeric. Drop any row that is not an observation."
+            "pd.to_numeric. If they hold more than a time, see that the file was read with its own "
+            "separator, and drop any row that is not an observation."
         )
 
 

@@ -50,10 +50,16 @@ def as_pandas(data: Any) -> Any:
         data = pd.DataFrame(data.to_dict(as_series=False)) if is_frame else pd.Series(data.to_list())
     elif isinstance(data, np.ndarray) and data.dtype.names:
         data = pd.DataFrame(data)
-    if isinstance(data, pd.DataFrame) and data.shape[1] > 1 and data.index.dtype.kind == "i":
+    if isinstance(data, pd.DataFrame) and data.shape[1] > 1:
+        # A separator at the end of each line leaves a column with no name and no values.
+        is_unnamed = [name == "" or str(name).startswith("Unnamed: ") for name in data.columns]
+        data = data.loc[:, ~(data.isna().all().to_numpy() & is_unnamed)] if any(is_unnamed) else data
         others = (name for name, dtype in data.dtypes.items() if dtype.kind not in "biuf")
-        dated = [name for name in others if data.columns.is_unique and is_temporal(pd.Index(data[name]))]
-        return data.set_index(dated[0]) if len(dated) == 1 else data
+        if data.index.dtype.kind == "i" and data.columns.is_unique:
+            dated = [name for name in others if is_temporal(pd.Index(data[name]))]
+            data = data.set_index(dated[0]) if len(dated) == 1 < data.shape[1] else data
+    if isinstance(data, pd.Series | pd.DataFrame) and data.index.nlevels == 1 and data.index.hasnans:
+        data = data[data.index.notna() | pd.DataFrame(data).notna().any(axis=1).to_numpy()]  # Blank lines.
     return data
 
 
