@@ -93,9 +93,9 @@ def _future(
     parameters = term.arguments[1 : 1 + len(term.spec.description.parameters)]
     covariates = replaced([new.expressions[name] for name in reader.covariates], changes, model)
     data = {data: _typed_like(values, data) for data, values in new.data.items()}
-    values = [*replaced(parameters, changes, model), *replaced(covariates, data, model)]
+    inputs = [*replaced(parameters, changes, model), *replaced(covariates, data, model)]
     clock = rows.start + np.arange(steps + 1.0) if rows.times is None else np.append(rows.start, rows.times)
-    return Future(term.model, term.rv, _labels(rows, reader, times is not None), clock, values)
+    return Future(term.model, term.rv, _labels(rows, reader, times is not None), clock, inputs)
 
 
 def _labels(rows: Timeline, reader: RowReader, are_given: bool) -> pd.Index:

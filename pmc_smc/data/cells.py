@@ -76,11 +76,12 @@ def _would_be_real(cell: Any) -> bool:
 
 def _cure(cells: np.ndarray, culprits: np.ndarray) -> str:
     """For the first of the `culprits`, which is text."""
-    row, *column = np.unravel_index(culprits.argmax(), cells.shape)
-    text, others = cells[row, *column], np.delete(culprits[:, *column], row)
+    cells, culprits = cells.reshape(len(cells), -1), culprits.reshape(len(cells), -1)
+    row, column = np.argwhere(culprits)[0]
+    text, others = cells[row, column], np.delete(culprits[:, column], row)
     if _would_be_real(text):
         return "Convert the values to numbers with pd.to_numeric."
-    if pd.isna(cells[:row, *column]).all() and len(others) and not others.any() and text[:1].isalpha():
+    if pd.isna(cells[:row, column]).all() and len(others) and not others.any() and text[:1].isalpha():
         return (
             "The numbers start below it, so it may be the file's header, under a title. "
             "If so, read the file with skiprows= to pass the title."

@@ -35,7 +35,8 @@ class Field:
         table = read_array(self._as_batch(as_pandas(data), rows), argument)
         given = table.values.shape
         if table.time_axis is None:
-            table = Labelled(self._rows_first(table.values, rows and rows.length, argument), time_axis=0)
+            values = self._rows_first(table.values, None if rows is None else rows.length, argument)
+            table = Labelled(values, time_axis=0)
         table = table.rows_first()
         is_shared = self.by_series and rows is not None and table.values.ndim == len(self.shape)
         if is_shared:
@@ -77,7 +78,7 @@ class Field:
         axes = dict.fromkeys([self.time_axis or 0, *range(1 + self.by_series)])
         readings = [np.moveaxis(values, axis, 0) for axis in axes if axis < values.ndim]
         fitting = [reading for reading in readings if reading.shape[1:] == self.shape]
-        if self.time_axis is None and len(fitting) > 1 and not np.array_equal(*fitting, equal_nan=True):
+        if self.time_axis is None and len(fitting) > 1 and not np.array_equal(fitting[0], fitting[1], True):
             raise ValueError(
                 f"{argument} has shape {values.shape}, and it is unclear which axis is time. "
                 "Give a DataFrame with a row a time."
