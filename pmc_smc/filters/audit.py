@@ -89,7 +89,9 @@ class Audit:
             if any(self._fails_at(points[index]) for index in sorted(suspects)):
                 return np.inf, np.nan
             cleared |= suspects
-            is_last = budget < len(points) * pooled * robust_cost or np.median(shortfalls) < _OUT_OF_SIGHT
+            is_last = budget < len(points) * pooled * robust_cost or np.all(
+                np.median(shortfalls, axis=0) < _OUT_OF_SIGHT
+            )
             if (is_short := self._is_short(shortfalls, variances, is_last)) is not None:
                 missed = np.clip(shortfalls, -_SUSPICIOUS, _SUSPICIOUS).mean(axis=0).max()
                 return is_short * float(missed), float(np.median(claims.sum(axis=1)))

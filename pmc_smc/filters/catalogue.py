@@ -88,7 +88,7 @@ FILTERS = {
             follows_anywhere=True,
             first_count=32,
         ),
-        Filter("hedged", 8, Twist, attrgetter("hedged"), fits=Shape.LOG_CONCAVE, first_count=256, fewest=256),
+        Filter("hedged", 8, Twist, attrgetter("hedged"), fits=Shape.LOG_CONCAVE, fewest=64),
         Filter(
             "tilted", 6, Tilting, attrgetter("program"), replaces=("linearised",), first_count=32, **_STEERED
         ),

@@ -1,21 +1,24 @@
 """The rows that no filter reaches: where the data ask for states that the particles do not come near."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from pmc_smc.filters.choice import Choice
-from pmc_smc.filters.dynamics import Dynamics, Tables
+from pmc_smc.filters.dynamics import Tables
 from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.programs.surviving import has_additive_noise, n_absorbed
+from pmc_smc.filters.programs.surviving import far_move
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.machine.particles.particle_filter import Recording
-from pmc_smc.symbolic.expr import evaluate
+from pmc_smc.symbolic.calculus import depends_on
+from pmc_smc.symbolic.expr import Expr, Source, evaluate
 
 _RUNS, _ROWS_NAMED = 4, 4
 _VALUES_AT_ONCE = 2**20
 _PARTICLES_SEEN = 32
-_FAR = 20.0  # A fall in log density that no chance explains.
+_FLAT, _FAR = 1.0, 20.0  # Gaps in log density: one that hardly tells particles apart, and one past chance.
+_LONGEST_LEAD = 4  # Steps.
 
 
 class OutOfReach(ValueError):
@@ -88,39 +91,44 @@ def too_noisy(
 def require_near(
     estimator: Estimator, inputs: Inputs, choices: list[Choice], rng: np.random.Generator
 ) -> None:
-    """Refuse rows at which every particle gives the same, far too low, density, though the state is random.
+    """Refuse rows at which all particles give about the same density, and a rare move would give far more.
 
-    The move that they need is then too rare for any particle to make, and no run shows any noise.
+    No particle makes that move, so no run shows any noise.
     """
     description, substeps = estimator.spec.description, estimator.spec.substeps
-    if has_additive_noise(description):
+    if not depends_on(description.transition.values, {Source.UNIFORM}):  # Normal noise makes no leaps.
         return
-    steps = np.s_[substeps::substeps]
+    moves = [far_move(description.transition.values, side) for side in (-1, 1)]
     for series, choice in enumerate(choices):
         parts = _recorded(estimator, inputs, choice, series, rng.random())
         states = np.concatenate([part.states for part in parts]).swapaxes(0, 1)
         covariates = inputs.covariates[series % len(inputs.covariates)]
         tables = Tables(inputs.parameters[series], estimator.data[series, ..., None], covariates[..., None])
-
-        def log_g(at: np.ndarray, tables: Tables = tables) -> np.ndarray:
-            (density,) = evaluate([description.log_observation], tables.reader(at[:, steps], steps))
-            return np.broadcast_to(density, at[0, steps].shape)
-
+        steps = substeps * np.arange(1, estimator.n_rows + 1)
         with np.errstate(invalid="ignore"):
-            own = log_g(states)
-            is_far = (np.ptp(own, axis=1) == 0) & (own[:, 0] < -_FAR)
-            if not is_far.any() or not description.observation:
-                continue
-            data = tables.data.repeat(states.shape[2], axis=2)
-            drawn = Dynamics(description, rng).observe(states[:, steps], tables, steps)
-            data[-2 * len(drawn) : -len(drawn), steps] = drawn
-            usual = np.median(log_g(states, Tables(tables.parameters, data, tables.covariates)), axis=1)
-            is_far &= (own[:, 0] < usual - _FAR) & (log_g(2 * states + 1)[:, 0] > own[:, 0] + 1)
-        (stuck,) = evaluate([n_absorbed(description)], tables.reader(states[:, :-1], np.s_[1:]))
-        if is_far.any() and np.min(stuck) < len(states):
+            (own,) = _evaluated([description.log_observation], tables, states[:, steps], steps)
+            is_flat = (np.ptp(own, axis=1) < _FLAT) & (own.max(axis=1) < -_FAR)
+        steps, own, is_far = steps[is_flat], own[is_flat].max(axis=1), np.zeros(is_flat.sum(), bool)
+        # A move may take a step for each state to reach the one that is observed.
+        for move, lead in itertools.product(moves, range(1, 1 + min(len(states), _LONGEST_LEAD))):
+            moved = states[:, np.maximum(steps - lead, 0)]
+            for before in reversed(range(lead)):
+                moved = _evaluated(move, tables, moved, np.maximum(steps - before, 1))
+            (reached,) = _evaluated([description.log_observation], tables, moved, steps)
+            is_far |= (reached > own[:, None] + _FAR).any(axis=1)
+        if is_far.any():
+            rows = _named(estimator, series, np.flatnonzero(is_flat)[is_far])
             raise OutOfReach(
-                f"No filter reaches the data at {_named(estimator, series, np.flatnonzero(is_far))}: all "
-                f"{choice.n_particles:,} particles are stuck in one state, far from them. Check those data, "
-                "or make the move that leads there less rare.",
+                f"No filter reaches the data at {rows}: "
+                f"none of {choice.n_particles:,} particles makes the rare move that leads there. Check "
+                "those data, or make that move less rare.",
                 choices,
             )
+
+
+def _evaluated(
+    expressions: Iterable[Expr], tables: Tables, states: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """As (expression, step, particle)."""
+    values = evaluate(expressions, tables.reader(states, steps))
+    return np.array([np.broadcast_to(value, states.shape[1:]) for value in values])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,14 @@ _COSTS |= {"draw_poisson": 7.0, "draw_binomial": 9.0, "normal_quantile": 2.2}
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "expit", "log_expit"), 1.6)
 _CHEAP = {"add", "subtract", "multiply", "negative", "absolute", "where", "correlated", "rarely", *BOOLEAN}
 _CHEAP |= {"maximum", "minimum", "floor", "ceil", "trunc", "rint"}
+
+
+class Steering(IntEnum):
+    """How the values of the routine `look` steer resampling."""
+
+    DIRECT = 0  # They are log weights.
+    DEFENSIVE = 1  # Likewise for half of the offspring. The others ignore them.
+    STRATA = 2  # They number strata, each of which keeps a share of the offspring.
 
 
 def operation_cost(values: Iterable[Expr]) -> float:
@@ -36,7 +45,7 @@ class Program:
     n_data: int
     n_states: int
     look_range: float = float("inf")
-    looks_for_strata: bool = False  # `look` gives each particle's stratum, in place of a log weight.
+    steering: Steering = Steering.DIRECT
     logged_states: tuple[int, ...] = field(default=())  # States that the particles hold as logarithms.
 
     def __getstate__(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.reach import OutOfReach
 from pmc_smc.filters.spec import UNTUNED_PARTICLES, Spec
 from pmc_smc.filters.tuning import choose_at_point
+from pmc_smc.machine.program import Steering
 from pmc_smc.machine.progress import Advance, progress
 from pmc_smc.variables.terms import Term
 
@@ -66,7 +67,7 @@ def measure_noise(
 def _support(course: Course, choice: Choice, spec: Spec) -> np.ndarray:
     """A filter that looks ahead shows its trouble when it resamples, not in the weights that follow."""
     program = spec.derived.program(choice.method.filter)
-    if "look" not in program.routines or program.looks_for_strata:
+    if "look" not in program.routines or program.steering is Steering.STRATA:
         return course.ess / choice.n_particles
     is_fitted = bool(choice.method.kind.fits)
     return (course.parents if is_fitted else np.minimum(course.ess, course.parents)) / choice.n_particles

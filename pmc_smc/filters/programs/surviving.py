@@ -15,7 +15,7 @@ import numpy as np
 from pmc_smc.filters.programs.plain import Unsuitable, bootstrap, looking
 from pmc_smc.filters.programs.stand_ins import count_moments, rebuilt, relaxed
 from pmc_smc.machine.particles.filter_loop import MOST_STRATA
-from pmc_smc.machine.program import Program
+from pmc_smc.machine.program import Program, Steering
 from pmc_smc.model.description import Description
 from pmc_smc.symbolic.calculus import COUNTS
 from pmc_smc.symbolic.expr import (
@@ -34,13 +34,13 @@ _FAR_NORMAL, _FAR_UNIFORM = 3.0, 1e-12
 
 
 def surviving(model: Description) -> Program:
-    if has_additive_noise(model):
+    if _has_additive_noise(model):
         raise Unsuitable("needs moves whose noise depends on the state, such as counts")
-    program, stratum = bootstrap(model), at_most(n_absorbed(model), MOST_STRATA - 1)
-    return replace(program, routines={**program.routines, "look": looking(stratum)}, looks_for_strata=True)
+    program, stratum = bootstrap(model), at_most(_n_absorbed(model), MOST_STRATA - 1)
+    return replace(program, routines={**program.routines, "look": looking(stratum)}, steering=Steering.STRATA)
 
 
-def has_additive_noise(model: Description) -> bool:
+def _has_additive_noise(model: Description) -> bool:
     """Whether each move is a function of the state plus noise that is free of it, so that nothing absorbs."""
 
     def is_additive(node: Expr) -> bool:
@@ -53,20 +53,21 @@ def has_additive_noise(model: Description) -> bool:
     return all(map(is_additive, walk(model.transition.values)))
 
 
-def n_absorbed(model: Description) -> Expr:
+def _n_absorbed(model: Description) -> Expr:
     """How many states the next move takes to the same place whether its noise is very low or very high."""
-    low, high = (_far_move(model.transition.values, side) for side in (-1, 1))
+    low, high = (far_move(model.transition.values, side) for side in (-1, 1))
     return total(where(equal(*pair), 1, 0) for pair in zip(low, high, strict=True))
 
 
-def _far_move(values: np.ndarray, side: int) -> np.ndarray:
-    """Each draw goes out to one `side`, by its own amount so that two do not cancel."""
+def far_move(values: np.ndarray, side: int) -> np.ndarray:
+    """The move with each draw far out to one `side`, by its own amount so that two do not cancel."""
     amounts = (side / (1 + 0.1 * np.sqrt(number)) for number in range(2**31))
 
     def change(node: Expr, *args: Expr) -> Expr | None:
         if node.op in COUNTS:
             mean, dispersion = count_moments(node, *args)
-            return mean + 0.5 * next(amounts) * mean * dispersion
+            variance = mean * dispersion
+            return mean + next(amounts) * (0.5 * variance + (side > 0) * where(variance > 0, 1, 0))
         if node.op == "leaf" and node.value[0] is Source.NORMAL:
             return as_expr(_FAR_NORMAL * next(amounts))
         if node.op == "leaf" and node.value[0] is Source.UNIFORM:

@@ -30,7 +30,7 @@ from pmc_smc.filters.programs.plain import (
     typical,
 )
 from pmc_smc.filters.programs.widening import write_widening
-from pmc_smc.machine.program import Program
+from pmc_smc.machine.program import Program, Steering
 from pmc_smc.machine.simd.routine import Routine
 from pmc_smc.model.description import IS_START, Description, leaves
 from pmc_smc.model.structure import STATE, gaussian_form, on_log_scale
@@ -86,8 +86,8 @@ class Twist:
     def hedged(self) -> Program:
         """A check on the twisted filter, and its fallback: half of the particles ignore the twist.
 
-        Nothing looks ahead. Its weights are at most twice the bootstrap filter's, so it finds the modes
-        which that one finds, and it is much quieter on the mode that the twist has found.
+        Half of the offspring likewise ignore the look-ahead. So its weights are at most four times the
+        bootstrap filter's and it finds the modes which that one finds, yet it is quiet on the twist's.
         """
         return self._written(hedged=True)
 
@@ -95,7 +95,8 @@ class Twist:
         table, *fit = self._solver
         table = copy.copy(table)
         routines = self._particle_routines(table, *fit, hedged=hedged)
-        return assemble(self.model, table.routines() | routines, logged_states=self.logged)
+        steering = Steering.DEFENSIVE if hedged else Steering.DIRECT
+        return assemble(self.model, table.routines() | routines, logged_states=self.logged, steering=steering)
 
     @cached_property
     def _solver(self) -> tuple:
@@ -196,8 +197,7 @@ class Twist:
             ratio = log_ratio(shock, centre_at(move.mean, len(states)))
             log_weight = model.at(model.log_observation, new).item() + ratio
             routines["move"] = Proposal(routines["move"].loop, routines["move"].assignments, log_weight)
-        if not hedged:
-            routines["look"] = looking_by_quadratic(self.move.mean - reference, curvature, slope)
+        routines["look"] = looking_by_quadratic(self.move.mean - reference, curvature, slope)
         if self.start:
             routines["start"] = moving(*tilted(self.start.mean, loadings[0], self.start.loading.shape[1]))
         return routines

@@ -18,11 +18,12 @@ from pmc_smc.machine.particles.noise import GOLDEN, NOISE_BATCH, derive, fill_no
 from pmc_smc.machine.particles.pinning import after_move, before_move, keep_lineage
 from pmc_smc.machine.particles.resampling import lane_sum, resample, sort_roughly
 from pmc_smc.machine.particles.twist_solver import UNEVEN_COLUMN
+from pmc_smc.machine.program import Steering
 from pmc_smc.machine.simd.emit import WIDTH
 from pmc_smc.machine.simd.intrinsics import address_of, blockwise, call, floats, integers, offset
 from pmc_smc.machine.simd.maths import exp_of_negative
 from pmc_smc.machine.simd.routine import NEXT_STEP
-from pmc_smc.symbolic.expr import Expr, Source, where
+from pmc_smc.symbolic.expr import Expr, Source, apply, where
 
 _STATE, _NORMAL, _UNIFORM, _WEIGHT, _LOOK = (
     2 * source for source in (Source.STATE, Source.NORMAL, Source.UNIFORM, Source.WEIGHT, Source.OTHER)
@@ -32,6 +33,7 @@ MOST_STRATA = 64
 _TWIST = 2 * Source.TWIST
 
 _larger = blockwise(lambda top, x: (where(x > top, x, top),))
+_softplus = blockwise(lambda x, centre: (-apply("log_expit", centre - x),))
 _sum = blockwise(lambda a, b: (a + b,))
 
 
@@ -98,11 +100,26 @@ def _raise_strata(job: Any, log_weights: Any, look: Any) -> None:
 
 
 @helper
+def _mix_with_flat(job: Any, log_weights: Any, look: Any) -> None:
+    """Turn the look-ahead h into log(1 + exp(h) / mean exp(h)), where the mean is under the weights."""
+    steered = floats(job.weights)
+    for i in range(0, job.width, WIDTH):
+        _sum(offset(steered, i), offset(log_weights, i), offset(look, i))
+    top, total, _ = weigh(job, steered)
+    flat_top, flat_total, _ = weigh(job, log_weights)
+    log_mean = top - flat_top + math.log(total / flat_total) if total > 0 else math.inf
+    for i in range(0, job.width, WIDTH):
+        _softplus(offset(look, i), offset(look, i), log_mean)
+
+
+@helper
 def _look_ahead(job: Any, frame: Any, step: int) -> Any:
     """The log weights for resampling before `step`."""
     log_weights, look, steered = floats(frame[_WEIGHT]), floats(frame[_LOOK]), floats(job.weights)
     call(job.look, address_of(frame), step, job.width)
-    if job.looks_for_strata:
+    if job.steering == Steering.DEFENSIVE:
+        _mix_with_flat(job, log_weights, look)
+    elif job.steering == Steering.STRATA:
         _raise_strata(job, log_weights, look)
     elif job.look_range < math.inf:
         # A guessed look-ahead must not rule a particle out, or its weight would be unbounded.

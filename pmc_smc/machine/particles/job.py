@@ -35,7 +35,7 @@ JOB = np.dtype(
     + [(name, "i8") for name in (*FILTER_ROUTINES, *TWIST_ROUTINES, "solve_twist")]
     + [(name, "i8") for name in ("n_particles", "width", "n_states", "n_steps", "last_step")]
     + [(name, "i8") for name in ("start_normals", "start_uniforms", "normals", "uniforms")]
-    + [(name, "i8") for name in ("noise", "scheme", "check_every", "looks_for_strata", "seeds", "n_seeds")]
+    + [(name, "i8") for name in ("noise", "scheme", "check_every", "steering", "seeds", "n_seeds")]
     + [("lattice_steps", "i8", LATTICE_ROWS)]
     + [(name, "i8") for name in ("spare_states", "weights", "ancestors", "order", "scratch")]
     + [(name, "i8") for name in ("normal_buffer", "uniform_buffer")]

@@ -14,7 +14,7 @@ from pmc_smc.machine.particles.job import FILTER_ROUTINES, JOB, TWIST_ROUTINES, 
 from pmc_smc.machine.particles.lattice import lattice_steps
 from pmc_smc.machine.particles.noise import NOISE_BATCH
 from pmc_smc.machine.particles.twist_solver import solve_twist
-from pmc_smc.machine.program import Program
+from pmc_smc.machine.program import Program, Steering
 from pmc_smc.machine.simd.emit import WIDTH, padded
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
 from pmc_smc.machine.simd.routine import run_routine
@@ -99,7 +99,7 @@ class ParticleFilter:
         for name, value in vars(settings).items():
             jobs[name] = value
         jobs["n_states"], jobs["look_range"] = program.n_states, program.look_range
-        jobs["looks_for_strata"] = program.looks_for_strata
+        jobs["steering"] = program.steering
         jobs["n_steps"], jobs["last_step"] = self.n_steps, self.n_steps - 1
         jobs["seeds"], jobs["n_seeds"] = row_addresses(self.seeds), n_seeds
         self.addresses = row_addresses(jobs)
@@ -144,7 +144,9 @@ class ParticleFilter:
 
     def _cost_model(self) -> tuple[float, float]:
         program, settings = self.program, self.settings
-        check = (1.5 + program.cost("look")) / settings.check_every
+        check = (
+            1.5 + program.cost("look") + 5.0 * (program.steering is not Steering.DIRECT)
+        ) / settings.check_every
         selection = (
             1.5 + 0.7 * program.n_states + 4.5 * (settings.noise is Noise.LATTICE)
         ) / settings.check_every
