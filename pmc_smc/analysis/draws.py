@@ -18,6 +18,7 @@ from pmc_smc.filters.choice import Choice, require_count
 from pmc_smc.filters.dynamics import Tables
 from pmc_smc.filters.exact_values import ExactValues
 from pmc_smc.filters.spec import Derived, Inputs, Spec
+from pmc_smc.filters.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.model.parameters import Input
 from pmc_smc.variables.terms import INTERPRETED, Term, find_terms, without_dims
 
@@ -148,6 +149,13 @@ class Draws:
         for first in range(0, self.count, size):
             span = slice(first, first + size)
             yield Batch(first, *_arrange(term, evaluate(span)), None if seeds is None else seeds[span])
+
+    def require_valid(self, term: Term) -> None:
+        """Raise if invalid draws of the states or observations touch the posterior, judged at a few draws."""
+        if may_stray(term.spec):
+            batch = next(Draws(self.source, POINTS_CHECKED).batches(term, POINTS_CHECKED))
+            data = term.spec.data_table(term.observed, batch.times)
+            require_no_strays(term.spec, data, [batch.inputs(draw) for draw in range(len(batch))])
 
     def _evaluator(self, term: Term) -> Callable[[slice], list[np.ndarray]]:
         """The term's arguments for a span of draws, each with the draws as its first axis."""

@@ -64,6 +64,7 @@ def filter_states(
     with progress("Filtering", n_runs, progressbar) as advance:
         for term in terms:
             labels = Labels.of(term, len(terms) > 1)
+            kept.require_valid(term)
             results[term.name] = summarise(term, kept, labels, levels, options, rng, advance)
             _warn_of_failure(term, results[term.name]["loglik"].values)
     return as_one_dataset(results)

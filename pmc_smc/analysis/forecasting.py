@@ -19,6 +19,7 @@ from pmc_smc.analysis.results import Results, require_room
 from pmc_smc.analysis.trace import with_groups
 from pmc_smc.filters.choice import require_count
 from pmc_smc.filters.dynamics import Dynamics
+from pmc_smc.filters.strays import CheckedDynamics
 from pmc_smc.machine.progress import progress
 from pmc_smc.variables.labels import Labels
 
@@ -70,7 +71,8 @@ def forecast(
         for term, future in zip(terms, ahead, strict=True):
             labels = Labels.of(term, len(terms) > 1).at(future.index)
             results = Results(term, draws, labels, with_observations=True)
-            dynamics = Dynamics(term.spec.description, np.random.default_rng(rng.integers(2**63)))
+            dynamics = CheckedDynamics(term.spec, np.random.default_rng(rng.integers(2**63)), "the forecast")
+            draws.require_valid(term)
             ends.fill(term, last := np.empty_like(results.states[:, :, :1]))
             size = max(draws.batch_size(term, steps), _FEWEST_MOVED_AT_ONCE // len(term.observed))
             for batch in draws.batches(future, size):

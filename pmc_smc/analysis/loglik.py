@@ -9,6 +9,7 @@ import pymc as pm
 from pmc_smc.filters.choice import require_count
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.exact_values import ExactValues
+from pmc_smc.filters.strays import require_no_strays
 from pmc_smc.filters.tuning import choose_at_point
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.variables.terms import find_terms
@@ -48,6 +49,7 @@ def estimate_loglik(
             values = ExactValues(spec, estimator.data, inputs.parameters[None], inputs.covariates[None])
             total += values.logliks(draw=0).sum()
         else:
+            require_no_strays(spec, estimator.data, [inputs])
             choices = choose_at_point(estimator, inputs, rng)
             total += estimator.replicate(inputs, choices, replicates, rng).sum(axis=1)
     return total

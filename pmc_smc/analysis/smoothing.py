@@ -11,7 +11,7 @@ from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.paths import Paths
 from pmc_smc.analysis.results import Results
 from pmc_smc.analysis.trace import has_group, with_groups
-from pmc_smc.filters.dynamics import Dynamics
+from pmc_smc.filters.strays import CheckedDynamics
 from pmc_smc.machine.progress import progress
 from pmc_smc.variables.labels import Labels
 
@@ -46,7 +46,8 @@ def sample_states(
         for term in terms:
             spec = term.spec
             results = Results(term, draws, Labels.of(term, len(terms) > 1), posterior_predictive)
-            dynamics = Dynamics(spec.description, np.random.default_rng(rng.integers(2**63)))
+            dynamics = CheckedDynamics(spec, np.random.default_rng(rng.integers(2**63)), term.name)
+            draws.require_valid(term)
             paths.fill(term, results.states)
             if posterior_predictive:
                 for batch in draws.batches(term):

@@ -8,6 +8,7 @@ import numpy as np
 
 from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.filters.spec import Inputs, Spec
+from pmc_smc.filters.strays import find_strays
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
 
 _REMEMBERED = 4
@@ -103,6 +104,9 @@ class Estimator:
         step = next(
             part.first_step + int(np.argmin(part.loglik)) for part in steps if part.loglik[-1] == -np.inf
         )
+        point = Inputs(failed.parameters, failed.covariates, self.times)
+        if (strays := find_strays(self.spec, self.data, [point])) and strays.are_all:
+            return f"{strays.problem(self.spec.describe_row)} ({strays.fault.cure})"
         if step == 0:
             return "`initial` has invalid parameters"
         row = self.spec.describe_row(series, (step - 1) // self.spec.substeps)

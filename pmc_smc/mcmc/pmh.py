@@ -26,7 +26,7 @@ from pmc_smc.mcmc.assignment import seeds_of, suits_pmh
 from pmc_smc.mcmc.blocks import Kernel, find_kernel, joint_kernel
 from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.proposals import Proposal
-from pmc_smc.mcmc.reports import describe_trouble, describe_tuning
+from pmc_smc.mcmc.reports import describe_trouble, describe_tuning, require_valid_draws
 from pmc_smc.mcmc.starting import find_start
 from pmc_smc.mcmc.target import Target
 from pmc_smc.variables.pymc_hooks import Step
@@ -145,6 +145,8 @@ class PMH(Step):
             self.longest_rejection = max(self.longest_rejection, longest_rejection)
             self.draws_left -= 1
             if self.draws_left == 0:
+                if self._plan is None:  # There was no warm-up, whose end checks them.
+                    require_valid_draws(chain, self.rng)
                 message = self._warn(chain) or message
         chain.shift_seeds(self.rng)
         if self._has_company:
@@ -212,6 +214,7 @@ class PMH(Step):
                 finished.value, sweeps_per_draw=self.iterations or finished.value.sweeps_per_draw
             )
             chain.load(self.kernel)
+            require_valid_draws(chain, self.rng)
 
     def _warn(self, chain: Chain) -> SamplerWarning | None:
         trouble = describe_trouble(chain, self.longest_rejection, self.rng)

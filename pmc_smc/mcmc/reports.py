@@ -6,12 +6,28 @@ import numpy as np
 
 from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.measure import Gauge
+from pmc_smc.filters.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.filters.tuning import particles_for
 from pmc_smc.mcmc.chain import Chain
 
 _SUSPICIOUS_RUN, _STUCK_DRAWS = 60, 100
 _NOISY = 3.0  # Variance of the log-likelihood estimate.
 _MOST_MEASURED = 20_000
+_NUDGE = 1e-7  # Frees a chain from a start that is the only point at which some size is a whole number.
+
+
+def require_valid_draws(chain: Chain, rng: np.random.Generator) -> None:
+    """Raise if invalid draws touch the posterior, which the chain must have reached. It moves a little."""
+    if not any(may_stray(likelihood.estimator.spec) for likelihood in chain.likelihoods):
+        return
+    outputs = []
+    for _ in range(POINTS_CHECKED):
+        chain.run(chain.kernel.sweeps_per_draw, rng)
+        nudge = _NUDGE * (np.arange(len(chain.position)) < chain.target.size)
+        outputs.append(chain.target.function(chain.position + nudge).copy())
+    for likelihood in chain.likelihoods:
+        estimator = likelihood.estimator
+        require_no_strays(estimator.spec, estimator.data, list(map(likelihood.inputs, outputs)))
 
 
 def describe_tuning(chain: Chain) -> str:

@@ -5,17 +5,23 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from pytensor.tensor import special
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.linalg.inverse import MatrixInverse
+from pytensor.tensor.linalg.solvers.general import Solve
+from pytensor.tensor.linalg.solvers.psd import CholeskySolve
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
+from pytensor.tensor.linalg.summary import Det
+from pytensor.tensor.math import Argmax, Dot
+from pytensor.tensor.sort import SortOp
 
-from pmc_smc.model.scalar_ops import log_add_exp
+from pmc_smc.model.scalar_ops import Unsupported, log_add_exp
 from pmc_smc.symbolic import matrices
 from pmc_smc.symbolic.expr import Expr, apply, as_expr, equal, exp, finite_or, fold, log, total, where
 from pmc_smc.symbolic.matrices import as_array, elementwise
 
 MAX_ENTRIES = 10_000
-
-
-class Unsupported(Exception):
-    """Names the operation that cannot be lowered."""
 
 
 def require_small(size: int) -> None:
@@ -79,6 +85,15 @@ def _solve_triangular(op: Any, triangle: np.ndarray, right: np.ndarray) -> np.nd
     return matrices.solve_triangular(triangle, right, op.lower)
 
 
+def _solve(op: Solve, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """As in SciPy, what the matrix is assumed to be decides which of its entries are read."""
+    if op.assume_a in ("sym", "her", "pos"):
+        matrix = matrices.symmetric(matrix if op.lower else matrix.T)
+    elif op.assume_a == "tridiagonal":
+        matrix = as_array(np.triu(np.tril(matrix, 1), -1))
+    return matrices.solve(matrix, right)[0]
+
+
 def _solve_by_factor(op: Any, factor: np.ndarray, right: np.ndarray) -> np.ndarray:
     lower = factor if op.lower else factor.T
     return matrices.solve_triangular(lower.T, matrices.solve_triangular(lower, right), lower=False)
@@ -88,22 +103,19 @@ def _cumulate(op: Any, x: np.ndarray) -> np.ndarray:
     return (np.cumsum if op.mode == "add" else np.cumprod)(x, axis=op.axis)
 
 
-# By the class name of PyTensor's Op.
-WHOLE_ARRAY: dict[str, Callable[..., np.ndarray]] = {
-    "Dot": lambda op, a, b: matrices.product(a, b),
-    "Cholesky": lambda op, a: matrices.cholesky(a) if op.lower else matrices.cholesky(a.T).T,
-    "SolveTriangular": _solve_triangular,
-    "CholeskySolve": _solve_by_factor,
-    "Solve": lambda op, a, b: matrices.solve(a, b)[0],
-    "SmallSolve": lambda op, a, b: matrices.solve(a.T if op.transposed else a, b)[0],
-    "MatrixInverse": lambda op, a: matrices.solve(a, matrices.identity(len(a)))[0],
-    "Det": lambda op, a: as_array(matrices.solve(a, a[:, :0])[1]),
-    "CumOp": _cumulate,
-    "SortOp": lambda op, x: along(x, op.axis, _sort, True),
-    "Argmax": lambda op, x: along(x, op.axis, _argmax),
-    "LogAddExp": lambda op, *terms: reduce(lambda a, b: elementwise(log_add_exp, a, b), terms),
-    "LogSumExp": lambda op, x: along(x, op.axis, _log_sum_exp),
-    "Softmax": lambda op, x: along(x, op.axis, softmax, True),
-    "LogSoftmax": lambda op, x: along(x, op.axis, lambda row: row - _log_sum_exp(row), True),
-    "IfElse": lambda op, condition, a, b: elementwise(where, condition, a, b),
+WHOLE_ARRAY: dict[type, Callable[..., np.ndarray]] = {
+    Dot: lambda op, a, b: matrices.product(a, b),
+    Cholesky: lambda op, a: matrices.cholesky(a) if op.lower else matrices.cholesky(a.T).T,
+    SolveTriangular: _solve_triangular,
+    CholeskySolve: _solve_by_factor,
+    Solve: _solve,
+    MatrixInverse: lambda op, a: matrices.solve(a, matrices.identity(len(a)))[0],
+    Det: lambda op, a: as_array(matrices.solve(a, a[:, :0])[1]),
+    CumOp: _cumulate,
+    SortOp: lambda op, x: along(x, op.axis, _sort, True),
+    Argmax: lambda op, x: along(x, op.axis, _argmax),
+    special.LogAddExp: lambda op, *terms: reduce(lambda a, b: elementwise(log_add_exp, a, b), terms),
+    special.LogSumExp: lambda op, x: along(x, op.axis, _log_sum_exp),
+    special.Softmax: lambda op, x: along(x, op.axis, softmax, True),
+    special.LogSoftmax: lambda op, x: along(x, op.axis, lambda row: row - _log_sum_exp(row), True),
 }

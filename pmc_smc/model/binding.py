@@ -14,6 +14,7 @@ from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RNGConsumerOp
 
+from pmc_smc.model.degenerate import with_limits
 from pmc_smc.model.description import RandomMap
 from pmc_smc.model.draws import NoiseSupply
 from pmc_smc.model.lower import Lowering
@@ -67,7 +68,7 @@ class Binding:
             )
         placeholder = distribution.type()
         try:
-            density = pm.logp(distribution, placeholder, warn_rvs=False)
+            density = pm.logp(with_limits([distribution])[0], placeholder, warn_rvs=False)
         except NO_DENSITY as error:
             raise ValueError(f"pm.logp finds no density for it ({error}). Return one distribution") from None
         return self.given({placeholder: value}).lower([density])[0].ravel()

@@ -16,8 +16,9 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.type import TensorType
 
-from pmc_smc.model.array_ops import MAX_ENTRIES, Unsupported
+from pmc_smc.model.array_ops import MAX_ENTRIES
 from pmc_smc.model.binding import NO_DENSITY, Binding
+from pmc_smc.model.degenerate import with_limits
 from pmc_smc.model.description import (
     INTERVAL,
     RESTARTS,
@@ -32,7 +33,9 @@ from pmc_smc.model.graphs import Graphs, shape_of
 from pmc_smc.model.lower import StrayDraw
 from pmc_smc.model.observation import GeneralDraw, lower_observation
 from pmc_smc.model.parameters import Cut, Input, cut_parameters
+from pmc_smc.model.scalar_ops import Unsupported
 from pmc_smc.symbolic.expr import Expr, Source, total, truth, walk, where
+from pmc_smc.symbolic.faults import Invalid
 from pmc_smc.symbolic.matrices import as_array, substituted
 from pmc_smc.symbolic.rounding import less_rounding
 
@@ -189,7 +192,9 @@ def _restarted_accumulators(setting: Setting, layout: StateLayout) -> dict[Expr,
 def _valid(random: RandomMap) -> RandomMap:
     """Refuse a map that would give every particle zero weight, whatever the model's variables are."""
     reached = walk(random.values, lambda node: node.args if node.op in _PASS_NAN_ON else ())
-    if any(node.op == "constant" and math.isnan(node.value) for node in reached):
+    for value in (node.value for node in reached if node.op == "constant" and math.isnan(node.value)):
+        if isinstance(value, Invalid):
+            raise ValueError(f"it {value.fault.problem}, an invalid parameter. {value.fault.cure}")
         raise ValueError("it holds NaN or an invalid parameter. Give finite numbers, and no negative scale")
     return random
 
@@ -212,6 +217,8 @@ def _log_density(
     """The joint log density of a move, unless part of it is determined by the rest."""
     if not _have_own_draws(moves):
         return None
+    # A continuous move at its limit has no density, which tells the filters and the smoother of the atom.
+    moves = with_limits(moves, counts_only=True)
     values = [move.type() for move in moves]
     binding = binding.given(dict(zip(values, layout.split(leaves(Source.OTHER, layout.size)), strict=True)))
     try:

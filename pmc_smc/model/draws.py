@@ -1,15 +1,19 @@
 """Random variables as functions of supplied standard normal and uniform noise.
 
-An invalid parameter makes the draw NaN, and a particle with a NaN state gets zero weight.
+A degenerate draw, such as one with no spread, gives its limit. An invalid parameter makes the draw a NaN
+that remembers why: see `symbolic/faults.py`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytensor.tensor.random.basic as laws
+from pymc.distributions.continuous import SkewNormalRV
 
 from pmc_smc.machine.simd.maths import rarely
 from pmc_smc.model.array_ops import softmax
+from pmc_smc.model.degenerate import beta_limit, gamma_limit
 from pmc_smc.symbolic.expr import (
     NOISE,
     ZERO,
@@ -27,14 +31,12 @@ from pmc_smc.symbolic.expr import (
     walk,
     where,
 )
+from pmc_smc.symbolic.faults import checked, out_of_range
 from pmc_smc.symbolic.matrices import as_array, elementwise, factorise, product, symmetric
 
 SUM_TOLERANCE = 1e-5  # As in PyMC's own check of probabilities.
 _LARGEST_CHECKED_APART = 4
-
-
-def checked(condition: Expr, value: Value) -> Expr:
-    return where(condition, value, np.nan)
+_SHARP = 2.0**120  # A gamma of this shape is its mean, to the last digit.
 
 
 @dataclass
@@ -44,6 +46,13 @@ class NoiseSupply:
     counts: dict[Source, int] = field(default_factory=lambda: dict.fromkeys(NOISE, 0))
     correlated: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # Deviations, covariance.
     choices: dict[Expr, np.ndarray] = field(default_factory=dict)  # A draw from 0..K-1, its probabilities.
+    law: str = ""  # The name of the distribution that is being drawn.
+
+    def checked(self, condition: Expr, value: Value, otherwise: str) -> Expr:
+        return checked(condition, value, out_of_range(self.law, otherwise))
+
+    def scale(self, value: Expr) -> Expr:
+        return self.checked(value >= 0, value, "scale is negative or NaN")
 
     def _next(self, source: Source) -> Expr:
         self.counts[source] += 1
@@ -64,7 +73,7 @@ def noise_of(values: np.ndarray, source: Source) -> list[Expr]:
 
 
 def _normal(noise: NoiseSupply, mean: Expr, scale: Expr) -> Expr:
-    return mean + checked(scale >= 0, scale) * noise.normal()
+    return mean + noise.scale(scale) * noise.normal()
 
 
 def _gamma(noise: NoiseSupply, shape: Expr, logarithm: bool = False) -> Expr:
@@ -74,14 +83,16 @@ def _gamma(noise: NoiseSupply, shape: Expr, logarithm: bool = False) -> Expr:
     cube = root * root * root
     log_cube = log(abs(cube))
     accepted = (shape >= 1) & (root > 0) & (log(noise.uniform()) < 0.5 * z * z + d * (1 - cube + log_cube))
+    sound = noise.checked((shape >= 0) & (shape < np.inf), shape, "shape is negative or not finite")
     retry = Expr(
-        "draw_log_gamma" if logarithm else "draw_gamma", (noise.uniform(), checked(~accepted, shape))
+        "draw_log_gamma" if logarithm else "draw_gamma", (noise.uniform(), checked(~accepted, sound))
     )
     return rarely(~accepted, retry, log(d) + log_cube if logarithm else d * cube)
 
 
-def _student_scale(noise: NoiseSupply, degrees: Expr) -> Expr:
-    return sqrt(0.5 * degrees / _gamma(noise, 0.5 * degrees))
+def _scaled_gamma(noise: NoiseSupply, shape: Expr, scale: Expr) -> Expr:
+    is_fixed, point = gamma_limit(shape, scale)
+    return noise.scale(where(is_fixed, point / _SHARP, scale)) * _gamma(noise, where(is_fixed, _SHARP, shape))
 
 
 def _student(noise: NoiseSupply, degrees: Expr) -> Expr:
@@ -95,11 +106,14 @@ def _student(noise: NoiseSupply, degrees: Expr) -> Expr:
     half = apply("expm1", 0.5 * w)
     stretch = half * (half + 2) / w
     accepted = (degrees > 0.5) & (u * u * stretch < half + 1)
-    retry = Expr("draw_student", (u, checked(~accepted, degrees)))
+    sound = noise.checked(degrees > 0, degrees, "degrees of freedom are not positive")
+    retry = Expr("draw_student", (u, checked(~accepted, sound)))
     return rarely(~accepted, retry, z * sqrt(degrees * rate * stretch))
 
 
 def _beta(noise: NoiseSupply, a: Expr, b: Expr) -> Expr:
+    is_fixed, point = beta_limit(a, b)
+    a, b = where(is_fixed, point * _SHARP, a), where(is_fixed, (1 - point) * _SHARP, b)
     return apply("expit", _gamma(noise, a, True) - _gamma(noise, b, True))
 
 
@@ -109,7 +123,7 @@ def _dirichlet(noise: NoiseSupply, concentrations: np.ndarray) -> np.ndarray:
 
 def _skew_normal(noise: NoiseSupply, mean: Expr, scale: Expr, skew: Expr) -> Expr:
     mixed = (skew * abs(noise.normal()) + noise.normal()) / sqrt(1 + skew * skew)
-    return mean + checked(scale >= 0, scale) * mixed
+    return mean + noise.scale(scale) * mixed
 
 
 def _exponential(noise: NoiseSupply) -> Expr:
@@ -124,14 +138,24 @@ def _binomial(noise: NoiseSupply, n: Expr, p: Expr) -> Expr:
     return apply("draw_binomial", noise.uniform(), n, p)
 
 
-def normalised(probabilities: np.ndarray) -> np.ndarray:
+def _negative_binomial(noise: NoiseSupply, size: Expr, p: Expr) -> Expr:
+    odds = where(equal(size, 0), 0, (1 - p) / p)
+    return _poisson(noise, _gamma(noise, size) * noise.checked(odds >= 0, odds, "mean is negative or NaN"))
+
+
+def _geometric(noise: NoiseSupply, p: Expr) -> Expr:
+    rate = -apply("log1p", -noise.checked((p > 0) & (p <= 1), p, "probability is not in (0, 1]"))
+    return 1 + apply("floor", _exponential(noise) / rate)
+
+
+def _normalised(noise: NoiseSupply, probabilities: np.ndarray) -> np.ndarray:
     whole = total(probabilities)
     sound = every(p >= 0 for p in probabilities) & (abs(whole - 1) < SUM_TOLERANCE)
-    return probabilities / checked(sound, whole)
+    return probabilities / noise.checked(sound, whole, "probabilities are negative or do not sum to 1")
 
 
 def _categorical(noise: NoiseSupply, probabilities: np.ndarray) -> Expr:
-    u, shares = noise.uniform(), normalised(probabilities)
+    u, shares = noise.uniform(), _normalised(noise, probabilities)
     bounds = np.cumsum(shares)
     # Scaling by the last bound keeps rounding from reaching a last category of probability zero.
     choice = checked(bounds[-1] > 0, total(bound < u * bounds[-1] for bound in bounds[:-1]))
@@ -141,13 +165,13 @@ def _categorical(noise: NoiseSupply, probabilities: np.ndarray) -> Expr:
 
 def _bernoulli(noise: NoiseSupply, p: Expr) -> Expr:
     sound = (p >= 0) & (p <= 1)
-    choice = checked(sound, 1 - noise.uniform() < p)
+    choice = noise.checked(sound, 1 - noise.uniform() < p, "probability is not between 0 and 1")
     noise.choices[choice] = as_array([checked(sound, 1 - p), p])
     return choice
 
 
 def _multinomial(noise: NoiseSupply, n: Expr, probabilities: np.ndarray) -> np.ndarray:
-    shares, counts = normalised(probabilities), []
+    shares, counts = _normalised(noise, probabilities), []
     for share, remaining in zip(shares[:-1], np.cumsum(shares[::-1])[::-1], strict=False):
         counts.append(_binomial(noise, n, where(equal(remaining, 0), 0, share / remaining)))
         n = n - counts[-1]
@@ -159,7 +183,8 @@ def _multivariate_normal(noise: NoiseSupply, mean: np.ndarray, covariance: np.nd
     lower, pivots, sound = factorise(covariance, semidefinite=True)
     moving = [i for i, pivot in enumerate(pivots) if pivot is not ZERO or covariance[i, i] is not ZERO]
     z = as_array([noise.normal() if i in moving else ZERO for i in range(len(mean))])
-    deviations = product(lower * elementwise(lambda d: sqrt(checked(sound, d)), pivots), z)
+    fault = out_of_range(noise.law, "covariance is not positive semi-definite")
+    deviations = product(lower * elementwise(lambda d: sqrt(checked(sound, d, fault)), pivots), z)
     if sound is ZERO:
         raise ValueError("its covariance is not positive semi-definite. Give one that is")
     # The marks let an exact filter use the covariance itself, whose factor may have no gradient.
@@ -168,34 +193,36 @@ def _multivariate_normal(noise: NoiseSupply, mean: np.ndarray, covariance: np.nd
     if moving:
         # The Kalman kernel checks the total noise. Checking each large part too would swell its graph.
         if len(moving) <= _LARGEST_CHECKED_APART:
-            block[0, 0] = checked(sound, block[0, 0])
+            block[0, 0] = checked(sound, block[0, 0], fault)
         noise.correlated.append((deviations[moving], block))
     return mean + deviations
 
 
-# By the name of PyTensor's random Op, with its parameters.
-SAMPLERS: dict[str, Callable[..., Expr | np.ndarray]] = {
-    "normal": _normal,
-    "lognormal": lambda noise, mean, scale: exp(_normal(noise, mean, scale)),
-    "halfnormal": lambda noise, low, scale: low + checked(scale >= 0, scale) * abs(noise.normal()),
-    "t": lambda noise, degrees, mean, scale: mean + checked(scale >= 0, scale) * _student(noise, degrees),
-    "gamma": lambda noise, shape, scale: checked(scale >= 0, scale) * _gamma(noise, shape),
-    "invgamma": lambda noise, shape, scale: checked(scale >= 0, scale) / _gamma(noise, shape),
-    "beta": _beta,
-    "dirichlet": _dirichlet,
-    "exponential": lambda noise, scale: checked(scale >= 0, scale) * _exponential(noise),
-    "weibull": lambda noise, shape: exp(log(_exponential(noise)) / checked(shape > 0, shape)),
-    "skewnormal": _skew_normal,
-    "uniform": lambda noise, low, high: low + checked(high >= low, high - low) * noise.uniform(),
-    "bernoulli": _bernoulli,
-    "categorical": _categorical,
-    "poisson": _poisson,
-    "binomial": _binomial,
-    "beta_binomial": lambda noise, n, a, b: _binomial(noise, n, _beta(noise, a, b)),
-    "negative_binomial": lambda noise, n, p: _poisson(noise, _gamma(noise, n) * checked(p <= 1, (1 - p) / p)),
-    "multinomial": _multinomial,
-    "multivariate_normal": _multivariate_normal,
-    "multivariate_studentt": lambda noise, degrees, mean, scale: (
-        mean + _multivariate_normal(noise, mean * 0, scale) * _student_scale(noise, degrees)
+# Each takes the parameters of PyTensor's random Op. Other scalar laws are drawn through their quantiles.
+SAMPLERS: dict[type, Callable[..., Expr | np.ndarray]] = {
+    laws.NormalRV: _normal,
+    laws.LogNormalRV: lambda noise, mean, scale: exp(_normal(noise, mean, scale)),
+    laws.HalfNormalRV: lambda noise, low, scale: low + noise.scale(scale) * abs(noise.normal()),
+    laws.StudentTRV: lambda noise, degrees, mean, scale: mean + noise.scale(scale) * _student(noise, degrees),
+    laws.GammaRV: _scaled_gamma,
+    laws.InvGammaRV: lambda noise, shape, scale: noise.scale(scale) / _gamma(noise, shape),
+    laws.BetaRV: _beta,
+    laws.DirichletRV: _dirichlet,
+    laws.ExponentialRV: lambda noise, scale: noise.scale(scale) * _exponential(noise),
+    laws.WeibullRV: lambda noise, shape: exp(
+        log(_exponential(noise)) / noise.checked(shape > 0, shape, "shape is not positive")
     ),
+    SkewNormalRV: _skew_normal,
+    laws.UniformRV: lambda noise, low, high: (
+        low + noise.checked(high >= low, high - low, "bounds are in the wrong order") * noise.uniform()
+    ),
+    laws.BernoulliRV: _bernoulli,
+    laws.CategoricalRV: _categorical,
+    laws.GeometricRV: _geometric,
+    laws.PoissonRV: _poisson,
+    laws.BinomialRV: _binomial,
+    laws.BetaBinomialRV: lambda noise, n, a, b: _binomial(noise, n, _beta(noise, a, b)),
+    laws.NegBinomialRV: _negative_binomial,
+    laws.MultinomialRV: _multinomial,
+    laws.MvNormalRV: _multivariate_normal,
 }

@@ -1,82 +1,71 @@
 """Lower a PyTensor graph of small arrays to scalar expressions, by running it on symbols.
 
-A value is a NumPy array: numeric where it is known now, and of `Expr` objects otherwise. Operations
-that only move entries about are run by PyTensor itself, on the entries' serial numbers.
+A value is a NumPy array: numeric where it is known now, and of `Expr` objects otherwise.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.continuous import TruncatedNormalRV
+from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.utils import CheckParameterValue
+from pytensor import scalar as ps
 from pytensor.compile.builders import OpFromGraph
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.random.basic import UniformRV
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
+from pytensor.tensor.shape import Shape, Shape_i
 
-from pmc_smc.model.array_ops import MAX_ENTRIES, WHOLE_ARRAY, Unsupported, along, over_batch, require_small
+from pmc_smc.model.array_ops import MAX_ENTRIES, WHOLE_ARRAY, along, over_batch, require_small
+from pmc_smc.model.degenerate import OrItsLimit, truncated_normal_limit
 from pmc_smc.model.draws import SAMPLERS, NoiseSupply
-from pmc_smc.model.scalar_ops import scalar_function
-from pmc_smc.symbolic.expr import Expr, as_expr, equal, substitute, walk, where
+from pmc_smc.model.indexing import MOVES, UNCHANGED, is_symbolic, move, perform
+from pmc_smc.model.scalar_ops import Unsupported, by_class, scalar_function
+from pmc_smc.symbolic.expr import ZERO, Expr, substitute, truth, walk, where
+from pmc_smc.symbolic.faults import KEEP_IN_RANGE, Fault, Invalid, checked, invalid, out_of_range
 from pmc_smc.symbolic.matrices import as_array, elementwise
 
-_MOST_ALTERNATIVES = 200
-
-# How many leading inputs hold the entries that are moved; None for all.
-_MOVES: dict[str, int | None] = {
-    **dict.fromkeys(
-        ("DimShuffle", "Reshape", "Alloc", "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"), 1
-    ),
-    **dict.fromkeys(("ExtractDiag", "Split", "Repeat", "JoinDims", "SplitDims"), 1),
-    **dict.fromkeys(("IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1"), 2),
-    **dict.fromkeys(("MakeVector", "Join"), None),
-}
-_UNCHANGED = {
-    "SpecifyShape",
-    "ScalarFromTensor",
-    "TensorFromScalar",
-    "ViewOp",
-    "DeepCopyOp",
-    "SpecifyAssumptions",
-}
+# PyMC truncates by inverting a uniform between two probabilities. Closer than this, they leave it six digits.
+_NARROWEST_TRUNCATION = 1e-10
+_FAR_TAIL = Fault(
+    "has a Truncated draw whose bounds are in the wrong order, or too far in the upper tail to invert",
+    "Move them, or write it through pm.TruncatedNormal, which has no such limit",
+)
 
 
 class StrayDraw(Unsupported):
     """A draw in a graph that must not be random, such as a log density."""
 
 
-def _is_symbolic(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == object
-
-
 def _is_known(value: Any) -> bool:
-    return not _is_symbolic(value) or all(entry.op == "constant" for entry in value.flat)
+    return not is_symbolic(value) or all(entry.op == "constant" for entry in value.flat)
 
 
 def _numeric(value: Any, variable: Variable) -> Any:
-    if not _is_symbolic(value):
+    if not is_symbolic(value):
         return value
     return np.array([entry.value for entry in value.flat]).reshape(value.shape).astype(variable.dtype)
 
 
 def _settled(value: Any, variable: Variable) -> Any:
     """Integers that turn out to be constant become numeric again, so they can be shapes and indices."""
-    is_whole = _is_symbolic(value) and "float" not in variable.dtype and _is_known(value)
+    if is_symbolic(value) and variable.dtype == "bool":
+        # True + True is True.
+        value = elementwise(lambda x: x if isinstance(x.value, Invalid) else truth(x), value)
+    is_whole = is_symbolic(value) and "float" not in variable.dtype and _is_known(value)
     if is_whole and all(np.isfinite(entry.value) for entry in value.flat):
         return _numeric(value, variable)
     return value
-
-
-def _perform(op: Any, inputs: list[Variable], values: list[Any]) -> list[np.ndarray]:
-    node = op.make_node(*inputs)
-    storage: list[list[Any]] = [[None] for _ in node.outputs]
-    op.perform(node, values, storage)
-    return [np.asarray(cell[0]) for cell in storage]
 
 
 class Lowering:
@@ -113,7 +102,7 @@ class Lowering:
 
     def _lower(self, variable: Variable) -> None:
         node = variable.owner
-        if type(node.op).__name__ == "Scan":
+        if isinstance(node.op, Scan):
             raise Unsupported("a scan")
         # Inputs first, in a loop: recursion would fail on a long chain such as an unrolled ODE solver.
         for source in list(walk([variable], self._needs))[:-1]:
@@ -130,36 +119,50 @@ class Lowering:
 
     def _enter(self, node: Apply) -> None:
         graph = node.op.fgraph.unfreeze()
-        if isinstance(node.op, RNGConsumerOp) and any(
-            type(n.op).__name__ == "Scan" for n in graph.apply_nodes
-        ):
-            raise Unsupported(f"a {type(node.op).__name__.removesuffix('RV')} draw that needs a loop")
+        if isinstance(node.op, RNGConsumerOp) and any(isinstance(n.op, Scan) for n in graph.apply_nodes):
+            raise Unsupported(f"a {_law_name(node.op)} draw that needs a loop")
         inputs = zip(graph.inputs, node.inputs, strict=True)
         inner = Lowering({new: partial(self.value, old) for new, old in inputs}, self.noise)
         for outer, output in zip(node.outputs, graph.outputs, strict=True):
             self.values[outer] = partial(inner.value, output)
+        if isinstance(node.op, TruncatedRV):
+            self.values[node.outputs[0]] = partial(inner._truncated, graph)
+
+    def _truncated(self, graph: Any) -> np.ndarray:
+        (uniform,) = (node for node in graph.apply_nodes if isinstance(node.op, UniformRV))
+        return elementwise(
+            lambda x, low, high: checked(high - low > _NARROWEST_TRUNCATION * high, x, _FAR_TAIL),
+            *map(self, (graph.outputs[0], *uniform.op.dist_params(uniform))),
+        )
 
     def _draw(self, node: Apply) -> np.ndarray:
         op, noise = node.op, self.noise
         size = self.value(op.size_param(node))
         if noise is None:
             raise StrayDraw(f"a {op.name} draw")
-        if _is_symbolic(size):
+        if is_symbolic(size):
             raise Unsupported(f"a changing number of {op.name} draws")
         parameters = [self(parameter) for parameter in op.dist_params(node)]
-        sampler = SAMPLERS.get(op.name) or _by_quantile(node, parameters)
+        sampler = by_class(SAMPLERS, op) or _by_quantile(node, parameters)
         batch = () if size is None else tuple(size)
-        return over_batch(lambda *core: sampler(noise, *core), parameters, op.ndims_params, batch)
+        return over_batch(
+            partial(sampler, replace(noise, law=_law_name(op))), parameters, op.ndims_params, batch
+        )
+
+
+def _law_name(op: Any) -> str:
+    """For messages."""
+    return type(op).__name__.removesuffix("RV").replace("NegBinomial", "NegativeBinomial")
 
 
 def _has_inner_graph(node: Apply) -> bool:
-    return isinstance(node.op, OpFromGraph) and type(node.op).__name__ not in WHOLE_ARRAY
+    return isinstance(node.op, OpFromGraph) and not by_class(WHOLE_ARRAY, node.op)
 
 
 def _takes_only_shape(node: Apply) -> bool:
     """Whether the first input counts only for a shape that is known, so that it need not be lowered."""
-    name = type(getattr(node.op, "scalar_op", node.op)).__name__
-    return name in ("Shape", "Shape_i", "Second") and None not in node.inputs[0].type.shape
+    op = getattr(node.op, "scalar_op", node.op)
+    return isinstance(op, Shape | Shape_i | ps.Second) and None not in node.inputs[0].type.shape
 
 
 def _by_quantile(node: Apply, given: list[np.ndarray]) -> Callable[..., Any]:
@@ -177,10 +180,15 @@ def _by_quantile(node: Apply, given: list[np.ndarray]) -> Callable[..., Any]:
     def sample(noise: NoiseSupply, *values: Expr) -> Expr:
         draw = noise.uniform()
         bound = dict(zip((u, *parameters), map(as_array, (draw, *values)), strict=True))
-        # The uniform needs no check, and one would hide that the noise is only added on.
+        # The uniform needs no check, and one would hide that the noise is only added on. A scale may be zero.
+        relaxed = {x > 0: x >= 0 for x in values if x.op != "constant" and (x > 0).op != "constant"}
         (value,) = substitute([Lowering(bound)(quantile).item()], {draw >= 0: 1, draw <= 1: 1})
-        failed_check = value.op == "where" and value.args[2] is as_expr(-np.inf)
-        return where(value.args[0], value.args[1], np.nan) if failed_check else value
+        if value.op == "where" and isinstance(value.args[2].value, Invalid):
+            (sound,) = substitute(value.args[:1], relaxed)
+            value = noise.checked(sound, value.args[1], "parameters are out of range")
+        elif isinstance(value.value, Invalid):
+            value = invalid(out_of_range(noise.law, "parameters are out of range"))
+        return where(*truncated_normal_limit(*values), value) if isinstance(op, TruncatedNormalRV) else value
 
     return sample
 
@@ -195,127 +203,97 @@ def _if_infinite(values: np.ndarray, otherwise: Variable) -> Variable:
 
 
 def _apply(op: Any, node: Apply, values: list[Any]) -> list[Any]:
-    name = type(op).__name__
-    if name in _UNCHANGED:
+    if isinstance(op, UNCHANGED):
         return values[:1]
-    if name in ("Shape", "Shape_i"):
-        return [np.array(values[0].shape if name == "Shape" else values[0].shape[op.i], dtype="int64")]
+    if isinstance(op, Shape | Shape_i):
+        return [np.array(values[0].shape if isinstance(op, Shape) else values[0].shape[op.i], dtype="int64")]
     if isinstance(op, CheckAndRaise):
-        failed = -np.inf if isinstance(op, CheckParameterValue) else np.nan
         holds = reduce(lambda a, b: a & b, (as_array(value).item() for value in values[1:]))
-        return [elementwise(lambda x: where(holds, x, failed), as_array(values[0]))]
+        return [elementwise(partial(where, holds), as_array(values[0]), _failure(op))]
+    if isinstance(op, IfElse):
+        condition, *branches = map(as_array, values)
+        return [_either(condition.item(), *branches[i :: op.n_outs]) for i in range(op.n_outs)]
+    if isinstance(op, OrItsLimit):
+        return [_or_its_limit(op, node.inputs[1:], *map(as_array, values))]
     if isinstance(op, Elemwise):
         # Constants too: PyTensor would take the log of a small integer in single precision.
         size = np.broadcast(*values).size if len(values) < 32 else 1
         function = scalar_function(op.scalar_op, node.inputs, node.outputs[0])
-        if function and (size < 100 or any(map(_is_symbolic, values))):
+        if function and (size < 100 or any(map(is_symbolic, values))):
             require_small(size)
             return [elementwise(function, *map(as_array, values))]
     if isinstance(op, Blockwise) and len(node.outputs) == 1 and max(map(np.size, values)) <= MAX_ENTRIES:
         return [_blockwise(op, node.inputs, values)]
     if _can_run_now(op, node, values):
-        return _perform(op, node.inputs, list(map(_numeric, values, node.inputs, strict=True)))
+        return perform(op, node.inputs, list(map(_numeric, values, node.inputs, strict=True)))
     require_small(max(np.size(value) for value in values))
-    if name in _MOVES:
-        return _move(op, list(node.inputs), values)
-    if name in WHOLE_ARRAY:
-        return [WHOLE_ARRAY[name](op, *map(as_array, values))]
+    if isinstance(op, tuple(MOVES)):
+        return move(op, list(node.inputs), values)
+    if whole_array := by_class(WHOLE_ARRAY, op):
+        return [whole_array(op, *map(as_array, values))]
     if isinstance(op, CAReduce) and (function := scalar_function(op.scalar_op, node.inputs, node.outputs[0])):
         return [along(as_array(values[0]), op.axis, lambda row: _reduce(op, function, row))]
     inner = getattr(op, "core_op", None) or getattr(op, "scalar_op", op)
     raise Unsupported(f"the operation {type(inner).__name__}")
 
 
+def _failure(check: CheckAndRaise) -> Expr:
+    if not isinstance(check, CheckParameterValue):
+        return invalid(Fault(f"fails the assertion {check.msg!r}", KEEP_IN_RANGE))
+    return invalid(Fault(f"has a distribution whose parameters break {check.msg!r}", KEEP_IN_RANGE), -np.inf)
+
+
+def _either(condition: Expr, if_true: np.ndarray, if_false: np.ndarray) -> np.ndarray:
+    if condition.op == "constant":
+        return if_true if condition.value else if_false
+    if if_true.shape != if_false.shape:
+        raise Unsupported("an ifelse whose branches differ in shape")
+    return elementwise(partial(where, condition), if_true, if_false)
+
+
+def _or_its_limit(
+    op: OrItsLimit, variables: list[Variable], usual: np.ndarray, *arrays: np.ndarray
+) -> np.ndarray:
+    core = [op.law.ndim_supp, *op.law.ndims_params]
+    if set(over_batch(lambda *given: op.point_mass(*given)[0], list(arrays[1:]), core[1:]).flat) <= {ZERO}:
+        return usual
+    if usual.size > 1:  # PyMC checks all the entries together, so one at its limit would fail the others.
+        inputs = _core_inputs(variables, core)
+        usual = over_batch(partial(_lower_one, op.usual(*inputs), inputs), list(arrays), core)
+    return over_batch(op.combined, [usual, *arrays], [0, *core])
+
+
 def _can_run_now(op: Any, node: Apply, values: list[Any]) -> bool:
     """Whether to leave an operation on constants to PyTensor, which must neither compile nor round them."""
-    name = type(op).__name__
-    if not any(map(_is_symbolic, values)) and name not in WHOLE_ARRAY:
+    if not any(map(is_symbolic, values)) and not by_class(WHOLE_ARRAY, op):
         return True
     is_double = all(getattr(variable, "dtype", None) == "float64" for variable in node.inputs)
-    return is_double and not isinstance(op, OpFromGraph) and name != "IfElse" and all(map(_is_known, values))
+    return is_double and not isinstance(op, OpFromGraph) and all(map(_is_known, values))
 
 
 def _blockwise(op: Blockwise, variables: list[Variable], values: list[Any]) -> np.ndarray:
     core = [len(signature) for signature in op.inputs_sig]
-    inputs = [
+    inputs = _core_inputs(variables, core)
+    output = op.core_op.make_node(*inputs).outputs[0]
+    return over_batch(partial(_lower_one, output, inputs), list(map(as_array, values)), core)
+
+
+def _core_inputs(variables: list[Variable], core: list[int]) -> list[Variable]:
+    """Placeholders for one member of a batch, which has the last `core` axes of each variable."""
+    return [
         pt.tensor(dtype=v.dtype, shape=v.type.shape[v.ndim - n :])
         for v, n in zip(variables, core, strict=True)
     ]
-    node = op.core_op.make_node(*inputs)
 
-    def one(*parts: Any) -> Any:
-        bound = {
-            variable: _settled(as_array(part), variable) for variable, part in zip(inputs, parts, strict=True)
-        }
-        return Lowering(bound)(node.outputs[0])[()]
 
-    return over_batch(one, list(map(as_array, values)), core)
+def _lower_one(output: Variable, inputs: list[Variable], *parts: Any) -> Any:
+    bound = {
+        variable: _settled(as_array(part), variable) for variable, part in zip(inputs, parts, strict=True)
+    }
+    return Lowering(bound)(output)[()]
 
 
 def _reduce(op: Any, function: Callable[..., Expr], row: np.ndarray) -> Expr:
-    if type(op.scalar_op).__name__ in ("Add", "Mul", "AND", "OR"):
+    if isinstance(op.scalar_op, ps.Add | ps.Mul | ps.AND | ps.OR):
         return function(*row)
     return reduce(function, row)
-
-
-def _move(op: Any, inputs: list[Variable], values: list[Any]) -> list[np.ndarray]:
-    """An Op that only moves entries about: run it on their serial numbers, and look the entries up."""
-    count = _MOVES[type(op).__name__] or len(values)
-    for position in range(count, len(values)):
-        if _is_symbolic(values[position]):
-            return [_choose(op, inputs, values, position)]
-    arrays = [as_array(value) for value in values[:count]]
-    placeholders = [variable.type.clone(dtype="float64")() for variable in inputs[:count]]
-    if type(op).__name__ == "MakeVector":
-        return [as_array([array.item() for array in arrays])]
-
-    def run(*numbers: np.ndarray) -> list[np.ndarray]:
-        return _perform(op, placeholders + inputs[count:], [*numbers, *values[count:]])
-
-    if count == 2 and not getattr(op, "set_instead_of_inc", True):
-        # An increment is linear, so a unit in each place shows where that entry is added.
-        base, added = arrays
-        for unit, entry in zip(np.eye(added.size), added.flat, strict=True):
-            base = as_array(base + as_array(run(np.zeros(base.shape), unit.reshape(added.shape))[0]) * entry)
-        return [base]
-    entries = np.concatenate([array.ravel() for array in arrays])
-    serials = np.split(np.arange(float(len(entries))), np.cumsum([array.size for array in arrays])[:-1])
-    moved = run(*(serial.reshape(array.shape) for serial, array in zip(serials, arrays, strict=True)))
-    return [as_array(entries[result.astype(int)]) for result in moved]
-
-
-def _choose(op: Any, inputs: list[Variable], values: list[Any], position: int) -> np.ndarray:
-    """Indexing by a value that is not known yet: try each index, and select among the results."""
-    index = values[position]
-    writes = _MOVES[type(op).__name__] == 2
-    if (
-        "Subtensor" not in type(op).__name__
-        or inputs[position].dtype == "bool"
-        or (writes and index.size > 1)
-    ):
-        raise Unsupported(f"{op} with a shape, mask or several indices that change")
-
-    def at(entry: tuple, k: int, source: Any = values[0]) -> np.ndarray:
-        fixed = np.zeros(index.shape, inputs[position].dtype)
-        fixed[entry] = k
-        return _move(op, inputs, [source, *values[1:position], fixed, *values[position + 1 :]])[0]
-
-    result = at((), 0)
-    serials = np.arange(float(values[0].size)).reshape(values[0].shape)
-    for entry in np.ndindex(index.shape):
-        options: list[np.ndarray] = []
-        try:
-            while len(options) <= _MOST_ALTERNATIVES:
-                options.append(at(entry, len(options)))
-        except IndexError:
-            wanted = where(index[entry] < 0, index[entry] + len(options), index[entry])
-        else:
-            raise Unsupported(f"a slice that changes, or a look-up among over {_MOST_ALTERNATIVES} entries")
-        chosen = as_array(np.full(result.shape, np.nan))
-        for k, option in enumerate(options):
-            chosen = elementwise(where, equal(wanted, k), option, chosen)
-        if index.size == 1 or len(options) == 1:
-            result = chosen
-        else:
-            result = np.where(at(entry, 0, serials) != at(entry, 1, serials), chosen, result)
-    return result

@@ -7,23 +7,26 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.discrete import DiscreteUniformRV
 from pymc.pytensorf import compile as compile_function
 from pymc.pytensorf import find_rng_nodes, reseed_rngs
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from pmc_smc.model.array_ops import Unsupported
 from pmc_smc.model.binding import Binding
 from pmc_smc.model.description import RandomMap, observed_leaves
 from pmc_smc.model.graphs import shape_of
 from pmc_smc.model.lower import StrayDraw
+from pmc_smc.model.scalar_ops import Unsupported
 from pmc_smc.model.structure import gaussian_form
 from pmc_smc.symbolic.expr import Expr, Source, evaluate, every, total, where
 from pmc_smc.symbolic.matrices import normal_logpdf
 from pmc_smc.symbolic.rounding import less_rounding
 
-_MAY_BE_NEGATIVE = ("DiscreteUniform", "Custom")
+_MAY_BE_NEGATIVE = (DiscreteUniformRV, CustomDistRV, CustomSymbolicDistRV)
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def lower_observation(parts: list[Variable], binding: Binding, size: int) -> Obs
         span = range(first, first + math.prod(shape))
         first = span.stop
         counted += [_is_count(part)] * len(span)
-        if len(shape) == 1 and part.owner and getattr(part.owner.op, "name", None) == "multivariate_normal":
+        if len(shape) == 1 and part.owner and isinstance(part.owner.op, MvNormalRV):
             terms.append(_gaussian_margin(part, binding, observed[span], seen[span]))
             continue
         densities = binding.log_density(part, observed[span].reshape(shape))
@@ -69,8 +72,8 @@ def _gaussian_margin(part: Variable, binding: Binding, observed: np.ndarray, see
 def _is_count(part: Variable) -> bool:
     if "int" not in part.dtype or not (part.owner and isinstance(part.owner.op, RNGConsumerOp)):
         return False
-    makers = (type(variable.owner.op).__name__ for variable in ancestors([part]) if variable.owner)
-    return bool(find_rng_nodes([part])) and not any(name.startswith(_MAY_BE_NEGATIVE) for name in makers)
+    makers = (variable.owner.op for variable in ancestors([part]) if variable.owner)
+    return bool(find_rng_nodes([part])) and not any(isinstance(op, _MAY_BE_NEGATIVE) for op in makers)
 
 
 @dataclass

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmc_smc.filters.dynamics import Dynamics, Tables
+from pmc_smc.filters.dynamics import Tables
+from pmc_smc.filters.strays import CheckedDynamics
 from pmc_smc.online.history import QUANTILES, STATISTICS, SUMMARIES, by_name
 from pmc_smc.online.parameters import Columns
 from pmc_smc.online.population.cloud import systematic
@@ -33,6 +34,7 @@ class Report:
     def _draws(self) -> tuple[np.ndarray, np.ndarray]:
         """Members, and a state of each. Copies stay side by side, where an ESS sees them."""
         problem, cloud = self.learning.problem, self.state.cloud
+        self.learning.require_valid_draws(cloud, self.state.rows, cloud.n_rows)
         rng = self.learning.generator(cloud.n_rows, _DRAWING)
         count = len(cloud.log_weights) if problem.size else DEFAULT_DRAWS
         chosen = systematic(cloud.weights.shares, count, rng)
@@ -120,7 +122,9 @@ class Report:
         """Over those of `rows` that the cloud has not seen."""
         problem, cloud, (chosen, states) = self.learning.problem, self.state.cloud, self._draws
         description, substeps, labels = problem.spec.description, problem.spec.substeps, problem.labels
-        dynamics = Dynamics(description, self.learning.generator(cloud.n_rows, _FORECASTING))
+        dynamics = CheckedDynamics(
+            problem.spec, self.learning.generator(cloud.n_rows, _FORECASTING), "the forecast"
+        )
         over_steps = (
             table.transpose(1, 2, 0)[:, :, None] for table in problem.tables(rows, cloud.n_rows, len(rows))
         )

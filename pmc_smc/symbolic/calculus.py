@@ -33,6 +33,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "absolute": lambda f, a: (where(a < 0, -1, 1),),
     "maximum": lambda f, a, b: (a >= b, a < b),
     "minimum": lambda f, a, b: (a <= b, a > b),
+    "remainder": lambda f, a, b: (1, -apply("floor_divide", a, b)),
     "sqrt": lambda f, a: (0.5 / f,),
     "power": lambda f, a, b: (b * f / a, f * log(a)),
     "exp": lambda f, a: (f,),
@@ -45,7 +46,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "cos": lambda f, a: (-apply("sin", a),),
     "gammaln": lambda f, a: (apply("psi", a),),
 }
-_FLAT = BOOLEAN | {"floor", "ceil", "trunc", "rint"}
+_FLAT = BOOLEAN | {"floor", "ceil", "trunc", "rint", "floor_divide"}
 COUNTS = {"draw_poisson", "draw_binomial"}
 
 

@@ -154,6 +154,7 @@ def apply(op: str, *values: Value) -> Expr:
     args = tuple(map(as_expr, values))
     if (
         args[0].op == "constant"
+        and op != "where"  # Its identity keeps the chosen constant as it is, with any mark.
         and all(arg.op == "constant" for arg in args)
         and (function := _numpy_function(op))
     ):
@@ -276,9 +277,17 @@ def _power(base: Expr, exponent: Expr) -> Expr | None:
 def _compare_with_zero(op: str) -> Callable[[Expr, Expr], Expr | None]:
     def identity(a: Expr, b: Expr) -> Expr | None:
         parts = split_exponential(b if a is ZERO else a) if ZERO in (a, b) else None
-        return parts and (apply(op, a, parts[0]) if a is ZERO else apply(op, parts[0], b))
+        if not parts or _has_log_of_state(parts[1]):
+            return None
+        return apply(op, a, parts[0]) if a is ZERO else apply(op, parts[0], b)
 
     return identity
+
+
+def _has_log_of_state(exponent: Expr) -> bool:
+    """Then the exponential is zero for a state of zero."""
+    terms = walk([exponent], lambda node: node.args if node.op in ("add", "subtract", "multiply") else ())
+    return any(term.op == "log" and Source.STATE in term.sources for term in terms)
 
 
 def _connective(op: str, absorbing: Expr) -> Callable[[Expr, Expr], Expr]:

@@ -24,6 +24,7 @@ from pmc_smc.data.placing import place_covariates, place_observed
 from pmc_smc.data.timeline import Timeline, read_timeline
 from pmc_smc.filters.choice import FilterOptions, require_count
 from pmc_smc.filters.spec import Derived, Spec
+from pmc_smc.filters.strays import require_valid_times
 from pmc_smc.model.describe import Setting, describe
 from pmc_smc.model.description import Description
 from pmc_smc.model.graphs import evaluate_once, shape_of
@@ -95,6 +96,9 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
 
     observed, columns = _observed(spec, request, table, arranged) if table else (None, None)
     values = [_times(request, timeline), *parameters, *placed]
+    if observed is not None and description.uses_time:
+        clock = _current(values[0]) if spec.timed else np.arange(n_rows + 1.0)
+        require_valid_times(spec, spec.data_table(spec.as_panel(_current(observed)), clock))
     lengths = pt.stack([pt.cast(length, "int64") for length in (n_series, rows)])
     return Built(spec, lengths, values, observed, columns, arranged.turned, n_series, n_rows)
 

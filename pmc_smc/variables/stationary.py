@@ -12,6 +12,8 @@ from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_
 
 from pmc_smc.exact.solve import solve_kernel
 from pmc_smc.machine.jit import by_symbol, caller_key
+from pmc_smc.model.array_ops import WHOLE_ARRAY
+from pmc_smc.symbolic import matrices
 
 
 def stationary(P: Variable, n_states: int) -> Variable:
@@ -48,6 +50,9 @@ class SmallSolve(Op):
         for_right = SmallSolve(not self.transposed)(inputs[0], cotangents[0])
         for_matrix = -for_right[:, None] * outputs[0]
         return [for_matrix.T if self.transposed else for_matrix, for_right]
+
+
+WHOLE_ARRAY[SmallSolve] = lambda op, a, b: matrices.solve(a.T if op.transposed else a, b)[0]
 
 
 @register_funcify_and_cache_key(SmallSolve)

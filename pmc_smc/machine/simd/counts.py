@@ -6,7 +6,7 @@ Binomial with p = 0 and infinitely many trials:
 
     P(k) / P(k - 1) = (mean + p) / ((1 - p) k) - p / (1 - p)
 
-Larger means go lane by lane to a rejection sampler. Invalid parameters give NaN.
+Larger means go lane by lane to a rejection sampler. Invalid parameters give NaN, unless there are no trials.
 """
 
 import numpy as np
@@ -24,7 +24,7 @@ def _count(u: Expr, n: Value, p: Expr, mean: Expr, log_zero_mass: Expr, valid: E
     masses = exp_of_negative(log_zero_mass), (mean + p) * spread, p * spread
     inverted = Expr("invert", (where(small, u * _SHORT_OF_ONE, -1), *masses))
     rejected = Expr("draw_large_count", (u, as_expr(n), p, where(valid & ~small, mean, np.nan)))
-    return rarely(~small, rejected, at_most(inverted, n))
+    return rarely(~small, where(equal(n, 0), 0, rejected), at_most(inverted, n))
 
 
 def draw_poisson(u: Expr, rate: Expr) -> Expr:

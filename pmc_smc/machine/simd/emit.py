@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 from llvmlite import binding, ir
-from numba.core.cgutils import get_or_insert_function, global_constant
 
-from pmc_smc.machine.jit import native
+from pmc_smc.machine.jit import cgutils, native
 from pmc_smc.machine.simd.counts import LARGEST_INVERTED, draw_binomial, draw_poisson
 from pmc_smc.machine.simd.maths import EXPANSIONS
 from pmc_smc.machine.variates import gamma, large_count, log_gamma, student
@@ -20,7 +19,9 @@ DOUBLE, WORD, INT, BIT = ir.DoubleType(), ir.IntType(64), ir.IntType(32), ir.Int
 
 _ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "negative": "fneg"}
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "=="}
-_INTRINSICS = {"absolute": "fabs"} | {name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint")}
+_INTRINSICS = {"absolute": "fabs"} | {
+    name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "fma")
+}
 _BITWISE = {
     **{"word_add": "add", "word_multiply": "mul", "shl": "shl", "lshr": "lshr", "xor": "xor"},
     **{"word_and": "and_", "word_or": "or_", "logical_and": "and_", "logical_or": "or_"},
@@ -154,7 +155,7 @@ class Emitter:
 
     def _call(self, symbol: str, args: list[Any]) -> Any:
         signature = ir.FunctionType(args[0].type, [arg.type for arg in args])
-        return self.builder.call(get_or_insert_function(self.builder.module, signature, symbol), args)
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, symbol), args)
 
     def _lane_by_lane(self, op: str, args: list[Any]) -> Any:
         self.calls.add((op, len(args)))
@@ -176,7 +177,9 @@ class Emitter:
         """How many masses `u` outlasts, where P(k) / P(k - 1) = scale / k - odds."""
         builder, zero = self.builder, u.type(None)
         reciprocals = ir.ArrayType(DOUBLE, LARGEST_INVERTED)([1 / (k + 1) for k in range(LARGEST_INVERTED)])
-        table = global_constant(builder.module, builder.module.get_unique_name("reciprocals"), reciprocals)
+        table = cgutils.global_constant(
+            builder.module, builder.module.get_unique_name("reciprocals"), reciprocals
+        )
         starts, before = (WORD(0), zero, zero_mass, builder.fsub(u, zero_mass)), builder.block
         loop, after = builder.append_basic_block(), builder.append_basic_block()
         builder.branch(loop)

@@ -139,6 +139,22 @@ def minimum(a: Expr, b: Expr) -> Expr:
     return where(equal(b, b), at_most(a, b), b)
 
 
+def _divided(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Python's `divmod`. Rounding may lift a / b to the next integer, which an exact product shows."""
+    quotient = apply("floor", a / b)
+    rest = where(equal(quotient, 0), a, Expr("fma", (-quotient, b, a)))
+    overshot = where(b > 0, rest < 0, rest > 0) > 0
+    return quotient - overshot, where(overshot, rest + b, rest)
+
+
+def floor_divide(a: Expr, b: Expr) -> Expr:
+    return _divided(a, b)[0]
+
+
+def remainder(a: Expr, b: Expr) -> Expr:
+    return _divided(a, b)[1]
+
+
 def power(base: Expr, exponent: Expr) -> Expr:
     logarithm = exponent * log(base)
     return rarely(~(abs(logarithm) < np.inf), Expr("pow", (base, exponent)), exp(logarithm))
@@ -207,6 +223,8 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
         gammaln,
         maximum,
         minimum,
+        floor_divide,
+        remainder,
         power,
         normal_quantile,
     )

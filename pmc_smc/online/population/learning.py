@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pmc_smc.filters.spec import Inputs
+from pmc_smc.filters.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL
 from pmc_smc.online.history import Tracker
 from pmc_smc.online.population import liu_west
-from pmc_smc.online.population.cloud import Cloud, Weights, gain, resampled
+from pmc_smc.online.population.cloud import Cloud, Weights, gain, resampled, systematic
 from pmc_smc.online.population.cloud_filter import Batch
 from pmc_smc.online.population.moves import Effort, Moved, Mover, prior
 from pmc_smc.online.population.renewal import renew
@@ -22,6 +24,7 @@ from pmc_smc.online.timing import index_of
 from pmc_smc.online.workers import Workers
 
 _LOW_ESS = 0.5
+_UNCHECKED_ROWS = 15  # A stream begins at the prior, whose far parameters may stray until data rule them out.
 _MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE = 256, 2**20
 
 
@@ -82,7 +85,23 @@ class Learning:
                 record = self._tracker.renewal(ahead, effort)
             cloud, history = ahead, history.extended(record)
             advance(cloud.n_rows - first)
+        # The check runs over all the rows, so it waits until they have grown. A report makes it too.
+        before, now = state.cloud.n_rows, len(rows)
+        if now - before > max(1, now // 8) or now.bit_length() > max(before, _UNCHECKED_ROWS).bit_length():
+            self.require_valid_draws(cloud, rows, now)
         return State(cloud, rows, history)
+
+    def require_valid_draws(self, cloud: Cloud, rows: Table, n_rows: int) -> None:
+        """Raise if invalid draws in the first `n_rows` rows touch the posterior that the cloud holds."""
+        problem = self.problem
+        if n_rows and may_stray(problem.spec):
+            data, covariates = problem.tables(rows, 0, n_rows)
+            chosen = systematic(cloud.weights.shares, POINTS_CHECKED, self.generator(n_rows))
+            times = problem.clock(rows, 0, n_rows)
+            points = [
+                Inputs(parameters, covariates, times) for parameters in cloud.members.parameters[chosen]
+            ]
+            require_no_strays(replace(problem.spec, index=index_of(rows)), data, points)
 
     def _most_rows(self, cloud: Cloud) -> int:
         """In one call: few enough to take little memory, and for each member to be done soon after Ctrl-C."""
@@ -117,6 +136,7 @@ class Learning:
                 cloud = liu_west.jittered(self.problem, cloud, mover.rng)
             renewed = cloud, Effort()
         if renewed is None:
+            self.require_valid_draws(before, rows, after.n_rows)
             raise ValueError(
                 f"No particle can explain the observation at row {before.n_rows} "
                 f"(t = {index_of(rows)[before.n_rows]}). Check the value, send NaN in its place, "
