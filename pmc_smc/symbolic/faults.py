@@ -44,7 +44,7 @@ def checked(condition: Expr, value: Value, fault: Fault | None = None) -> Expr:
 
 
 def out_of_range(law: str, what: str) -> Fault:
-    return Fault(f"has a {law} draw whose {what}", KEEP_IN_RANGE)
+    return Fault(f"has {'an' if law[0] in 'AEIO' else 'a'} {law} draw whose {what}", KEEP_IN_RANGE)
 
 
 _RATE = out_of_range("Poisson", "rate is negative or not finite")

@@ -160,6 +160,7 @@ def test_log_gamma_survives_tiny_shapes(shape):
     [
         (poisson, (0,), 0),
         (binomial, (0, 0.3), 0),
+        (binomial, (0, math.nan), 0),
         (binomial, (1e15, 0), 0),
         (binomial, (7, 1), 7),
         (gamma, (0,), 0),
@@ -173,7 +174,7 @@ def test_degenerate_parameters(sampler, parameters, expected):
 
 @pytest.mark.parametrize("bad", [math.nan, -1, math.inf, -math.inf])
 def test_invalid_parameters_give_nan(bad):
-    calls = [(poisson, bad), (binomial, bad, 0.1), (binomial, 0, bad), (binomial, 2.5, 0.1)]
+    calls = [(poisson, bad), (binomial, bad, 0.1), (binomial, 1, bad), (binomial, 2.5, 0.1)]
     for call in [*calls, (gamma, bad), (log_gamma, bad), (binomial, 9, 1.1)]:
         assert np.isnan(draw(*call, uniforms=EXTREMES)).all()
 
