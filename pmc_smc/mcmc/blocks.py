@@ -49,6 +49,11 @@ class Kernel:
         """For a kernel of one block."""
         return replace(self, blocks=(replace(self.blocks[0], **changes),))
 
+    def alone(self, block: Block) -> Kernel:
+        """A kernel that moves only this block, once a sweep, and holds every other coordinate."""
+        only = replace(block, repeats=1, shears=False)
+        return Kernel((only,), np.empty(0, np.int64), np.empty((len(self.shear), 0)))
+
     def sheared(self, points: np.ndarray) -> np.ndarray:
         return points - points[:, self.shared] @ self.shear.T
 

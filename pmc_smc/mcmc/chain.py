@@ -12,7 +12,7 @@ from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
 from pmc_smc.mcmc.blocks import Kernel, joint_kernel
 from pmc_smc.mcmc.kernel_records import KernelRecords, screening, store
 from pmc_smc.mcmc.loop.chain_loop import iterate
-from pmc_smc.mcmc.loop.chain_records import CHAIN, N_COUNTERS, SAMPLE_TAIL, UNIT, Phase
+from pmc_smc.mcmc.loop.chain_records import CHAIN, N_COUNTERS, SAMPLE_TAIL, UNIT, Phase, Task
 from pmc_smc.mcmc.loop.proposing import scratch_size
 from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.target import Target
@@ -147,11 +147,11 @@ class Chain:
         ):
             likelihood.estimator.remember(likelihood.inputs(self.output), seeds, units["loglik"])
 
-    def load(self, kernel: Kernel, searching: bool = False) -> None:
+    def load(self, kernel: Kernel, task: Task = Task.SAMPLE) -> None:
         """Use `kernel` from here on, with its counters at zero."""
         self.kernel, self._loaded = kernel, KernelRecords(kernel, self.record)
         self.blocks, self.axis_scales = self._loaded.blocks, self._loaded.axis_scales
-        self.record["searching"], self._screening_cost = searching, 0.0
+        self.record["task"], self._screening_cost = task, 0.0
         mixture, surrogate = kernel.blocks[0].proposal.mixture, kernel.blocks[0].surrogate
         if mixture and surrogate:
             steps, self._screening_cost = screening(
@@ -200,6 +200,12 @@ class Chain:
         finally:
             self._set(states=0, trials=0)
         return Samples(states), Samples(trials)
+
+    def visit(self, kernel: Kernel, points: np.ndarray, task: Task, rng: np.random.Generator) -> Samples:
+        """Propose each of `points`, which are values of the coordinates of the kernel's one block."""
+        self.load(kernel, task)
+        self._set(given=(points := np.ascontiguousarray(points, dtype=float)))
+        return self.observe(len(points), rng)[1]
 
     def rehearse(self, kernel: Kernel, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         """Draws from a screened block's mixture q, with log s and log s - log q. No filter runs."""

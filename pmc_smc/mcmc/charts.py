@@ -70,6 +70,20 @@ class Chart:
         )
         return centre, root / np.exp(self(centre[None])[1].T)
 
+    def between(self, start: np.ndarray, end: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """The points at these shares of the way, on a line that is straight in variances and probabilities.
+
+        That is where the ridges of a state-space model's posterior tend to be straight.
+        """
+        shares = shares.reshape(-1, *[1] * start.ndim)
+
+        def log_mean(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+            return np.logaddexp(np.log1p(-shares) + one, np.log(shares) + other)
+
+        odds = log_mean(log_expit(start), log_expit(end)) - log_mean(log_expit(-start), log_expit(-end))
+        others = np.where(self.rates == EXPIT, odds, start + shares * (end - start))
+        return np.where(self.rates > 0, log_mean(2 * start, 2 * end) / 2, others)
+
     def usable_at(self, points: np.ndarray) -> Chart:
         """This chart, but plain in coordinates where it would squeeze the points against an edge."""
         limits = np.where(self.rates == EXPIT, _SATURATED, _LARGEST_EXPONENT / 2)

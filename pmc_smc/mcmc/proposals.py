@@ -1,6 +1,7 @@
 """A block's proposals, and how they are fitted to what warm-up has seen."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -52,9 +53,13 @@ class Mixture:
         stacked = (np.sqrt(self.weights)[:, None, None] * pieces).transpose(0, 2, 1).reshape(-1, len(mean))
         return mean, np.linalg.qr(stacked, mode="r").T
 
-    @cached_property
-    def students(self) -> tuple[np.ndarray, ...]:
-        """Weights, log normalisers, degrees of freedom, means, roots, inverse roots. The wide one is last."""
+    @property
+    def walk_root(self) -> np.ndarray:
+        """A square root of the covariance that scales the random walk."""
+        return self.overall()[1]
+
+    def _guards(self) -> tuple[np.ndarray, np.ndarray]:
+        """The means and roots of the defensive components."""
         (mean, root), size = self.overall(), self.means.shape[1]
         sds = np.linalg.norm(root, axis=1)
         correlation, axes = (
@@ -62,11 +67,17 @@ class Mixture:
             np.eye(size)[: size * (self.guards_axes and size <= _MOST_GUARDED_AXES)],
         )
         stretched = correlation + _AXIS_STRETCH**2 * axes[:, None] * axes[..., None] + 1e-12 * np.eye(size)
-        guards = np.concatenate([sds[:, None] * np.linalg.cholesky(stretched), [_WIDE_STRETCH * root]])
+        roots = np.concatenate([sds[:, None] * np.linalg.cholesky(stretched), [_WIDE_STRETCH * root]])
+        return np.tile(mean, (len(roots), 1)), roots
+
+    @cached_property
+    def students(self) -> tuple[np.ndarray, ...]:
+        """Weights, log normalisers, degrees of freedom, means, roots, inverse roots. The wide one is last."""
+        (centres, guards), size = self._guards(), self.means.shape[1]
         weights = np.append(self.weights * (1 - self.guard), np.full(len(guards), self.guard / len(guards)))
         # A fixed, small number of degrees of freedom would miss a Gaussian's shell in many dimensions.
         degrees = np.repeat([min(3 + size, MOST_DEGREES), _GUARD_DEGREES], [len(self.weights), len(guards)])
-        means, roots = np.vstack([self.means, *[mean] * len(guards)]), np.concatenate([self.roots, guards])
+        means, roots = np.vstack([self.means, centres]), np.concatenate([self.roots, guards])
         constants = gammaln((degrees + size) / 2) - gammaln(degrees / 2) - size / 2 * np.log(degrees * np.pi)
         normalisers = np.log(weights) + constants - np.linalg.slogdet(roots)[1]
         return weights, normalisers, degrees, means, roots, np.linalg.inv(roots)
@@ -93,6 +104,40 @@ class Mixture:
         terms = normalisers[:, None] + slopes - powers * np.log1p(distances / degrees[:, None])
         top = terms.max(axis=0)
         return top + np.log(np.exp(terms - top).sum(axis=0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multimodal(Mixture):
+    """A mixture for each mode, all in one chart, which is proposed from in its share of the draws.
+
+    An independent proposal from it jumps between modes, and the acceptance ratio corrects the shares.
+    """
+
+    modes: Sequence[Mixture]
+    shares: np.ndarray
+
+    @classmethod
+    def of(cls, modes: Sequence[Mixture], shares: np.ndarray, guard: float = Mixture.guard) -> Multimodal:
+        shares = shares / shares.sum()
+        weights = np.concatenate([share * mode.weights for share, mode in zip(shares, modes, strict=True)])
+        means, roots = np.vstack([m.means for m in modes]), np.concatenate([m.roots for m in modes])
+        return cls(weights, means, roots, guard, False, modes[0].chart, modes=modes, shares=shares)
+
+    @property
+    def walk_root(self) -> np.ndarray:
+        return self.modes[np.argmax(self.shares)].walk_root
+
+    def _guards(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each mode's own, and one that is wide enough for them all."""
+        along_axes = len(self.modes) * self.means.shape[1] <= _MOST_GUARDED_AXES
+        own = (replace(mode, guards_axes=along_axes)._guards() for mode in self.modes)
+        means, roots = zip(*own, super()._guards(), strict=True)
+        return np.vstack(means), np.concatenate(roots)
+
+    def owners(self, points: np.ndarray) -> np.ndarray:
+        """For each point, the mode that is most likely to propose it."""
+        pairs = zip(self.shares, self.modes, strict=True)
+        return np.argmax([np.log(share) + mode.logpdf(points) for share, mode in pairs], axis=0)
 
 
 @dataclass(frozen=True)

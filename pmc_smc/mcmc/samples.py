@@ -35,6 +35,10 @@ class Samples:
     def logliks(self) -> np.ndarray:
         return self.table[:, -2]
 
+    def of(self, coordinates: np.ndarray) -> Samples:
+        """The same, with only these coordinates of each point."""
+        return Samples(np.hstack([self.points[:, coordinates], self.table[:, -SAMPLE_TAIL:]]))
+
     def independent(self) -> Samples:
         """The proposals that came from the mixture."""
         return Samples(self.table[self.table[:, -1] == Move.INDEPENDENT])
@@ -59,6 +63,11 @@ class WeightedTrials:
         log_weights = trials.log_densities - log_source
         weights = np.exp(log_weights - log_weights.max())
         return cls(trials, log_source, np.minimum(weights, weights.mean() * np.sqrt(len(weights))))
+
+    @property
+    def log_weights(self) -> np.ndarray:
+        """Not truncated, as `weights` are."""
+        return np.fmax(self.trials.log_densities - self.log_source, -np.inf)
 
     @property
     def worth(self) -> float:

@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS
+from pmc_smc.mcmc.adaptation.mode_fitting import refit_modes
 from pmc_smc.mcmc.blocks import Block, Kernel
 from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.mixing import autocorrelation_time
-from pmc_smc.mcmc.proposals import Mixture, Proposal, fit_mixture, n_coefficients
+from pmc_smc.mcmc.proposals import Mixture, Multimodal, Proposal, fit_mixture, n_coefficients
 from pmc_smc.mcmc.samples import Samples
 
 HOPELESS_NOISE = 4.0  # No proposal makes up for this variance, so longer runs would only delay the warning.
 LONGEST_ROUND = 40_000
 MOST_INDEPENDENT = 0.94  # The rest of the moves walk, which frees a chain from a place that the fit lacks.
-_STEP_IN_SDS = 3.0  # The length of a search step that is accepted a third of the time.
 _TIMES_IN_LAST_ROUND = 25  # Autocorrelation times.
 
 
@@ -31,7 +32,7 @@ def adapted(proposal: Proposal, counts: np.void, mixture: Mixture, noise: float,
     walked = counts["walk_jumps"] / (walks + 1) + 1e-9
     leapt = counts["independent_jumps"] / (counts["independents"] + 1)
     share = float(np.clip(leapt**2 / (leapt**2 + walked**2), 0.05, MOST_INDEPENDENT))
-    return Proposal(mixture.overall()[1], scale, mixture, share)
+    return Proposal(mixture.walk_root, scale, mixture, share)
 
 
 class Fitter:
@@ -45,10 +46,11 @@ class Fitter:
         self.sticky_points = searched.points[:0]  # Where the fit falls furthest short, worst first.
         proposals = []
         for block in kernel.blocks:
-            root, mean = (
-                block.proposal.root / _STEP_IN_SDS,
-                searched.points[:, block.coordinates].mean(axis=0),
-            )
+            if isinstance(modes := block.proposal.mixture, Multimodal):
+                scale = _nominal_scale(len(block.coordinates))
+                proposals.append(Proposal(modes.walk_root, scale, modes, MOST_INDEPENDENT))
+                continue
+            root, mean = block.proposal.root / STEP_IN_SDS, searched.points[:, block.coordinates].mean(axis=0)
             mixture = Mixture.single(mean, root) if len(mean) else None
             proposals.append(Proposal(root, _nominal_scale(len(mean)), mixture, 0.2 * bool(mixture)))
         self.kernel = kernel.with_proposals(proposals)
@@ -96,7 +98,10 @@ class Fitter:
         # A series' own parameters get one component: a panel has too many of them to fit more.
         worth = len(own) / autocorrelation_time(own)
         worth = min(worth, 11 * n_coefficients(own.shape[1])) if len(self.kernel.blocks) > 4 else worth
-        mixture = fit_mixture(own, np.ones(len(own)), worth, block.proposal.mixture)
+        if isinstance(block.proposal.mixture, Multimodal):
+            mixture: Mixture = refit_modes(block.proposal.mixture, own)
+        else:
+            mixture = fit_mixture(own, np.ones(len(own)), worth, block.proposal.mixture)
         return adapted(
             block.proposal, counts, mixture, noise * bool(block.units), 0.4 if noise > 1.5 else 0.01
         )
@@ -112,4 +117,7 @@ class Fitter:
         chance = len(kernel.shared) * autocorrelation_time(points[:, kernel.shared]) / len(points)
         shear *= np.clip(1 - min(chance, 0.2) / (explained + 1e-12), 0, 1)[:, None]
         shear[kernel.shared] = 0
+        for block in kernel.blocks:
+            if isinstance(block.proposal.mixture, Multimodal):  # Its modes were found without a shear.
+                shear[block.coordinates] = 0
         return np.ascontiguousarray(shear)

@@ -1,66 +1,94 @@
-"""Find the posterior: search along axes, which turn to follow the path, while the density rises."""
+"""Search the whole prior for the posterior's modes, on more and more of the rows.
+
+On the first rows a filter is cheap and quiet and the modes are broad, so many starts can be tried. Each
+stage climbs, explores every block for other modes (`exploring.py`), and hands them to the next as starts.
+The last stage has all the rows, and explores afresh, because the later rows may reveal a mode.
+"""
 
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 import numpy as np
 
+from pmc_smc.mcmc.adaptation.climbing import MOST_WINDOWS, Climb, climb
+from pmc_smc.mcmc.adaptation.exploring import Explorer
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage, run_through
 from pmc_smc.mcmc.blocks import Kernel
 from pmc_smc.mcmc.proposals import Proposal
-from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.starting import find_start
 
-_VISITS_PER_AXIS, _MOST_WINDOWS = 10, 80
-_SHORTEST_PART, _PART_GROWTH = 400, 5
+_FEWEST_ROWS, _ROW_GROWTH = 40, 5  # From one stage to the next, a mode narrows by half or a little more.
+_MOST_EARLY_WINDOWS = 15  # On few rows the posterior may be improper, and a climb would never end.
+_MOST_PASSES = 3  # Over a panel's blocks, whose modes depend on one another.
 
 
-def search_first_rows(runner: Runner, kernel: Kernel) -> Kernel:
-    """On a long series, search on growing parts of it, where runs are cheap and quiet."""
-    chain, parts = runner.chain, list[int]()
-    n_rows = max(likelihood.estimator.n_rows for likelihood in chain.likelihoods)
-    while (n_rows := n_rows // _PART_GROWTH) >= _SHORTEST_PART:
-        parts.insert(0, n_rows)
-    for n_rows in parts:
-        # This ends within one draw, because other step methods must see the whole series.
-        with ExitStack() as stack:
-            for likelihood in chain.likelihoods:
-                stack.enter_context(likelihood.estimator.first_rows(n_rows))
-            chain.reseed(chain.choices, runner.rng)
-            if np.isfinite(chain.log_density):
-                kernel, states, _ = run_through(search(Runner(chain, runner.rng), kernel))
-                chain.position[: chain.target.size] = states.points.mean(axis=0)
-        roots = (block.proposal.root / np.sqrt(_PART_GROWTH) for block in kernel.blocks)
-        kernel = kernel.with_proposals(list(map(Proposal, roots)))
-    if parts:
-        find_start(chain, chain.choices, runner.rng)
-    return kernel
+@dataclass(frozen=True)
+class Found:
+    climb: Climb  # To the largest mode.
+    explorers: list[Explorer]
 
 
-def search(runner: Runner, kernel: Kernel) -> Stage[tuple[Kernel, Samples, Samples]]:
-    """Gives roots whose columns are steps that the posterior allows, and the last states and trials."""
-    chain = runner.chain
-    length = _VISITS_PER_AXIS * (1 + max(len(block.coordinates) for block in kernel.blocks))
-    windows: list[Samples] = []
-    trials: list[Samples] = []
-    chain.blocks["noise"] = 0
-    for _ in range(_MOST_WINDOWS):
-        states, tried = yield from runner.run(kernel, length, searching=True)
-        windows, trials = [*windows[-2:], states], [*trials[-1:], tried]
-        changes = np.abs(np.log(np.concatenate(chain.axis_scales)))
-        pairs = zip(kernel.blocks, chain.axis_scales, strict=True)
-        kernel = kernel.with_proposals(
-            [_turned(b.proposal.root * scales, windows[-1].points[:, b.coordinates]) for b, scales in pairs]
-        )
-        levels = [np.median(window.log_densities) for window in windows]
-        tolerance = 1 + 0.5 * np.sqrt(chain.target.size) + chain.blocks["noise"].max()
-        if len(levels) == 3 and levels[-1] - levels[0] < tolerance and np.quantile(changes, 0.9) < 3:
-            break
-    return kernel, Samples.join(windows[-2:]), Samples.join(trials)
+class Search:
+    """Call `on_first_rows`, then `climb` as often as the filter changes, and then `explore`."""
 
+    def __init__(self, runner: Runner, kernel: Kernel) -> None:
+        self.runner, self.kernel = runner, kernel
+        # These stages end within one draw, because other step methods must see all the rows.
+        self._unbroken = Runner(runner.chain, runner.rng)
+        moved = [index for index, block in enumerate(kernel.blocks) if len(block.coordinates)]
+        self._explorers = [Explorer(self._unbroken, index) for index in reversed(moved)]  # Shared ones first.
 
-def _turned(root: np.ndarray, points: np.ndarray) -> Proposal:
-    """Axes turned to the principal directions of the last window's path, and stretched where it went far."""
-    if len(root) < 2:
-        return Proposal(root)
-    spreads, directions = np.linalg.eigh(np.cov(np.linalg.solve(root, points.T)))
-    return Proposal(root @ directions * np.clip(2 * np.sqrt(np.abs(spreads)), 0.7, 10))
+    def on_first_rows(self) -> None:
+        chain, stages = self.runner.chain, list[int]()
+        n_rows = max(likelihood.estimator.n_rows for likelihood in chain.likelihoods)
+        while (n_rows := n_rows // _ROW_GROWTH) >= _FEWEST_ROWS:
+            stages.insert(0, n_rows)
+        first = chain.position.copy(), self.kernel
+        for n_rows in stages:
+            with ExitStack() as stack:
+                for likelihood in chain.likelihoods:
+                    stack.enter_context(likelihood.estimator.first_rows(n_rows))
+                if self._resume(*first):
+                    climbed = run_through(climb(self._unbroken, self.kernel, _MOST_EARLY_WINDOWS))
+                    self.kernel = climbed.kernel
+                    self.explore(climbed, _MOST_EARLY_WINDOWS)
+            roots = (block.proposal.root / np.sqrt(_ROW_GROWTH) for block in self.kernel.blocks)
+            self.kernel = self.kernel.with_proposals(list(map(Proposal, roots)))
+        if stages and not self._resume(*first):
+            find_start(chain, chain.choices, self.runner.rng)
+
+    def _resume(self, position: np.ndarray, kernel: Kernel) -> bool:
+        """Take up new rows, from `position` if fewer rows misled the chain. False if both have no mass."""
+        chain = self.runner.chain
+        chain.reseed(chain.choices, self.runner.rng)
+        reached, height = chain.position.copy(), chain.log_density
+        if not np.array_equal(reached, position):
+            chain.position[:] = position
+            chain.settle()
+            if height > chain.log_density:
+                chain.position[:] = reached
+                chain.settle()
+            else:
+                self.kernel = kernel
+        return bool(np.isfinite(chain.log_density))
+
+    def climb(self) -> Stage[Climb]:
+        climbed = yield from climb(self.runner, self.kernel)
+        self.kernel = climbed.kernel
+        return climbed
+
+    def explore(self, climbed: Climb, most_windows: int = MOST_WINDOWS) -> Found:
+        """Find each block's modes, and leave the chain in the largest."""
+        for _ in range(_MOST_PASSES):
+            for explorer in self._explorers:
+                explorer.explore(climbed, self.kernel, most_windows)
+            largest = {explorer.index: explorer.modes[0] for explorer in self._explorers}
+            steps = (largest[i].steps if i in largest else np.eye(0) for i in range(len(self.kernel.blocks)))
+            self.kernel = self.kernel.with_proposals(list(map(Proposal, steps)))
+            if len(self.kernel.blocks) == 1:
+                return Found(largest[0].climb, self._explorers)
+            if all(any(mode.climb is climbed for mode in each.modes) for each in self._explorers):
+                break
+            climbed = run_through(climb(self._unbroken, self.kernel, most_windows))
+            self.kernel = climbed.kernel
+        return Found(climbed, self._explorers)

@@ -7,6 +7,7 @@ import numpy as np
 
 from pmc_smc.mcmc.blocks import Kernel
 from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.loop.chain_records import Task
 from pmc_smc.mcmc.samples import Samples
 
 # A stage yields how many sweeps it would like to run, and is told how many it may before the next draw.
@@ -19,11 +20,12 @@ class Runner:
     rng: np.random.Generator
     sweeps_done: int = 0
 
-    def run(self, kernel: Kernel, sweeps: int, searching: bool = False) -> Stage[tuple[Samples, Samples]]:
-        """Gives the states and the trials."""
-        noise = self.chain.blocks["noise"].copy()
-        self.chain.load(kernel, searching)
-        self.chain.blocks["noise"] = noise
+    def run(
+        self, kernel: Kernel, sweeps: int, noise: np.ndarray | None = None
+    ) -> Stage[tuple[Samples, Samples]]:
+        """Gives the states and the trials. Given each block's `noise` so far, it climbs instead."""
+        self.chain.load(kernel, Task.SAMPLE if noise is None else Task.CLIMB)
+        self.chain.blocks["noise"] = 0 if noise is None else noise
         parts = []
         while sweeps:
             allowed = min(sweeps, (yield sweeps))

@@ -13,7 +13,8 @@ import numpy as np
 
 from pmc_smc.mcmc.adaptation.filter_choice import FilterChooser
 from pmc_smc.mcmc.adaptation.fitting import HOPELESS_NOISE, Fitter
-from pmc_smc.mcmc.adaptation.search import search, search_first_rows
+from pmc_smc.mcmc.adaptation.mode_fitting import fit_modes
+from pmc_smc.mcmc.adaptation.search import Search
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.adaptation.trial_fitting import MOST_REGRESSED, TrialFitter
 from pmc_smc.mcmc.blocks import Kernel
@@ -40,7 +41,7 @@ class Warmup(Runner):
     def plan(self, kernel: Kernel) -> Stage[Kernel]:
         if not self.fits_proposals or not self.chain.target.size:
             return (yield from self._with_fixed_proposals(kernel))
-        fitter = yield from self._find_posterior(search_first_rows(self, kernel))
+        fitter = yield from self._find_posterior(kernel)
         if not (yield from self._fit(fitter)):
             return (yield from self.plan(kernel))
         if fitter.struggles() and self.filters.noise <= HOPELESS_NOISE and self.may_retry:
@@ -50,16 +51,23 @@ class Warmup(Runner):
         return self._thinned(fitter.kernel, fitter.slowest)
 
     def _find_posterior(self, kernel: Kernel) -> Stage[Fitter]:
-        chain = self.chain
+        chain, search = self.chain, Search(self, kernel)
+        search.on_first_rows()
         for _ in range(_MOST_SEARCHES):
-            kernel, states, trials = yield from search(self, kernel)
-            before, hidden = chain.choices, chain.blocks["noise"].max()
-            kernel = self.filters.choose_roughly(kernel, states.points[len(states) // 2 :])
-            if hidden < _HIDES_A_SLOPE or chain.choices == before:
+            climbed, before = (yield from search.climb()), chain.choices
+            if is_quiet := climbed.noise.max() < _HIDES_A_SLOPE:
                 break
-        if len(kernel.blocks) == 1 and not chain.target.context and chain.target.size <= MOST_REGRESSED:
-            return TrialFitter(chain, kernel, states, trials, self.rng)
-        return Fitter(chain, kernel, states)
+            search.kernel = self.filters.choose_roughly(search.kernel, climbed.last.points)
+            if chain.choices == before:
+                break
+        found = search.explore(climbed)
+        if is_quiet or found.climb is not climbed:
+            search.kernel = self.filters.choose_roughly(search.kernel, found.climb.last.points)
+        kernel, climbed = fit_modes(self, search.kernel, found)
+        is_plain = len(kernel.blocks) == 1 and not kernel.blocks[0].proposal.mixture
+        if is_plain and not chain.target.context and chain.target.size <= MOST_REGRESSED:
+            return TrialFitter(chain, kernel, climbed.states, climbed.trials, self.rng)
+        return Fitter(chain, kernel, climbed.states)
 
     def _fit(self, fitter: Fitter) -> Stage[bool]:
         """False if the filter proved to miss likelihood, so that the fit may lack a mode."""

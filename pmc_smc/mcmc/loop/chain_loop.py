@@ -4,7 +4,7 @@ The target is prior(theta) x estimate(theta, seeds), whose marginal in theta is 
 The estimate at the current state is held, never computed again, and a filter runs only if the proposal
 is inside the prior's support and changes that filter's parameters or seed.
 
-While `searching`, in warm-up alone, the loop is no valid kernel: it renews the held estimate so that it
+While it climbs, in warm-up alone, the loop is no valid kernel: it renews the held estimate so that it
 cannot stick on a lucky one, flattens the likelihood by its noise, and adapts a step for each axis.
 """
 
@@ -20,17 +20,19 @@ from pmc_smc.mcmc.loop.chain_records import (
     UNIT_BYTES,
     Move,
     Phase,
+    Task,
     block_at,
     chain_at,
     unit_at,
 )
-from pmc_smc.mcmc.loop.proposing import choose_move, next_word, propose, uniform
+from pmc_smc.mcmc.loop.proposing import choose_move, next_word, propose, propose_given, uniform
 from pmc_smc.mcmc.loop.screening import propose_screened, weigh_proposal
 from pmc_smc.symbolic.expr import Source
 
 _PARAMETER, _COVARIATE = 2 * Source.PARAMETER, 2 * Source.COVARIATE
 _GROW, _SHRINK = 2.0, 0.7  # They balance when a third of the moves are accepted.
-_LARGEST_NOISE_STEP = 100.0
+_NOISE_GAIN = 0.25  # The weight of the newest gap between two estimates in their running mean.
+_LARGEST_NOISE_STEP = 100.0  # So that one hopeless run does not flatten the likelihood for long.
 _coarsen = inlined(coarsen)
 
 
@@ -64,7 +66,7 @@ def _load(unit: Any, output: Any) -> None:
 def _stage(chain: Any, block: Any) -> None:
     """Mark and load the filters that the proposal affects."""
     held, output = integers(chain.output), integers(chain.proposed_output)
-    possible = abs(floats(chain.proposed_output)[0]) < math.inf
+    possible = abs(floats(chain.proposed_output)[0]) < math.inf and chain.task != Task.SURVEY_PRIOR
     for index in range(chain.n_units):
         unit = unit_at(chain.units + index * UNIT_BYTES)
         job = job_at(unit.job)
@@ -109,12 +111,12 @@ def _accept(chain: Any) -> None:
 
 
 @helper
-def _search(block: Any, move: int, gain: float, log_prior_ratio: float, threshold: float) -> bool:
-    """Decide on a search move, and adapt."""
+def _climb(block: Any, move: int, gain: float, log_prior_ratio: float, threshold: float) -> bool:
+    """Decide on a climbing move, and adapt the step and the measure of noise."""
     if move == Move.REESTIMATE:
         block.next_axis = 0
         largest = _LARGEST_NOISE_STEP * (1 + block.noise)
-        block.noise += 0.25 * (min(abs(gain), largest) - block.noise) if gain > -math.inf else 0.0
+        block.noise += _NOISE_GAIN * (min(abs(gain), largest) - block.noise) if gain > -math.inf else 0.0
         return gain > -math.inf
     accepted = threshold < gain / max(1.0, block.noise) + log_prior_ratio
     floats(block.axis_scales)[block.next_axis] *= _GROW if accepted else _SHRINK
@@ -147,8 +149,10 @@ def _decide(chain: Any, block: Any) -> None:
         chain.n_trials += 1
 
     threshold, log_prior_ratio = math.log(uniform(chain)), log_prior - floats(chain.output)[0]
-    if chain.searching:
-        accepted = _search(block, chain.move, gain, log_prior_ratio, threshold)
+    if chain.task == Task.CLIMB:
+        accepted = _climb(block, chain.move, gain, log_prior_ratio, threshold)
+    elif chain.move == Move.GIVEN:
+        accepted = chain.task == Task.JUMP and gain + log_prior > -math.inf
     else:
         accepted = threshold < gain + log_prior_ratio + chain.log_proposal_ratio
         if chain.move == Move.WALK:
@@ -184,6 +188,8 @@ def iterate(address: int, phases: int, count: int) -> None:
             choose_move(chain, block)
             if block.screen and chain.move == Move.INDEPENDENT:
                 propose_screened(chain, block)
+            elif chain.move == Move.GIVEN:
+                propose_given(chain, block)
             else:
                 propose(chain, block)
         if phases & Phase.EVALUATE.value:

@@ -10,8 +10,19 @@ from pmc_smc.machine.simd.intrinsics import record_at
 class Move(IntEnum):
     WALK = 0
     INDEPENDENT = 1
-    AXIS = 2  # Search only.
-    REESTIMATE = 3  # Search only: a fresh estimate that is always accepted.
+    AXIS = 2  # While climbing.
+    REESTIMATE = 3  # While climbing: a fresh estimate that is always accepted.
+    GIVEN = 4  # To the next row of the chain's table `given`.
+
+
+class Task(IntEnum):
+    """What the loop is asked to do. All but the first are for warm-up, and are no valid kernel."""
+
+    SAMPLE = 0
+    CLIMB = 1
+    SURVEY = 2  # Record the density at given points, and stay.
+    SURVEY_PRIOR = 3  # The same, with no filter run.
+    JUMP = 4  # Move to a given point, unless its density is zero.
 
 
 class Phase(IntEnum):
@@ -53,7 +64,7 @@ SCREEN = _record(
 N_COUNTERS = 4  # The last fields of a chain.
 CHAIN = _record(
     "position proposal size output proposed_output n_outputs evaluate frame advance units n_units blocks"
-    " schedule n_slots slot shear sheared_by n_sheared_by searching key scratch move"
+    " schedule n_slots slot shear sheared_by n_sheared_by task given key scratch move"
     " states n_states trials n_trials",
     "log_proposal_ratio jump loglik moves accepted filter_runs longest_rejection",
 )

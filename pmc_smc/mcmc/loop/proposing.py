@@ -1,4 +1,4 @@
-"""Proposals for one block: a random walk, an independent mixture of Student t's, or a search along axes.
+"""Proposals for one block: a random walk, an independent mixture of Student t's, or a climb along axes.
 
 In a panel the blocks work on sheared coordinates, theta minus its regression on the shared parameters.
 A shear has unit Jacobian, so nothing changes in the acceptance ratio, but a move of a shared parameter
@@ -13,7 +13,7 @@ from pmc_smc.machine.jit import helper, inlined
 from pmc_smc.machine.particles.noise import GOLDEN, fill_uniform, hashed, to_normal, to_unit
 from pmc_smc.machine.simd.emit import WIDTH
 from pmc_smc.machine.simd.intrinsics import floats, integers, offset
-from pmc_smc.mcmc.loop.chain_records import COMPONENT_HEAD, MOST_DEGREES, Move
+from pmc_smc.mcmc.loop.chain_records import COMPONENT_HEAD, MOST_DEGREES, Move, Task
 from pmc_smc.mcmc.loop.charts import from_chart, to_chart
 
 _SHORT_WALK_SHARE, _SHORT_WALK = 0.15, 0.3  # For the neck of a funnel.
@@ -115,10 +115,22 @@ def squared_jump(block: Any, new: Any, old: Any) -> float:
 
 @helper
 def choose_move(chain: Any, block: Any) -> None:
-    if chain.searching:
+    if chain.task == Task.SAMPLE:
+        chain.move = Move.INDEPENDENT if uniform(chain) < block.independent_share else Move.WALK
+    elif chain.task == Task.CLIMB:
         chain.move = Move.AXIS if block.next_axis < block.size else Move.REESTIMATE
     else:
-        chain.move = Move.INDEPENDENT if uniform(chain) < block.independent_share else Move.WALK
+        chain.move = Move.GIVEN
+
+
+@helper
+def propose_given(chain: Any, block: Any) -> None:
+    """Fill `chain.proposal` with the position, but for the block's coordinates, which `chain.given` holds."""
+    proposal, row = floats(chain.proposal), offset(floats(chain.given), chain.n_trials * block.size)
+    for i in range(chain.size):
+        proposal[i] = floats(chain.position)[i]
+    for i in range(block.size):
+        proposal[integers(block.coordinates)[i]] = row[i]
 
 
 @helper

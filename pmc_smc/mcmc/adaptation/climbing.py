@@ -1,0 +1,69 @@
+"""Climb to the nearest mode, by Metropolis steps along axes that turn to follow the path.
+
+Each axis has a step of its own, which doubles when it is accepted and shrinks when it is not, so any scale
+is reached within a few windows. At the top the climb wanders, and its states are a rough sample of the mode.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmc_smc.mcmc.adaptation.stages import Runner, Stage
+from pmc_smc.mcmc.blocks import Kernel
+from pmc_smc.mcmc.proposals import Proposal
+from pmc_smc.mcmc.samples import Samples
+
+STEP_IN_SDS = 3.0  # The length of a step that is accepted a third of the time.
+MOST_WINDOWS = 80
+_VISITS_PER_AXIS = 10  # In a window.
+_SETTLED_STEP = 3.0  # The log of a step's change in a window. A step that is right changes less by chance.
+_TURNED_STEPS = (0.7, 10.0)  # Limits on the stretch of an axis, since a window's path is short.
+
+
+@dataclass(frozen=True)
+class Climb:
+    kernel: Kernel  # The columns of its roots are steps that the posterior allows.
+    last: Samples  # The states of the last window.
+    states: Samples  # Those of the last two.
+    trials: Samples  # Their proposals.
+    noise: np.ndarray  # For each block, the mean gap between two log-likelihood estimates at one point.
+    rise: float  # Of the log density, over the last two windows. Infinite if it cannot be judged yet.
+
+
+def climb(
+    runner: Runner,
+    kernel: Kernel,
+    most_windows: int = MOST_WINDOWS,
+    is_futile: Callable[[Climb], bool] = lambda _: False,
+) -> Stage[Climb]:
+    """From the chain's position, until the density stops rising or the climb so far `is_futile`."""
+    chain, noise = runner.chain, np.zeros(len(kernel.blocks))
+    length = _VISITS_PER_AXIS * (1 + max(len(block.coordinates) for block in kernel.blocks))
+    size = sum(len(block.coordinates) for block in kernel.blocks)
+    windows, trials, levels = list[Samples](), list[Samples](), list[float]()
+    for _ in range(most_windows):
+        states, tried = yield from runner.run(kernel, length, noise)
+        windows, trials, noise = [*windows[-1:], states], [*trials[-1:], tried], chain.blocks["noise"].copy()
+        levels = [*levels[-2:], np.sort(states.log_densities)[length // 2]]
+        changes = np.sort(np.abs(np.log(np.concatenate(chain.axis_scales))))
+        is_settled = changes[int(0.9 * (size - 1) + 0.5)] < _SETTLED_STEP
+        pairs = zip(kernel.blocks, chain.axis_scales, strict=True)
+        kernel = kernel.with_proposals(
+            [_turned(b.proposal.root * scales, states.points[:, b.coordinates]) for b, scales in pairs]
+        )
+        rise = levels[-1] - levels[0] if is_settled and len(levels) > 1 else np.inf
+        result = Climb(kernel, states, Samples.join(windows), Samples.join(trials), noise, rise)
+        by_chance = 1 + np.sqrt(size) / 2 + noise.max()  # A level varies this much at the top.
+        if is_futile(result) or (len(levels) == 3 and rise < by_chance):
+            break
+    return result
+
+
+def _turned(root: np.ndarray, points: np.ndarray) -> Proposal:
+    """Axes turned to the principal directions of the last window's path, and stretched where it went far."""
+    if len(root) < 2:
+        return Proposal(root)
+    white = np.linalg.solve(root, (points - points.mean(axis=0)).T)
+    spreads, directions = np.linalg.eigh(white @ white.T / (len(points) - 1))
+    return Proposal(root @ directions * np.clip(2 * np.sqrt(np.abs(spreads)), *_TURNED_STEPS))

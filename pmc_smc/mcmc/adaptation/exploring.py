@@ -1,0 +1,220 @@
+"""Find all the modes of one block of coordinates, given one, by climbing from well-chosen starts.
+
+A climb is costly, so a start must first show that it belongs to no known mode: it lies higher than the
+nearest one, or the density dips on the straight way there. This is the hill-valley test of niching
+optimisers. With one mode hardly a start passes it. Each new mode brings new starts, and more patience.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS, Climb, climb
+from pmc_smc.mcmc.adaptation.scanning import Scanner
+from pmc_smc.mcmc.adaptation.stages import Runner, run_through
+from pmc_smc.mcmc.adaptation.starts import Axes, mirror_images
+from pmc_smc.mcmc.blocks import ALL_SEEDS, Block, Kernel
+from pmc_smc.mcmc.charts import Chart
+from pmc_smc.mcmc.loop.chain_records import Task
+from pmc_smc.mcmc.proposals import Proposal
+from pmc_smc.mcmc.samples import Samples
+
+MOST_MODES = 48
+# Nanoseconds, by the cost model, for draws and again for scans. Cheap filters get more than the fewest.
+_EFFORT = 3e6
+_DRAWS, _SCANNED = (24, 256), (14, 64)  # The fewest and the most: in all, and along each axis.
+_MOST_REFINED = 30_000  # Points in all scans. A periodogram takes about four for each row.
+_TESTED_SHARE = 0.4  # Of the draws' number: how many starts, the highest first, get a hill-valley test.
+_ON_THE_WAY = np.array([0.5, 0.8])  # From a mode to a start. The second finds a narrow mode by a wide one.
+_BETWEEN_MODES = np.linspace(0.1, 0.9, 5)
+_VALLEY = 2.0  # Nats. A random walk crosses a shallower one unaided.
+_NEGLIGIBLE = 10.0  # Nats below the largest mass, and one more a coordinate, as a climb's measure is rough.
+_NOISE_MARGIN = 2.0  # Times a filter's noise, added to both.
+_REPEATS = 4  # Estimates that measure a peak's height and noise.
+_PATIENCE = 2  # Climbs in vain that are allowed for each mode.
+_HOPE = 5.0  # A climb is given up if this many times its latest rise would still leave it negligible.
+
+
+@dataclass(frozen=True)
+class Mode:
+    climb: Climb
+    coordinates: np.ndarray
+    steps: np.ndarray  # The climb's root for these coordinates.
+    peak: np.ndarray
+    height: float
+    noise: float  # The sd of the log-likelihood estimate at the peak.
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        return self.climb.states.points[:, self.coordinates]
+
+    @cached_property
+    def root(self) -> np.ndarray:
+        """A square root of the covariance, from the climb's steps and from its states."""
+        centred = (self.points - self.points.mean(axis=0)) / np.sqrt(len(self.points))
+        return np.linalg.qr(np.vstack([self.steps.T / STEP_IN_SDS, centred]), mode="r").T / np.sqrt(2)
+
+    @cached_property
+    def log_mass(self) -> float:
+        """By Laplace's approximation, up to a constant."""
+        return self.height + float(np.log(np.abs(self.root.diagonal())).sum())
+
+    @cached_property
+    def _whitening(self) -> np.ndarray:
+        return np.linalg.inv(self.root).T
+
+    def distances(self, points: np.ndarray) -> np.ndarray:
+        """From the peak, as a share of the radius that holds most of a Gaussian."""
+        return np.linalg.norm((points - self.peak) @ self._whitening, axis=-1) / (1 + np.sqrt(len(self.peak)))
+
+
+@dataclass
+class Start:
+    point: np.ndarray
+    height: float
+    steps: np.ndarray | None = None  # If not given, the nearest mode's.
+
+
+@dataclass
+class Explorer:
+    """Explores one block, with the others held. It lasts through the search, as the rows grow."""
+
+    runner: Runner
+    index: int  # Of the block.
+    modes: list[Mode] = field(default_factory=list)  # The largest first.
+
+    def explore(self, climbed: Climb, kernel: Kernel, most_windows: int) -> None:
+        """Find the modes, given a climb to one, and leave the chain in the largest."""
+        block, chain = kernel.blocks[self.index], self.runner.chain
+        self._kernel = kernel.alone(replace(block, seeds_refreshed=ALL_SEEDS * bool(block.units)))
+        cost = (1 + chain.run_costs[block.units.start : block.units.stop].sum()) * len(kernel.blocks)
+        self._affordable, self._scanner = _EFFORT / cost, Scanner(self._logliks, _MOST_REFINED)
+        rates = chain.target.chart.rates[block.coordinates]
+        self._charts = Chart(rates), Chart(0 * rates)
+        earlier, first = self.modes[1:], self._mode(climbed, block)
+        self.modes, self._starts, self._patience = [first], list[Start](), _PATIENCE
+        self._add_starts(np.array([mode.peak for mode in earlier]), [mode.steps for mode in earlier])
+        self._look_around(first, draws=int(np.clip(self._affordable, *_DRAWS)))
+        home, has_left = chain.position[block.coordinates], False
+        while self._patience > 0 and len(self.modes) < MOST_MODES and (start := self._next_start()):
+            self._climb_from(start, most_windows)
+            has_left = True
+        if has_left:
+            self.jump(home if self.modes[0] is first else self.modes[0].peak)
+
+    def jump(self, point: np.ndarray) -> bool:
+        return bool(np.isfinite(self._survey(point[None], Task.JUMP).log_densities[0]))
+
+    def _survey(self, points: np.ndarray, task: Task = Task.SURVEY) -> Samples:
+        return self.runner.chain.visit(self._kernel, points, task, self.runner.rng)
+
+    def _heights(self, points: np.ndarray) -> np.ndarray:
+        """Fresh estimates of the log density at an array of points, of any shape."""
+        heights = self._survey(points.reshape(-1, points.shape[-1])).log_densities
+        return np.fmax(heights, -np.inf).reshape(points.shape[:-1])
+
+    def _mode(self, climbed: Climb, block: Block) -> Mode:
+        peak = climbed.states.points[np.argmax(climbed.states.log_densities), block.coordinates]
+        heights = self._heights(np.tile(peak, (_REPEATS, 1)))
+        finite = heights[np.isfinite(heights)] if np.isfinite(heights).any() else np.array([-1e300])
+        return Mode(climbed, block.coordinates, block.proposal.root, peak, finite.mean(), finite.std())
+
+    def _add_starts(self, points: np.ndarray, steps: list | None = None, most: int | None = None) -> None:
+        """Keep the `most` highest points of those that lie within no known mode."""
+        if not len(points):
+            return
+        heights = self._heights(points)
+        is_new = np.isfinite(heights) & ~self._is_known(points, heights)
+        for i in np.flatnonzero(is_new)[np.argsort(-heights[is_new])][:most]:
+            self._starts.append(Start(points[i], heights[i], steps[i] if steps else None))
+        self._untested = True
+
+    def _is_known(self, points: np.ndarray, heights: np.ndarray) -> np.ndarray:
+        within = [(m.distances(points) < 1) & (heights < m.height + self._valley(m)) for m in self.modes]
+        return np.any(within, axis=0)
+
+    def _valley(self, mode: Mode) -> float:
+        return _VALLEY + _NOISE_MARGIN * mode.noise
+
+    def _look_around(self, mode: Mode, draws: int) -> None:
+        """Add the starts that a mode suggests."""
+        rng, size = self.runner.rng, len(mode.peak)
+        axes = Axes.through(
+            mode.peak,
+            np.linalg.norm(mode.root, axis=1),
+            self._charts[0].rates != 0,
+            lambda points: self._survey(points, Task.SURVEY_PRIOR).log_densities,
+        )
+        tested = int(_TESTED_SHARE * np.clip(self._affordable, *_DRAWS))
+        self._add_starts(np.vstack([mirror_images(mode.peak, rng), axes.draws(draws, rng)]), most=tested)
+        if mode is self.modes[0]:
+            for peaks in self._scanner.peaks(axes, int(np.clip(self._affordable / size, *_SCANNED)), rng):
+                self._patience += int(np.sqrt(len(peaks)))
+                self._add_starts(peaks, most=MOST_MODES)
+
+    def _logliks(self, points: np.ndarray) -> np.ndarray:
+        surveyed = self._survey(points)
+        return np.where(np.isfinite(surveyed.log_densities), surveyed.logliks, -np.inf)
+
+    def _nearest(self, points: np.ndarray) -> list[Mode]:
+        return [self.modes[i] for i in np.argmin([mode.distances(points) for mode in self.modes], axis=0)]
+
+    def _next_start(self) -> Start | None:
+        """The highest start that passes the hill-valley test."""
+        if self._untested and self._starts:
+            self._starts = self._apart(self._starts, self._charts[0])
+            self._starts.sort(key=lambda start: start.height)
+        self._untested = False
+        while self._starts:
+            start = self._starts.pop()
+            # A second test, on another way, catches most that passed by noise or by a ridge's bend.
+            start.height = self._heights(start.point)[()]
+            if self._apart([start], self._charts[1]):
+                return start
+        return None
+
+    def _apart(self, starts: list[Start], chart: Chart) -> list[Start]:
+        """The starts that are higher than the nearest mode, or have a valley on the way there."""
+        points, heights = np.array([s.point for s in starts]), np.array([s.height for s in starts])
+        nearest = self._nearest(points)
+        peaks, tops = np.array([mode.peak for mode in nearest]), np.array([mode.height for mode in nearest])
+        margins = np.array([self._valley(mode) for mode in nearest])
+        lowest = self._heights(chart.between(peaks, points, _ON_THE_WAY)).min(axis=0)
+        is_apart = (heights > tops + margins) | (lowest < np.minimum(heights, tops) - margins / 2)
+        is_apart &= ~self._is_known(points, heights)
+        return [start for start, apart in zip(starts, is_apart, strict=True) if apart]
+
+    def _depth(self) -> float:
+        """How far below the largest mode's log mass another is negligible."""
+        return _NEGLIGIBLE + len(self.modes[0].peak) + _NOISE_MARGIN * self.modes[0].noise
+
+    def _is_futile(self, so_far: Climb) -> bool:
+        """Whether a climb has reached a known mode, or has stalled far below them all."""
+        best = np.argmax(so_far.last.log_densities)
+        point, height = so_far.last.points[best, self.modes[0].coordinates], so_far.last.log_densities[best]
+        hoped = height + _HOPE * max(so_far.rise, 0) + self._depth()
+        return hoped < min(mode.height for mode in self.modes) or bool(self._is_known(point, height))
+
+    def _climb_from(self, start: Start, most_windows: int) -> None:
+        self._patience -= 1
+        if not self.jump(start.point):
+            return
+        steps = self._nearest(start.point[None])[0].steps if start.steps is None else start.steps
+        kernel = self._kernel.with_proposals([Proposal(steps)])
+        climbed = run_through(climb(self.runner, kernel, most_windows, self._is_futile))
+        if self._is_futile(climbed):
+            return
+        mode = self._mode(climbed, climbed.kernel.blocks[0])
+        (nearest,) = self._nearest(mode.peak[None])
+        ways = np.array([chart.between(nearest.peak, mode.peak, _BETWEEN_MODES) for chart in self._charts])
+        if self._heights(ways).min(axis=1).max() > min(mode.height, nearest.height) - self._valley(mode):
+            if mode.height < nearest.height + self._valley(nearest):
+                return
+            if nearest.distances(mode.peak) > 1 or mode.log_mass > nearest.log_mass + self._depth():
+                self.modes = [other for other in self.modes if other is not nearest]  # It had stopped short.
+        self.modes = sorted([*self.modes, mode], key=lambda each: -each.log_mass)
+        self.modes = [each for each in self.modes if each.log_mass > self.modes[0].log_mass - self._depth()]
+        if any(each is mode for each in self.modes):
+            self._patience += 1 + _PATIENCE
+            self._look_around(mode, draws=_DRAWS[0])

@@ -1,0 +1,99 @@
+"""Fit a proposal to each of several modes, and weigh the modes, by adaptive importance sampling.
+
+Each round proposes from all the modes alike. A trial belongs to the mode that is most likely to propose it,
+and refits that mode alone. The sum of a mode's importance weights estimates its mass.
+"""
+
+import numpy as np
+
+from pmc_smc.mcmc.adaptation.climbing import Climb
+from pmc_smc.mcmc.adaptation.exploring import Mode
+from pmc_smc.mcmc.adaptation.search import Found
+from pmc_smc.mcmc.adaptation.stages import Runner, run_through
+from pmc_smc.mcmc.blocks import Kernel
+from pmc_smc.mcmc.charts import Chart
+from pmc_smc.mcmc.mixing import autocorrelation_time
+from pmc_smc.mcmc.proposals import (
+    Mixture,
+    Multimodal,
+    Proposal,
+    effective_size,
+    fit_mixture,
+    fit_quadratic,
+    n_coefficients,
+)
+from pmc_smc.mcmc.samples import Samples, WeightedTrials
+
+_ROUNDS, _LAST_ROUNDS = 6, 2  # The last ones are twice as long, and drop the modes that have no mass.
+_TRIALS, _TRIALS_PER_COEFFICIENT = 40, 4  # For each mode in a round.
+_ENOUGH = 2  # Effective trials for each coefficient. With fewer, a quadratic is regressed on their heights.
+_EXPLORING = 0.25  # The weight of the defensive components while the fit is poor.
+_NEGLIGIBLE = 9.0  # Nats below the largest mass: one draw in 8,000.
+_NOISE_MARGIN = 3.0  # Times a filter's noise, added to that.
+# Small modes are proposed more often than their mass asks, lest a chain stick in one that was underrated.
+_SHARE_POWER = 0.7
+_STATES_PER_COEFFICIENT = 6  # Effective states that a mode needs before they replace its fit.
+
+
+def fit_modes(runner: Runner, kernel: Kernel, found: Found) -> tuple[Kernel, Climb]:
+    """Give a mixture to each block that has several modes. Also gives the climb to the largest mode."""
+    proposals, climbed = [block.proposal for block in kernel.blocks], found.climb
+    for explorer in found.explorers:
+        if len(explorer.modes) > 1:
+            alone = kernel.alone(kernel.blocks[explorer.index])
+            mixture, largest = _weigh(Runner(runner.chain, runner.rng), alone, explorer.modes)
+            proposals[explorer.index] = Proposal(largest.steps, mixture=mixture)
+            if not mixture:
+                explorer.jump(largest.peak)
+            climbed = largest.climb if len(proposals) == 1 else climbed
+    return kernel.with_proposals(proposals), climbed
+
+
+def _weigh(runner: Runner, kernel: Kernel, modes: list[Mode]) -> tuple[Multimodal | None, Mode]:
+    """The mixture, unless just one mode proves to have mass, and the largest mode."""
+    coordinates, depth = modes[0].coordinates, _NEGLIGIBLE + _NOISE_MARGIN * modes[0].noise
+    chart = Chart(runner.chain.target.chart.rates[coordinates])
+    chart = chart.usable_at(np.vstack([mode.points for mode in modes]))
+    fits = [Mixture.single(*chart.enter(mode.points.mean(axis=0), mode.root), chart) for mode in modes]
+    rounds, length = [], _TRIALS + _TRIALS_PER_COEFFICIENT * n_coefficients(len(coordinates))
+    for remaining in reversed(range(_ROUNDS)):
+        mixture, is_late = Multimodal.of(fits, np.ones(len(fits)), _EXPLORING), remaining < _LAST_ROUNDS
+        kernel = kernel.with_proposals([Proposal(mixture.walk_root, 1.0, mixture, 1.0)])
+        _, trials = run_through(runner.run(kernel, (1 + is_late) * length * len(fits)))
+        rounds = [*rounds[-2:], (trials.of(coordinates), mixture)]
+        weighted = WeightedTrials.of(rounds)
+        owners, log_weights = mixture.owners(weighted.trials.points), weighted.log_weights
+        owned = [owners == index for index in range(len(fits))]
+        log_masses = np.array([np.logaddexp.reduce(log_weights[own]) for own in owned])
+        fits = [
+            _refitted(fit, Samples(weighted.trials.table[own]), log_weights[own])
+            for fit, own in zip(fits, owned, strict=True)
+        ]
+        kept = np.flatnonzero(log_masses >= log_masses.max() - (depth if is_late else np.inf))
+        fits, modes, log_masses = [fits[i] for i in kept], [modes[i] for i in kept], log_masses[kept]
+        if len(modes) == 1:
+            return None, modes[0]
+    shares = np.exp(_SHARE_POWER * np.fmax(log_masses - log_masses.max(), -depth))
+    return Multimodal.of(fits, shares), modes[np.argmax(shares)]
+
+
+def _refitted(fit: Mixture, trials: Samples, log_weights: np.ndarray) -> Mixture:
+    assert fit.chart
+    if not np.isfinite(log_weights).any():
+        return fit
+    weights = np.exp(log_weights - log_weights.max())
+    weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))  # Truncated importance sampling.
+    if (ess := effective_size(weights)) < _ENOUGH * n_coefficients(trials.points.shape[1]):
+        return fit_quadratic(trials.points, trials.log_densities, fit, fit.chart)
+    return fit_mixture(trials.points, weights, ess, fit, trials.log_densities, fit.chart)
+
+
+def refit_modes(mixture: Multimodal, states: np.ndarray) -> Multimodal:
+    """From a chain's states, which also follow the other blocks. A mode that has few keeps its fit."""
+    owners, fits = mixture.owners(states), list(mixture.modes)
+    for index, fit in enumerate(fits):
+        own, enough = states[owners == index], _STATES_PER_COEFFICIENT * n_coefficients(states.shape[1])
+        if len(own) > enough and (ess := len(own) / autocorrelation_time(own)) > enough:
+            fits[index] = fit_mixture(own, np.ones(len(own)), ess, fit, chart=fit.chart)
+    visited = (np.bincount(owners, minlength=len(fits)) / len(states)) ** _SHARE_POWER
+    return Multimodal.of(fits, mixture.shares + visited / visited.sum())

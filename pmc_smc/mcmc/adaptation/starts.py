@@ -1,0 +1,82 @@
+"""Points from which a climb might reach another mode: draws from the prior, and mirror images."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import combinations, combinations_with_replacement
+
+import numpy as np
+
+type Heights = Callable[[np.ndarray], np.ndarray]  # A log density, at each row of a table of points.
+
+_KNOTS, _FINE_KNOTS = 33, 513  # Where the prior is evaluated along an axis, and where it is interpolated.
+_PRIOR_POWER = 0.5  # Flattens the prior, so that a mode in its tail is tried too.
+# How far an axis is followed. A transformed coordinate is a log, and a plain one goes by its own size.
+_LOG_REACH, _PLAIN_REACH = 12.0, 100.0
+_MOST_IMAGES = 600  # All of them, for up to 24 coordinates.
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A distribution along each axis through a mode, as a table of its quantiles.
+
+    Half of it is the conditional prior, flattened. The other half is even in the log of the distance from
+    the mode, so a vague or improper prior leaves no scale untried. Only the prior's density is needed.
+    """
+
+    centre: np.ndarray
+    values: np.ndarray  # (coordinate, knot)
+    levels: np.ndarray  # (coordinate, knot): the probability below each value.
+
+    @classmethod
+    def through(cls, centre: np.ndarray, sds: np.ndarray, is_log: np.ndarray, log_prior: Heights) -> Axes:
+        reach = np.where(is_log, _LOG_REACH, _PLAIN_REACH * (1 + np.abs(centre) + sds))
+        coarse, fine = np.linspace(-1, 1, _KNOTS), np.linspace(-1, 1, _FINE_KNOTS)
+        knots, values = (
+            centre[:, None] + sds[:, None] * np.sinh(np.arcsinh(reach / sds)[:, None] * grid)
+            for grid in (coarse, fine)
+        )
+        priors = log_prior(_along(centre, np.repeat(np.arange(len(centre)), _KNOTS), knots.ravel()))
+        priors = priors.reshape(knots.shape)
+        # An improper prior may rise without end, so none counts for more than it does at the mode.
+        priors = np.fmax(np.minimum(priors - priors[:, _KNOTS // 2, None], 0), -1e3)
+        middles = (fine[1:] + fine[:-1]) / 2
+        densities = np.exp(_PRIOR_POWER * np.array([np.interp(middles, coarse, row) for row in priors]))
+        halves = (masses.cumsum(axis=1) for masses in (densities * np.diff(values), densities))
+        levels = np.zeros(values.shape)
+        levels[:, 1:] = sum(half / half[:, -1:] for half in halves) / 2
+        return cls(centre, values, levels)
+
+    def quantiles(self, axis: int, levels: np.ndarray) -> np.ndarray:
+        return np.interp(levels, self.levels[axis], self.values[axis])
+
+    def draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """A Latin hypercube sample."""
+        levels = (rng.permutation(count) + rng.random(count) for _ in self.centre)
+        return np.column_stack([self.quantiles(axis, own / count) for axis, own in enumerate(levels)])
+
+    def level_of_centre(self, axis: int) -> float:
+        return self.levels[axis, _FINE_KNOTS // 2]
+
+    def points(self, axis: int, levels: np.ndarray) -> np.ndarray:
+        """The centre, with one coordinate at each of these quantiles."""
+        return _along(self.centre, axis, self.quantiles(axis, levels))
+
+
+def _along(centre: np.ndarray, axes: np.ndarray | int, values: np.ndarray) -> np.ndarray:
+    points = np.tile(centre, (len(values), 1))
+    points[np.arange(len(values)), axes] = values
+    return points
+
+
+def mirror_images(point: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The point with a run of its coordinates negated, or with two exchanged.
+
+    Likelihoods are often blind to a sign or a label. An image need not be exact: a climb mends the rest.
+    """
+    size = len(point)
+    images = np.tile(point, (size**2, 1))
+    for image, (first, last) in zip(images, combinations_with_replacement(range(size), 2), strict=False):
+        image[first : last + 1] *= -1
+    for image, (one, other) in zip(images[::-1], combinations(range(size), 2), strict=False):
+        image[one], image[other] = point[other], point[one]
+    return images if len(images) <= _MOST_IMAGES else rng.choice(images, _MOST_IMAGES, replace=False)
