@@ -3,6 +3,7 @@ from .analysis.diagnosis.diagnostics import diagnose as diagnose
 from .analysis.filtering import filter_states as filter_states
 from .analysis.forecasting import forecast as forecast
 from .analysis.loglik import estimate_loglik as estimate_loglik
+from .analysis.most_likely import most_likely_states as most_likely_states
 from .analysis.scores import predictive_scores as predictive_scores
 from .analysis.smoothing import sample_states as sample_states
 from .mcmc.cluster import sample_on_cluster as sample_on_cluster

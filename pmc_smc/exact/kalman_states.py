@@ -62,8 +62,10 @@ def kalman_filter(
     return KalmanResult(*predicted, *filtered, loglik)
 
 
-def draw_noise(cov: Array, count: int, rng: np.random.Generator) -> Array:
+def draw_noise(cov: Array, count: int, rng: np.random.Generator | None) -> Array:
     """Draw from N(0, cov[t]), which may be singular, and whose entries may differ widely in scale."""
+    if rng is None:
+        return np.zeros((count, cov.shape[-1]))
     normal = rng.standard_normal((count, cov.shape[-1]))
     sd = np.sqrt(np.maximum(np.diagonal(cov, axis1=1, axis2=2), 0))
     if np.count_nonzero(cov) == np.count_nonzero(sd):
@@ -143,9 +145,9 @@ def kalman_sample_path(
     R: Array,
     m0: Array,
     P0: Array,
-    rng: np.random.Generator,
+    rng: np.random.Generator | None,
 ) -> Array:
-    """Draw x_1..x_T given all the data, as (T, n). The arrays are those of `kalman_filter`."""
+    """Draw x_1..x_T given all the data, as (T, n); with no `rng`, their mean. See `kalman_filter`."""
     y, A, c, Q, C, d, R, m0, P0 = _checked(y, A, c, Q, C, d, R, m0, P0)
     steps, tape = _record(y, A, c, Q, C, d, R, m0, P0)
     if steps < len(y):

@@ -1,0 +1,64 @@
+"""`most_likely_states`: the one path that maximises p(x_1..x_T | y_1..y_T)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pmc_smc.analysis.draws import Draws, is_point, select_terms
+from pmc_smc.exact.kalman_states import kalman_sample_path
+from pmc_smc.exact.viterbi import viterbi_path
+from pmc_smc.machine.progress import Advance, progress
+from pmc_smc.variables.labels import Labels
+from pmc_smc.variables.terms import Term
+
+
+def most_likely_states(
+    point: Mapping[str, Any],
+    *,
+    var_names: str | Sequence[str] | None = None,
+    model: pm.Model | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> xr.Dataset:
+    """The most likely whole path of the states at a point, in `<name>_state`.
+
+    For a hidden Markov model this is the Viterbi path, which need not pass through each row's most likely
+    state. For a linear Gaussian model it is the smoothed mean. Nothing is random, so the seed has no effect.
+    """
+    if not is_point(point):
+        raise TypeError(
+            "most_likely_states takes one point, not a trace. "
+            'Give one, such as trace.posterior.to_dataset().mean(["chain", "draw"]).'
+        )
+    terms, paths = select_terms(model, var_names), {}
+    with progress("Decoding", sum(len(term.observed) for term in terms), progressbar) as advance:
+        for term in terms:
+            labels = Labels.of(term, len(terms) > 1)
+            paths[f"{term.name}_state"] = labels.array(_decoded(term, point, advance), labels.state)
+    return xr.Dataset(paths)
+
+
+def _decoded(term: Term, point: Mapping[str, Any], advance: Advance) -> np.ndarray:
+    spec, paths = term.spec, []
+    if reason := spec.derived.objection("exact"):
+        raise ValueError(f"The most likely path of {term.name!r} {reason}. Use sample_states for its paths.")
+    (batch,) = Draws(point).batches(term)
+    exact = batch.exact_values(spec, spec.data_table(term.observed, batch.times))
+    for series, rows in enumerate(term.observed):
+        system = exact.arguments(0, series)
+        if exact.is_finite:
+            n_observed = 1 + np.flatnonzero(~np.isnan(rows).all(axis=1)).max(initial=0)
+            path = viterbi_path(system["log_emission"], system["P"], system["p0"], spec.substeps, n_observed)
+        else:
+            path = kalman_sample_path(**system, rng=None)[spec.substeps - 1 :: spec.substeps]
+        if path is None:
+            raise ValueError(
+                f"No path of {term.name!r} can give its data{f' in series {series}' * spec.is_panel}. "
+                "Check the point; filter_states names the row at which the likelihood falls to zero."
+            )
+        paths.append(path)
+        advance(1)
+    return np.array(paths)
