@@ -66,16 +66,16 @@ class StochasticVolatility(StateSpace):
 
 
 class LinearGaussian(StateSpace):
-    """LinearGaussian(name, A, Q, C, R, m0, P0): x_t ~ N(A x_{t-1}, Q), y_t ~ N(C x_t, R), x_0 ~ N(m0, P0).
+    """LinearGaussian(name, A, Q, C, R, m0, P0, c=0, d=0): x_t ~ N(A x_{t-1} + c, Q), y_t ~ N(C x_t + d, R).
 
-    Q, R and P0 are covariances, and may be singular; R only under the default filter, "exact".
-    A, Q, C and R may have time as a first axis.
+    x_0 ~ N(m0, P0). Q, R and P0 are covariances, and may be singular; R only under the default filter,
+    "exact". A, Q, C, R and the intercepts c and d may have time as a first axis.
     """
 
     default_filter = "exact"
 
     @staticmethod
-    def _define(A: Any, Q: Any, C: Any, R: Any, m0: Any, P0: Any) -> Definition:
+    def _define(A: Any, Q: Any, C: Any, R: Any, m0: Any, P0: Any, c: Any = 0.0, d: Any = 0.0) -> Definition:
         given = {
             "A": _matrix("A", A),
             "Q": _covariance("Q", Q),
@@ -93,18 +93,28 @@ class LinearGaussian(StateSpace):
                     f"shape {expected[name]}."
                 )
         varying = {name: value for name, value in given.items() if value.ndim == 3}
+        for name, raw, size in (("c", c, n), ("d", d, p)):
+            given[name] = value = _argument(name, raw, most_axes=3)
+            if shape_of(value) in ((), (size,)):
+                continue
+            if size > 1 and shape_of(value)[-1] != size:
+                raise ValueError(
+                    f"`{name}` has shape {shape_of(value)}. Give one number, {size} of them, or (time, {size})."
+                )
+            varying[name] = raw if isinstance(value, Constant) else value  # Labels are matched to the data's.
 
-        def normal(slope: str, covariance: str) -> Callable[..., Variable]:
+        def normal(slope: str, intercept: str, covariance: str) -> Callable[..., Variable]:
             def distribution(x: Variable, **offered: Variable) -> Variable:
                 now = given | {name: offered[name] for name in varying}
-                return pm.MvNormal.dist(now[slope] @ x, cov=now[covariance], shape=expected[slope][:1])
+                mean = now[slope] @ x + now[intercept]
+                return pm.MvNormal.dist(mean, cov=now[covariance], shape=expected[slope][:1])
 
             return distribution
 
-        functions = Functions(
-            pm.MvNormal.dist(given["m0"], cov=given["P0"]), normal("A", "Q"), normal("C", "R")
+        start = pm.MvNormal.dist(given["m0"], cov=given["P0"])
+        return Definition(
+            Functions(start, normal("A", "c", "Q"), normal("C", "d", "R")), given, covariates=varying
         )
-        return Definition(functions, given, covariates=varying)
 
 
 class HiddenMarkov(StateSpace):
@@ -170,7 +180,8 @@ class HiddenMarkov(StateSpace):
             P = _indexed(P, (np.s_[:] if is_own else 0, np.s_[:] if shape_of(P)[1] > 1 else 0))
         varying = {"P": P} if P.ndim == 3 + is_own else {}
         first = _indexed(P, (np.s_[:],) * is_own + (0,)) if varying else P
-        initial = stationary(first, n_states) if initial is None else _argument("initial", initial, 0, 1, 2)
+        initial = _stationary(first) if initial is None else _argument("initial", initial, 0, 1, most_axes=2)
+        initial = _indexed(initial, 0) if shape_of(initial)[:-1] == (1,) else initial
         if shape_of(initial)[-1:] != (n_states,):
             raise ValueError(
                 f"`initial` has shape {shape_of(initial)}. Give {n_states} probabilities, one a state."
@@ -178,18 +189,24 @@ class HiddenMarkov(StateSpace):
         _require_unit_sums("initial", initial)
 
         def start(series: Variable) -> Variable:
-            return pm.Categorical.dist(
-                initial[series % shape_of(initial)[0]] if initial.ndim == 2 else initial
-            )
+            return pm.Categorical.dist(initial[series] if initial.ndim == 2 else initial)
 
         def move(k: Variable, series: Variable, **offered: Variable) -> Variable:
-            return pm.Categorical.dist(
-                (offered["P"] if varying else P[series % shape_of(P)[0]] if is_own else P)[k]
-            )
+            return pm.Categorical.dist((offered["P"] if varying else P[series] if is_own else P)[k])
 
         return Definition(
             Functions(start, move, observation), {"P": P, "initial": initial}, covariates=varying
         )
+
+
+def _stationary(P: Variable) -> Variable:
+    """Of one matrix, or of each series' own."""
+    n_states = shape_of(P)[-1]
+    if P.ndim == 2:
+        return stationary(P, n_states)
+    for matrix in np.unique(P.data, axis=0) if isinstance(P, Constant) else ():
+        stationary(pt.constant(matrix), n_states)  # Refuses one that has several.
+    return pt.vectorize(lambda matrix: stationary(matrix, n_states), "(k,k)->(k)")(P)
 
 
 def _indexed(value: Variable, index: Any) -> Variable:

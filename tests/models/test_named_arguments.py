@@ -87,3 +87,32 @@ def test_a_square_panel_must_say_which_axis_it_means():
 def test_moves_that_do_not_fit_the_panel_are_refused(P, initial, message):
     with pytest.raises(ValueError, match=message):
         markov(P, initial)
+
+
+SYSTEM = {"A": [[0.6, 0.3], [-0.4, 0.8]], "Q": [[0.5, 0.3], [0.3, 0.4]], "C": [[1.0, 0.5]], "R": [[0.3]]}
+SYSTEM |= {"m0": np.array([1.0, 0.0]), "P0": np.eye(2)}
+
+
+@pytest.mark.parametrize(
+    ("c", "d"),
+    [(0.7, -2.0), ([0.7, -0.2], [1.5]), (RNG.normal(size=(10, 2)), RNG.normal(size=10))],
+)
+def test_intercepts_match_statsmodels(c, d):
+    model = model_of(smc.LinearGaussian, **SYSTEM, c=c, d=d, observed=ref.Y)
+    assert exact(model) == pytest.approx(ref.kalman(ref.Y - d, **SYSTEM, c=c).llf)
+
+
+def test_a_regression_in_the_intercept_is_forecast_from_its_future_data():
+    x = np.linspace(-1, 2, 12)
+    with pm.Model() as model:
+        d = pm.Data("x", x[:10]) * pm.Normal("slope")
+        smc.LinearGaussian("y", **SYSTEM, c=pm.Normal("drift", shape=2), d=d, observed=ref.Y)
+    trace = ref.trace_of(500, slope=3.0, drift=[0.4, -0.6])
+    future = smc.forecast(trace, 2, covariates={"x": x[10:]}, model=model, random_seed=1).predictions["y"]
+    expected = ref.kalman(ref.Y - 3 * x[:10], **SYSTEM, c=[0.4, -0.6], ahead=2).forecasts[0, 10:] + 3 * x[10:]
+    ref.assert_mean(future.values[0], expected)
+
+
+def test_an_intercept_of_the_wrong_size_is_refused():
+    with pytest.raises(ValueError, match=r"`c` has shape \(3,\)"):
+        model_of(smc.LinearGaussian, **SYSTEM, c=np.ones(3), observed=ref.Y)
