@@ -94,18 +94,19 @@ class LinearGaussian(StateSpace):
                 )
         varying = {name: value for name, value in given.items() if value.ndim == 3}
         for name, raw, size in (("c", c, n), ("d", d, p)):
-            given[name] = value = _argument(name, raw, most_axes=3)
+            value = _argument(name, raw, most_axes=3)
+            given[name], expected[name] = value, (size,)
             if shape_of(value) in ((), (size,)):
                 continue
             if size > 1 and shape_of(value)[-1] != size:
                 raise ValueError(
-                    f"`{name}` has shape {shape_of(value)}. Give one number, {size} of them, or (time, {size})."
+                    f"`{name}` has shape {shape_of(value)}. Give a number, ({size},) or (time, {size})."
                 )
             varying[name] = raw if isinstance(value, Constant) else value  # Labels are matched to the data's.
 
         def normal(slope: str, intercept: str, covariance: str) -> Callable[..., Variable]:
             def distribution(x: Variable, **offered: Variable) -> Variable:
-                now = given | {name: offered[name] for name in varying}
+                now = given | {name: _whole(name, offered[name], expected[name]) for name in varying}
                 mean = now[slope] @ x + now[intercept]
                 return pm.MvNormal.dist(mean, cov=now[covariance], shape=expected[slope][:1])
 
@@ -192,11 +193,23 @@ class HiddenMarkov(StateSpace):
             return pm.Categorical.dist(initial[series] if initial.ndim == 2 else initial)
 
         def move(k: Variable, series: Variable, **offered: Variable) -> Variable:
-            return pm.Categorical.dist((offered["P"] if varying else P[series] if is_own else P)[k])
+            if varying:
+                return pm.Categorical.dist(_whole("P", offered["P"], (n_states, n_states))[k])
+            return pm.Categorical.dist((P[series] if is_own else P)[k])
 
         return Definition(
             Functions(start, move, observation), {"P": P, "initial": initial}, covariates=varying
         )
+
+
+def _whole(name: str, row: Variable, shape: tuple[int, ...]) -> Variable:
+    """One time's value of an argument, unless one of its own axes was taken for the panel's."""
+    if shape_of(row) != shape and (row.ndim or shape != (1,)):
+        raise ValueError(
+            f"`{name}` gives shape {shape_of(row)} at each time, not {shape}. "
+            "If its axes fit the panel in two ways, give it the axes (series, time) in front."
+        )
+    return row
 
 
 def _stationary(P: Variable) -> Variable:
