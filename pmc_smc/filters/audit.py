@@ -1,8 +1,9 @@
 """Look for likelihood that a filter misses, by comparing it with a robust filter of many particles.
 
-Both are unbiased. So if the chosen filter's log estimates are normal, with mean m and variance v, the robust
-filter should find m + v/2. Where it finds more, the rest lies in runs too rare for a chain to see. That share
-varies with the parameters, and so distorts their posterior.
+Both are unbiased. So if the chosen filter's log estimates are normal, with median m and variance v, the
+robust filter should find m + v/2. Where it finds more, the rest lies in lucky runs, which a chain sticks on
+or never sees. That share varies with the parameters, and so distorts their posterior. v is taken from the
+runs below m, so that lucky ones cannot account for themselves.
 
 `measure.py` sees a gross shortfall. This test pools rounds of growing size until it can tell one of a few
 percent, or has spent its share of the fit's cost.
@@ -28,11 +29,13 @@ _LEAST_BUDGET, _RUNS_IN_BUDGET, _RUNS_IF_STEERED = 4e7, 100, 400
 _HARMLESS, _HARMFUL = 0.03, 0.1
 _NOT_QUITE_NORMAL = 0.1  # The share of v by which m + v/2 may be off.
 _SHORT_SERIES = 100  # Past so many rows shortfalls add up, but vary less across the narrowing posterior.
-_SUSPICIOUS = 2.5  # At one point, it is looked into. A mean counts no point for more than this.
+_HARMFUL_AT_A_POINT = 0.4  # A tail of 1% that loses this much is just seen to be light.
+_LARGEST_COUNTED = 2.5  # At one point, in a mean.
 _OUT_OF_SIGHT = -3.0  # A referee this far below, for its noise, will show nothing.
 _SURE, _LIKELY, _SURE_OF_A_SERIES = 3.0, 1.5, 5.0  # In standard errors.
-_UNLIKELY = 9.0  # A fall in log density, or in log probability.
-_CONFIRMING_RUNS, _CONFIRMING_GROWTH = 6, 8
+_TAIL, _UNLIKELY = 4.0, 9.0  # Falls in log density: to about the 0.1% quantile, and to where nothing matters.
+_MOST_SUSPECTS = 2  # Points that are looked into after a round.
+_CONFIRMING_ROUNDS, _CONFIRMING_RUNS, _CONFIRMING_GROWTH = 3, 6, 2
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Audit:
     referee: Method
 
     def shortfall(self, beyond: Sequence[tuple[Inputs, float]] = ()) -> float:
-        """The log-likelihood that the filter is found to miss: zero if none, and infinite if a lot.
+        """The log-likelihood that the filter is found to miss: zero if none.
 
         `beyond` holds points outside the range that the chain has visited, which it may shun only because
         the filter fails there. Each comes with its log prior less that of a typical point.
@@ -50,12 +53,11 @@ class Audit:
         with np.errstate(invalid="ignore", over="ignore"):
             missed, typical = self._compare()
             if not missed and any(self._is_cut_off(inputs, prior - typical) for inputs, prior in beyond):
-                return np.inf
+                return _HARMFUL_AT_A_POINT
         return missed
 
-    def _own(self, inputs: Inputs, runs: int, growth: int = 1) -> np.ndarray:
-        grown = [Choice(own.method, growth * own.n_particles) for own in self.choices]
-        return self.gauge.estimator.replicate(inputs, grown, runs, self.gauge.rng)
+    def _own(self, inputs: Inputs, runs: int) -> np.ndarray:
+        return self.gauge.estimator.replicate(inputs, self.choices, runs, self.gauge.rng)
 
     def _refereeing(self, growth: int = 1) -> list[Choice]:
         def count(own: Choice) -> int:
@@ -85,21 +87,24 @@ class Audit:
             pooled, budget = pooled + growth, budget - len(points) * (count * own_cost + growth * robust_cost)
             claims, variances = _bulk(runs)
             shortfalls = np.nan_to_num(found - np.log(pooled) - claims)
-            suspects = set(np.flatnonzero(shortfalls.max(axis=1) > _SUSPICIOUS).tolist()) - cleared
-            if any(self._fails_at(points[index]) for index in sorted(suspects)):
-                return np.inf, np.nan
-            cleared |= suspects
+            is_suspect = (shortfalls - _NOT_QUITE_NORMAL * variances).max(axis=1) > _HARMFUL_AT_A_POINT
+            suspects = set(np.flatnonzero(is_suspect).tolist()) - cleared
+            worst = sorted(suspects, key=lambda index: -shortfalls[index].max())[:_MOST_SUSPECTS]
+            for index in worst:
+                if self._fails_at(points[index]):
+                    return float(shortfalls[index].max()), np.nan
+            cleared.update(worst)
             is_last = budget < len(points) * pooled * robust_cost or np.all(
                 np.median(shortfalls, axis=0) < _OUT_OF_SIGHT
             )
             if (is_short := self._is_short(shortfalls, variances, is_last)) is not None:
-                missed = np.clip(shortfalls, -_SUSPICIOUS, _SUSPICIOUS).mean(axis=0).max()
+                missed = np.clip(shortfalls, -_LARGEST_COUNTED, _LARGEST_COUNTED).mean(axis=0).max()
                 return is_short * float(missed), float(np.median(claims.sum(axis=1)))
 
     def _is_short(self, shortfalls: np.ndarray, variances: np.ndarray, is_last: bool) -> bool | None:
         """From shortfalls as (point, series). None if another round is needed to tell."""
         length = max(1, np.sqrt(self.gauge.estimator.n_rows / _SHORT_SERIES))
-        excess = np.clip(shortfalls, -_SUSPICIOUS, _SUSPICIOUS) - _NOT_QUITE_NORMAL * variances
+        excess = np.clip(shortfalls, -_LARGEST_COUNTED, _LARGEST_COUNTED) - _NOT_QUITE_NORMAL * variances
         error = excess.std(ddof=1) / np.sqrt(excess.size)
         errors = np.maximum(excess.std(axis=0, ddof=1) / np.sqrt(len(excess)), error)
         is_sure = len(excess) == _MOST_POINTS or not is_last  # Few points give a poor standard error.
@@ -112,29 +117,33 @@ class Audit:
         return False if is_last or worst < length * _HARMFUL else None
 
     def _is_cut_off(self, inputs: Inputs, offset: float) -> bool:
-        """Whether the chain stops short of a likely point only because its filter fails there."""
-        claimed = offset + self._own(inputs, 2).sum(axis=1).max()
-        if claimed > -_UNLIKELY / 2:
-            return False
-        found = offset + self._robust(inputs, _OWN_GROWTH if claimed < -2 * _UNLIKELY else 1).sum()
-        return found > max(-_UNLIKELY, claimed + _SUSPICIOUS) and self._fails_at(inputs)
+        """Whether the chain may stop short of a likely point because its filter fails there."""
+        claimed, found = self._own(inputs, 1)[0], self._robust(inputs)
+        depth = -offset - max(claimed.sum(), found.sum())
+        allowed = _HARMFUL_AT_A_POINT + max(0, depth - _TAIL) / 2
+        return depth < _UNLIKELY and (found - claimed).max() > allowed and self._fails_at(inputs, allowed)
 
-    def _fails_at(self, inputs: Inputs) -> bool:
-        """A product of unbiased estimates exceeds the truth's by a factor k with probability at most 1/k."""
-        claim, evidence = self._own(inputs, 2, _OWN_GROWTH).max(axis=0), np.zeros(len(self.choices))
-        for _ in range(_CONFIRMING_RUNS):
-            found = self._robust(inputs, _CONFIRMING_GROWTH)
-            evidence += np.nan_to_num(found - claim, nan=-np.inf) - 0.5  # The claim may be this much low.
-            if not 0 < evidence.max() < _UNLIKELY:
-                break
-        return bool(evidence.max() >= _UNLIKELY)
+    def _fails_at(self, inputs: Inputs, allowed: float = _HARMFUL_AT_A_POINT) -> bool:
+        """Whether fresh runs at one point confirm a shortfall there."""
+        runs, found = np.empty((1, 0, len(self.choices))), list[np.ndarray]()
+        for _ in range(_CONFIRMING_ROUNDS):
+            runs = np.concatenate([runs, self._own(inputs, _CONFIRMING_RUNS)[None]], axis=1)
+            found.append(self._robust(inputs, _CONFIRMING_GROWTH))
+            (claim,), (variance,) = _bulk(runs)
+            excess = np.nan_to_num(np.mean(found, axis=0) - claim - _NOT_QUITE_NORMAL * variance) - allowed
+            if excess.max() < 0:
+                return False
+        # The variances of a median and of half a variance, and that of the referee.
+        error = np.sqrt(
+            (np.pi / 2 * variance + variance**2) / runs.shape[1] + np.var(found, axis=0) / len(found)
+        )
+        return bool(np.any(excess > _LIKELY * np.nan_to_num(error)))
 
 
 def _bulk(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """m + v/2 and v, from (point, run, series). A lucky or a hopeless run counts as a moderate one."""
-    centre = np.median(runs, axis=1, keepdims=True)
-    deviations = np.nan_to_num(runs - centre, posinf=0)
-    widest = _SURE * np.sqrt(np.pi / 2) * np.minimum(np.abs(deviations), _UNLIKELY).mean(axis=(0, 1))
-    deviations = np.clip(deviations, -widest, widest)
-    variances = deviations.var(axis=1, ddof=1)
-    return centre[:, 0] + deviations.mean(axis=1) + variances / 2, variances
+    """m + v/2 and v, from (point, run, series)."""
+    median = np.median(runs, axis=1)
+    below = np.clip(np.nan_to_num(median[:, None] - runs), 0, _UNLIKELY).mean(axis=1)
+    if_standard = (1 - 0.88 / runs.shape[1]) / np.sqrt(2 * np.pi)  # From the normal's order statistics.
+    variances = (below / if_standard) ** 2
+    return median + variances / 2, variances

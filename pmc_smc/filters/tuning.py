@@ -194,8 +194,8 @@ class Pilot:
         for series, (old, noise) in enumerate(zip(measured.choices, noises, strict=True)):
             ladder, before = self._counts(method, series), old.n_particles
             least = max(before / _LARGEST_CUT if self.final else before, fewest)
-            most = np.inf if self.final else max(least, _ROUGH_GROWTH * before)
-            counts = ladder[(min(least, ladder[-1]) <= ladder) & (ladder <= most)]
+            counts = ladder[min(least, ladder[-1]) <= ladder]
+            counts = counts if self.final else counts[counts <= max(counts[0], _ROUGH_GROWTH * before)]
             costs = loaded.cost(counts, series) + _ITERATION_OVERHEAD / self.estimator.n_series
             shares = (before / counts) ** _decay(method)
             options = np.log(costs) + 2 * (self.gauge.load * min(noise, _LARGEST_TRUSTED) * shares) ** 0.65
