@@ -9,8 +9,9 @@ sds, on its flatter side:
 
     s = 2 (log g(r) + d (log g)'(r) - log g(r + d)) / d^2.
 
-The weights' variance is finite only if c < 2 s. As c nears that limit, s takes its place. The mean of the fit
-stays where it was. A wider fit has larger sds, so `twist_solver.py` repeats this until nothing changes.
+Where the data give a state its precision, the weights' variance is finite only if c < 2 s. So where s is much
+the smaller it takes c's place, and the mean of the fit stays where it was. A wider fit has larger sds, so
+`twist_solver.py` repeats this until nothing changes.
 """
 
 import numpy as np
@@ -19,7 +20,19 @@ from pmc_smc.filters.programs.newton import Backward, Table, lagged, local_quadr
 from pmc_smc.machine.particles.twist_solver import GAIN_COLUMN, UNEVEN_COLUMN
 from pmc_smc.model.description import Description
 from pmc_smc.symbolic.calculus import depends_on
-from pmc_smc.symbolic.expr import ZERO, Source, apply, at_least, finite_or, fold, leaf, sqrt, total, where
+from pmc_smc.symbolic.expr import (
+    ZERO,
+    Source,
+    apply,
+    at_least,
+    at_most,
+    finite_or,
+    fold,
+    leaf,
+    sqrt,
+    total,
+    where,
+)
 from pmc_smc.symbolic.matrices import (
     dot,
     elementwise,
@@ -32,7 +45,9 @@ from pmc_smc.symbolic.matrices import (
 )
 
 _REACH = 4.0  # In posterior sds. A chain of some thousands of runs does draw particles this far out.
-_CURVED_ENOUGH, _TOO_FLAT = 0.55, 0.4  # Values of s / c at which c is kept, and at which s replaces it.
+# c is kept while s / c is above the first number for a row that adds little to its state's precision, and
+# above the second for a row that gives all of it. Below that, s takes over across `_RAMP`.
+_FLAT_IF_WEAK, _FLAT_IF_STRONG, _RAMP = 0.3, 0.6, 0.1
 _ROUNDING = 1e-6  # Of log g, so that a tiny reach cannot make it look flat.
 _CLIFF = _REACH**2 / 2  # A further fall in log g this large leaves many particles with no weight.
 
@@ -65,7 +80,8 @@ def write_widening(
             for d in (reach, -reach)
         ]
         flattest = (at_least(apply("minimum", *falls), 0) + _ROUNDING) / half_square
-        kept = at_least((flattest / pivots[j] - _TOO_FLAT) / (_CURVED_ENOUGH - _TOO_FLAT), 0)
+        limit = _FLAT_IF_WEAK + (_FLAT_IF_STRONG - _FLAT_IF_WEAK) * at_most(pivots[j] * variance, 1)
+        kept = at_least(1 + (flattest / pivots[j] - limit) * (1 / _RAMP), 0)
         widened[j] = where(kept < 1, flattest + kept * (pivots[j] - flattest), pivots[j])
         changes.append(finite_or(abs(dot(steps[j], product(curvature, steps[j])) - widened[j]) * variance, 0))
         is_uneven.append(apply("maximum", *falls) - widened[j] * half_square > _CLIFF)
