@@ -31,6 +31,18 @@ def summarise(result: dict) -> dict:
     }
 
 
+def summarise_seeds(result: dict) -> dict:
+    """The summary of the run whose rate is the median, with the lowest rate and the worst R-hat of all."""
+    runs = [summarise({"call_seconds": run["loop_seconds"]} | run) for run in result["runs"]]
+    ranked = sorted(runs, key=lambda run: ess_per_second(run, "call_seconds"))
+    return ranked[len(runs) // 2] | {
+        "seeds": len(runs),
+        "lowest_rate": ess_per_second(ranked[0], "call_seconds"),
+        "worst_rhat": max(run["rhat"] for run in runs),
+        "compile_seconds": runs[0].get("compile_seconds"),
+    }
+
+
 @np.errstate(divide="ignore", invalid="ignore")
 def _summary(chains: np.ndarray) -> dict[str, float]:
     from arviz_stats.base import array_stats

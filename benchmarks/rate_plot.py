@@ -8,10 +8,10 @@ from matplotlib.lines import Line2D
 from benchmarks.harness.measurement import PRODUCT
 from benchmarks.posterior import converged, ess_per_second
 
-_WHOLE_CALL = f"{PRODUCT}, whole call"
+_LOWEST = f"{PRODUCT}, lowest seed"
 _STYLES = {
     PRODUCT: {"marker": "o", "color": "#d55e00", "markersize": 10},
-    _WHOLE_CALL: {"marker": "|", "color": "#d55e00", "markersize": 14},
+    _LOWEST: {"marker": "|", "color": "#d55e00", "markersize": 14},
     "nutpie": {"marker": "s", "color": "#0072b2"},
     "stochvol": {"marker": "D", "color": "#009e73"},
     "jax": {"marker": "^", "color": "#cc79a7"},
@@ -28,9 +28,9 @@ def draw(runs_by_workload: dict[str, dict[str, dict]], path: Path) -> None:
         # Of a library's several forms the fastest comes last, and stays.
         for library, run in {name.partition("-")[0]: run for name, run in ranked}.items():
             fill = "full" if converged(run) else "none"
-            axes.plot(ess_per_second(run), row, fillstyle=fill, **_STYLES[library])
+            axes.plot(ess_per_second(run, "call_seconds"), row, fillstyle=fill, **_STYLES[library])
         if PRODUCT in runs:
-            axes.plot(ess_per_second(runs[PRODUCT], "call_seconds"), row, **_STYLES[_WHOLE_CALL])
+            axes.plot(runs[PRODUCT]["lowest_rate"], row, **_STYLES[_LOWEST])
 
     axes.set_yticks(range(len(runs_by_workload)), list(runs_by_workload))
     axes.set(xscale="log", ylim=(len(runs_by_workload) - 0.5, -0.5))

@@ -16,7 +16,10 @@ to run; the ratios move less.
 
 
 def write(sections: dict[str, ModuleType], records: dict[str, dict], folder: Path) -> Path:
-    """Write the page, and the plot of any section that has a `plot(results, folder)`."""
+    """Write the page, and the plot of any section that has a `plot(results, folder)`.
+
+    A section's `headline(results)` goes into the README above `folder`, where that has a marked block for it.
+    """
     results: Results = {section: {} for section in sections}
     for full_name, record in records.items():
         section, name = full_name.split("/", 1)
@@ -35,6 +38,11 @@ def write(sections: dict[str, ModuleType], records: dict[str, dict], folder: Pat
         page = _with_block(page, name, section.TITLE, body)
         if hasattr(section, "plot"):
             section.plot(results, folder)
+        if hasattr(section, "headline") and (readme := folder.parent / "README.md").exists():
+            text = _with_block(
+                readme.read_text(encoding="utf-8"), name, section.TITLE, section.headline(results)
+            )
+            readme.write_text(text, encoding="utf-8")
     path.write_text(page, encoding="utf-8")
     return path
 

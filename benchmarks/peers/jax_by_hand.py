@@ -87,7 +87,7 @@ def bootstrap(point: dict, particle_counts: list[int], budget: float) -> dict:
     return {str(count): measure(count) for count in particle_counts}
 
 
-def sample(workload: str, seconds: float) -> dict:
+def sample(workload: str, seconds: float, seed: int) -> dict:
     target = TARGETS[workload]
     n_particles = target.guided_particles or target.n_particles
     start, step_factor = jnp.array(target.start), np.linalg.cholesky(target.proposal_cov)
@@ -115,7 +115,7 @@ def sample(workload: str, seconds: float) -> dict:
     def chain(keys):
         return lax.scan(iterate, (start, log_posterior(start, keys[0])), keys[1:])[1]
 
-    keys = random.split(best.key, iterations_within(seconds, best.seconds) + 1)
+    keys = random.split(random.fold_in(best.key, seed), iterations_within(seconds, best.seconds) + 1)
     compiled, compile_seconds = timed(lambda: jax.jit(chain).lower(keys).compile())
     positions, loop_seconds = timed(lambda: np.asarray(compiled(keys)))
     result = chain_result(

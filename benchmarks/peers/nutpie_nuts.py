@@ -1,5 +1,6 @@
 """nutpie on explicit states."""
 
+import functools
 import time
 
 import nutpie
@@ -15,19 +16,20 @@ def _compile(workload: str, form: str):
     return nutpie.compile_pymc_model(build(spec.model, spec.load(), form), var_names=spec.parameters)
 
 
-def _sample(compiled, **options):
-    return nutpie.sample(compiled, cores=1, seed=1, progress_bar=False, save_warmup=False, **options)
+def _sample(compiled, seed: int = 1, **options):
+    return nutpie.sample(compiled, cores=1, seed=seed, progress_bar=False, save_warmup=False, **options)
 
 
+@functools.cache
 def _first_draw(workload: str, form: str):
     compiled = _compile(workload, form)
     _sample(compiled, chains=1, draws=2, tune=10)
     return compiled
 
 
-def sample(workload: str, form: str, chains: int, budget: dict) -> dict:
+def sample(workload: str, form: str, chains: int, budget: dict, seed: int) -> dict:
     compiled, compile_seconds = timed(lambda: _first_draw(workload, form))
-    trace, seconds = timed(lambda: _sample(compiled, chains=chains, **budget))
+    trace, seconds = timed(lambda: _sample(compiled, seed, chains=chains, **budget))
     divergences = int(trace.sample_stats["diverging"].sum())
     return {
         "draws": draws_of(trace, WORKLOADS[workload].parameters),

@@ -24,11 +24,11 @@ class _Prior(distributions.StructDist):
         return self.log_prior(np, *(theta[name] for name in self.names))
 
 
-def sample(workload: str, seconds: float) -> dict:
+def sample(workload: str, seconds: float, seed: int) -> dict:
     target, names, y = TARGETS[workload], WORKLOADS[workload].parameters, WORKLOADS[workload].load()
     n_particles = max(_FEWEST_PARTICLES, target.guided_particles or target.n_particles)
     filter_class = state_space_models.GuidedPF if target.guided_particles else state_space_models.Bootstrap
-    np.random.seed(1)
+    np.random.seed(seed)
 
     def model_at(**position):
         natural = target.natural(np, *(position[name] for name in names))

@@ -47,11 +47,11 @@ def _structure(workload: str):
     ).to_struct()
 
 
-def sample(workload: str, seconds: float) -> dict:
+def sample(workload: str, seconds: float, seed: int) -> dict:
     target, names = TARGETS[workload], list(WORKLOADS[workload].parameters)
     structure = _structure(workload)
     assert list(structure.param_names) == names
-    start, keys = jnp.array([target.start]), random.split(random.key(1), 1)
+    start, keys = jnp.array([target.start]), random.split(random.key(seed), 1)
     proposal = pypomp.MVNRWFull(target.proposal_cov, names)
 
     @jax.jit

@@ -1,4 +1,5 @@
-# Usage: Rscript stochvol.R WORKLOAD DRAWS FOLDER. Reads y.txt; writes draws.txt and prints seconds and version.
+# Usage: Rscript stochvol.R WORKLOAD DRAWS FOLDER SEED.
+# Reads y.txt; writes draws.txt and prints seconds and version.
 if (!suppressMessages(require(stochvol))) quit(status = 3)
 arguments <- commandArgs(trailingOnly = TRUE)
 draws <- as.integer(arguments[2])
@@ -12,7 +13,7 @@ priors <- switch(arguments[1],
   )
 )
 
-set.seed(1)
+set.seed(as.integer(arguments[4]))
 # The default mixture approximation is left uncorrected, which is stochvol at its fastest.
 clock <- system.time(
   fit <- svsample(y, draws = draws, burnin = draws %/% 20, priorspec = priors, keeptime = "last", quiet = TRUE)

@@ -13,13 +13,13 @@ from benchmarks.workloads import WORKLOADS
 _PACKAGE_ABSENT = 3
 
 
-def sample(workload: str, draws: int) -> dict:
+def sample(workload: str, draws: int, seed: int) -> dict:
     if not shutil.which("Rscript"):
         raise Unavailable("Rscript is not on PATH")
     spec = WORKLOADS[workload]
     with tempfile.TemporaryDirectory() as folder:
         np.savetxt(Path(folder) / "y.txt", spec.load())
-        command = ["Rscript", Path(__file__).with_suffix(".R"), workload, str(draws), folder]
+        command = ["Rscript", Path(__file__).with_suffix(".R"), workload, str(draws), folder, str(seed)]
         process = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         if process.returncode == _PACKAGE_ABSENT:
             raise Unavailable("R has no stochvol package")

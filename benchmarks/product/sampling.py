@@ -1,5 +1,6 @@
 """`pm.sample()` with its defaults. `budget` holds `draws` and `tune`, where a measurement shortens them."""
 
+import functools
 import time
 
 import arviz as az
@@ -24,23 +25,31 @@ def _rehearse(model: pm.Model) -> float:
     return timed(lambda: az.ess(_sample(model, draws=5, tune=30, chains=1)))[1]
 
 
-def sample(workload: str, chains: int, budget: dict) -> dict:
+@functools.cache
+def _rehearsed(workload: str) -> tuple[pm.Model, float]:
+    """The model, with its caches filled, and the CPU seconds that took."""
     spec = WORKLOADS[workload]
     y = spec.load()
     model, build_seconds = timed(lambda: build(spec.model, y))
     # Kernels do not depend on the data, so a prefix of a long series fills the same caches.
     rehearsed = model if len(y) <= _LONGEST_REHEARSAL else build(spec.model, y[:_LONGEST_REHEARSAL])
     first_call, later_call = _rehearse(rehearsed), _rehearse(rehearsed)
+    return model, build_seconds + max(0.0, first_call - later_call)
 
+
+def sample(workload: str, chains: int, budget: dict, seed: int = 1) -> dict:
+    spec, (model, compile_seconds) = WORKLOADS[workload], _rehearsed(workload)
     ticks = []
     trace, call_seconds = timed(
-        lambda: _sample(model, chains=chains, callback=lambda **_: ticks.append(cpu_seconds()), **budget)
+        lambda: _sample(
+            model, seed=seed, chains=chains, callback=lambda **_: ticks.append(cpu_seconds()), **budget
+        )
     )
     return {
         "draws": draws_of(trace, spec.parameters),
         "call_seconds": call_seconds,
         "loop_seconds": ticks[-1] - ticks[0],
-        "compile_seconds": build_seconds + max(0.0, first_call - later_call),
+        "compile_seconds": compile_seconds,
         "setting": f"{chains} chains of {trace.posterior.sizes['draw']:,} draws",
     }
 

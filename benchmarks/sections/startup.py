@@ -16,7 +16,7 @@ from benchmarks.workloads import WORKLOADS
 
 TITLE = "Start-up and cores"
 
-NUTS_FORM = next(iter(NUTS_FORMS["w2"]))
+NUTS_FORM = NUTS_FORMS["w2"]
 PARALLEL_WORKLOADS = ("w2", "w1b", "influenza", "volatility_10000")
 PARALLEL_SEEDS = 6
 
