@@ -16,7 +16,7 @@ QUICK_BUDGET = {"draws": 40, "tune": 60}
 
 SEEDS, CHAINS, DRAWS = 5, 2, 2000
 
-# nutpie's better form for each workload. The other is slower 3-fold or more.
+# nutpie's better form for each workload.
 NUTS_FORMS = dict.fromkeys(("w1b", "w3", "polio", "student", "laplace", "logistic", "binomial"), "centred")
 NUTS_FORMS |= dict.fromkeys(("w2", "pound_dollar", "omxs30"), "noncentred") | {"w1": "residual"}
 PMH_SECONDS = {"w1": 15, "w2": 20, "w3": 20, "student": 25, "laplace": 25, "influenza": 40}
