@@ -49,7 +49,7 @@ class Cloud:
     n_rows: int  # How many rows the filters have seen.
     banked_variance: float = 0.0  # Of the log evidence, besides what the groups show now.
     n_fitted: int = 0  # If the filters began as fitted ones, the particles that those had.
-    started_at: int = 0  # And the rows that those covered.
+    started_at: int = 0  # And the rows that those covered. With no free variables, those last checked.
 
     @property
     def weights(self) -> Weights:

@@ -17,13 +17,14 @@ from pmc_smc.online.population import liu_west
 from pmc_smc.online.population.cloud import Cloud, Weights, gain, resampled, systematic
 from pmc_smc.online.population.cloud_filter import Batch
 from pmc_smc.online.population.moves import Effort, Moved, Mover, prior
-from pmc_smc.online.population.renewal import renew
+from pmc_smc.online.population.renewal import refilter, renew
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import Rows, Table
 from pmc_smc.online.timing import index_of
 from pmc_smc.online.workers import Workers
 
 _LOW_ESS = 0.5
+_SURPRISING_LOSS = 16.0  # Of log evidence in a row. A filter that has lost the state soon loses more.
 _UNCHECKED_ROWS = 15  # A stream begins at the prior, whose far parameters may stray until data rule them out.
 _MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE = 256, 2**20
 
@@ -52,13 +53,14 @@ class Learning:
     def generator(self, n_rows: int, purpose: int = 0) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, n_rows, purpose])
 
-    def _mover(self, rows: Table, n_rows: int) -> Mover:
-        return Mover(self.problem, self.workers, rows, n_rows, self.generator(n_rows), self.problem.method)
+    def _mover(self, rows: Table, n_rows: int, n_members: int) -> Mover:
+        rng = self.generator(n_rows)
+        return Mover(self.problem, self.workers, rows, n_rows, rng, self.problem.method, n_members)
 
     def start(self, count: int, n_particles: int) -> State:
         """The posterior before any row: the prior, times the other terms."""
-        mover = self._mover(Table(), 0)
-        cloud = mover.start(count, n_particles)
+        mover = self._mover(Table(), 0, count)
+        cloud = mover.start(n_particles)
         log_weights = cloud.log_weights + gain(cloud.members.log_posterior, cloud.members.log_prior)
         if log_weights.max() == -np.inf:
             raise ValueError(
@@ -76,7 +78,7 @@ class Learning:
             # Several rows at once save calls, but those past a fall in the ESS are wasted.
             count = min(len(rows) - first, 1 + calm // 4, self._most_rows(cloud)) if calm else 1
             ahead, record = self._advanced(cloud, rows, count)
-            kept = len(record["figures"])
+            kept = self._before_a_surprise(cloud, history, record["figures"][:, 0])
             calm = calm + count if kept == count else 0
             if max(kept, 1) < count:
                 ahead, record = self._advanced(cloud, rows, max(kept, 1))
@@ -103,6 +105,19 @@ class Learning:
             ]
             require_no_strays(replace(problem.spec, index=index_of(rows)), data, points)
 
+    def _before_a_surprise(self, cloud: Cloud, history: Table, log_evidences: np.ndarray) -> int:
+        """How many of the rows that follow `cloud` come before the first surprise.
+
+        That is a row whose log predictive density passes a new power of two, so there are few in any series.
+        """
+        earlier = history["figures"][:, 0] if len(history) else np.array([cloud.weights.log_mean])
+        losses = -np.diff(log_evidences, prepend=earlier[-1])
+        if self.problem.exact or not np.any(losses > _SURPRISING_LOSS):
+            return len(losses)
+        worst = -np.diff(earlier, prepend=0.0).min()
+        powers = np.frexp(np.maximum.accumulate(np.append(max(worst, _SURPRISING_LOSS / 2), losses)))[1]
+        return int(np.append(np.diff(powers) > 0, True).argmax())
+
     def _most_rows(self, cloud: Cloud) -> int:
         """In one call: few enough to take little memory, and for each member to be done soon after Ctrl-C."""
         problem = self.problem
@@ -124,17 +139,19 @@ class Learning:
         return replace(cloud, members=members, log_weights=log_weights, n_rows=stop), record
 
     def _renewed(self, state: State, after: Cloud) -> Moved:
-        """`after` is one row on from the state's cloud, and its ESS is low."""
+        """`after` is one row on from the state's cloud, and its ESS is low or that row is a surprise."""
         before, rows = state.cloud, state.rows
-        mover, renewed = self._mover(rows, after.n_rows), None
+        mover, renewed = self._mover(rows, after.n_rows, len(after.log_weights)), None
+        log_evidence, most = np.array([after.weights.log_mean]), self.settings.max_particles
+        is_possible = after.log_weights.max() > -np.inf
+        is_surprise = is_possible and not self._before_a_surprise(before, state.history, log_evidence)
         if self.problem.size and (self.settings.method == "smc2" or after.n_rows <= liu_west.EXACT_ROWS):
-            renewed = renew(mover, before, after, self.settings.max_particles)
-        elif after.log_weights.max() > -np.inf:
-            cloud = resampled(after, mover.rng)
-            if self.problem.size:
-                liu_west.warn_if_drifted(state.history)
-                cloud = liu_west.jittered(self.problem, cloud, mover.rng)
-            renewed = cloud, Effort()
+            renewed = renew(mover, before, after, most, is_surprise)
+        elif is_possible and self.problem.size:
+            liu_west.warn_if_drifted(state.history)
+            renewed = liu_west.jittered(self.problem, resampled(after, mover.rng), mover.rng), Effort()
+        elif is_possible:
+            renewed = refilter(mover, before, after, most, is_surprise)
         if renewed is None:
             self.require_valid_draws(before, rows, after.n_rows)
             raise ValueError(

@@ -19,7 +19,7 @@ from pmc_smc.filters.choice import Method
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.online.population.cloud import Cloud, Members, Weights, gain, resampled
 from pmc_smc.online.population.cloud_filter import Batch, Window
-from pmc_smc.online.population.proposer import Proposer, draw_from, fit
+from pmc_smc.online.population.proposer import Guide, Proposer, draw_from, fit
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import Table
 from pmc_smc.online.workers import Workers
@@ -39,6 +39,7 @@ _TRUSTED_ACCEPTANCE = 0.25  # Of independent proposals.
 class Effort:
     sweeps: int = 0
     acceptance_rate: float = np.nan  # Of the last move, if there was one.
+    sample: Guide | None = None  # Its independent proposals, if they gave the evidence.
 
 
 def prior(members: Members) -> np.ndarray:
@@ -59,6 +60,7 @@ class Mover:
     n_rows: int
     rng: np.random.Generator
     method: Method
+    n_members: int
 
     @cached_property
     def _window(self) -> Window:
@@ -76,18 +78,18 @@ class Mover:
         filters, logliks = self.workers.run(batch)
         return Members(positions, log_prior, log_others, parameters, filters, *logliks.T[::-1].copy())
 
-    def start(self, count: int, n_particles: int) -> Cloud:
+    def start(self, n_particles: int) -> Cloud:
         """Draws of the prior."""
-        positions = self.problem.parameters.draw(count, self.rng)
+        positions = self.problem.parameters.draw(self.n_members, self.rng)
         allowed = np.isfinite(positions).all(axis=1)
         members = self.evaluate(np.where(allowed[:, None], positions, 0.0), n_particles)
         return Cloud(members, np.where(allowed, 0.0, -np.inf), n_particles, self.n_rows)
 
-    def restart(self, guide: Cloud, n_particles: int) -> Moved | None:
-        """A new cloud, and with it a new estimate of the evidence. `guide` only says where to look."""
-        mixture, count = fit(guide.members.position, guide.weights.shares), len(guide.log_weights)
-        members = self.evaluate(draw_from(mixture, count, self.rng), n_particles)
-        cloud = Cloud(members, np.zeros(count), n_particles, self.n_rows)
+    def restart(self, guide: Guide, n_particles: int) -> Moved | None:
+        """A new cloud, and with it a new estimate of the evidence."""
+        mixture = fit(guide.positions, guide.shares)
+        members = self.evaluate(draw_from(mixture, self.n_members, self.rng), n_particles)
+        cloud = Cloud(members, np.zeros(self.n_members), n_particles, self.n_rows)
         weighted = replace(cloud, log_weights=members.log_posterior - mixture.logpdf(members.position))
         if weighted.weights.ess_share >= _GOOD_SAMPLE:
             return weighted, Effort(sweeps=1)
@@ -121,7 +123,7 @@ class Mover:
         proposer, rng, count = Proposer.of(cloud), self.rng, len(cloud.log_weights)
         cloud = resampled(cloud, rng)
         members, walk_share, jumps = cloud.members, 0.1, 0.0
-        rates, leaps, importance = list[float](), list[np.ndarray](), list[np.ndarray]()
+        rates, leaps = list[float](), list[tuple[np.ndarray, ...]]()
         while jumps < _ENOUGH_JUMPS and len(rates) < 6 + 3 * self.problem.size:
             walks = rng.random(count) < walk_share
             positions = np.where(
@@ -138,22 +140,27 @@ class Mover:
             walk_share = float(np.clip(walked**2 / (walked**2 + leapt**2), 0.05, 0.9))
             jumps += jumped.mean()
             rates.append(accepted.mean())
-            leaps.append(accepted[~walks])
-            importance.append(log_weights[~walks])
-        leapt_to = np.concatenate(leaps)
-        if remaining == 0 and len(leapt_to) >= count and leapt_to.mean() >= _TRUSTED_ACCEPTANCE:
-            cloud = _with_new_evidence(cloud, np.concatenate(importance))
-        return cloud, Effort(len(rates), float(np.mean(rates)))
+            leaps.append((accepted[~walks], positions[~walks], log_weights[~walks]))
+        effort = Effort(len(rates), float(np.mean(rates)))
+        accepted, positions, log_weights = map(np.concatenate, zip(*leaps, strict=True))
+        if remaining > 0 or len(accepted) < count or accepted.mean() < _TRUSTED_ACCEPTANCE:
+            return cloud, effort
+        sample = _guide(positions, np.zeros(len(positions)), log_weights)
+        return _with_new_evidence(cloud, log_weights), replace(effort, sample=sample)
 
 
-def guide_between(before: Cloud, after: Cloud) -> Cloud:
-    """The cloud as near to `after` as leaves enough members to fit a mixture to."""
-    (count, size), gains = before.members.position.shape, gain(after.log_weights, before.log_weights)
-    if after.weights.ess_share >= (least := min(_GUIDES_PER_DIMENSION * size / count, _TEMPERED_ESS)):
-        return after
-    if Weights.of(np.where(gains > -np.inf, before.log_weights, -np.inf)).ess_share < least:
-        return before
-    return replace(after, log_weights=before.log_weights + _power(before.log_weights, gains, least) * gains)
+def guide_between(before: Cloud, after: Cloud) -> Guide:
+    return _guide(before.members.position, before.log_weights, after.log_weights)
+
+
+def _guide(positions: np.ndarray, before: np.ndarray, after: np.ndarray) -> Guide:
+    """With log weights as near to `after` as leaves enough points to fit a mixture to."""
+    (count, size), gains = positions.shape, gain(after, before)
+    least = min(_GUIDES_PER_DIMENSION * size / count, _TEMPERED_ESS)
+    if Weights.of(after).ess_share < least:
+        enough_live = Weights.of(np.where(gains > -np.inf, before, -np.inf)).ess_share >= least
+        after = before + _power(before, gains, least) * gains if enough_live else before
+    return Guide(positions, Weights.of(after).shares)
 
 
 def _next_step(log_weights: np.ndarray, gains: np.ndarray, remaining: float) -> float:

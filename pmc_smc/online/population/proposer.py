@@ -12,6 +12,18 @@ from pmc_smc.mcmc.proposals import Mixture, effective_size, fit_mixture
 from pmc_smc.online.population.cloud import Cloud
 
 
+@dataclass(frozen=True)
+class Guide:
+    """Weighted points that say where to look. Nothing that is estimated depends on their being right."""
+
+    positions: np.ndarray
+    shares: np.ndarray
+
+    @classmethod
+    def of(cls, cloud: Cloud) -> Guide:
+        return cls(cloud.members.position, cloud.weights.shares)
+
+
 def fit(positions: np.ndarray, shares: np.ndarray) -> Mixture:
     positions, shares = positions[shares > 0], shares[shares > 0]
     mean, root = moments(positions, shares)

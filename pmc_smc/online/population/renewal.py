@@ -1,52 +1,59 @@
-"""Renew a cloud whose ESS has fallen, and keep its filters quiet.
+"""Renew a cloud whose ESS has fallen, and keep its filters sound.
 
 Noise that is large in one corner of the posterior is worse than slow. That corner's likelihood then lies in
 rare, lucky runs, which the cloud lacks, so its evidence is too low and the error does not show it.
 
-The cure is more state particles, or a fitted filter. Such a filter needs all its rows in
-advance, so it covers those that have arrived, and the ordinary filter carries on from its last particles.
-No move can propose that pair, so each later renewal starts afresh by importance sampling.
+The cure is more state particles, or a fitted filter. Such a filter covers the rows that have arrived, and the
+ordinary filter carries on from its last particles. No move can propose that pair, so each later renewal
+starts afresh by importance sampling.
+
+Filters are judged when moves are seldom accepted, and after a surprise: a row far less likely than any
+before it. Filters that have all lost the state agree with one another, so a surprise is their only sign.
 """
 
+import math
 import warnings
 from dataclasses import replace
 
 import numpy as np
 
 from pmc_smc.filters.choice import Choice
-from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.measure import Gauge
-from pmc_smc.filters.spec import Inputs
-from pmc_smc.filters.tuning import Pilot, particles_for
-from pmc_smc.online.population.cloud import Cloud, gain, systematic
+from pmc_smc.online.population.cloud import Cloud, resampled
+from pmc_smc.online.population.filter_choice import FilterChooser
 from pmc_smc.online.population.moves import Effort, Moved, Mover, earlier_posterior, guide_between
+from pmc_smc.online.population.proposer import Guide
 
 _FAIR_ACCEPTANCE, _LOW_ACCEPTANCE, _STUCK_ACCEPTANCE = 0.6, 0.25, 0.05
-_AIMED_NOISE, _AIMED_FITTED_NOISE = 0.4, 0.15  # Variances of the log-likelihood. Twice as much is too much.
-_LARGEST_GROWTH = 4
 _RESCUE_FACTOR = 8  # More particles, tried once when no filter explains a row.
-_NOISE_PROBES, _SAFETY_PROBES, _FIRST_FITTED = 64, 14, 32
-_LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no more than this.
 _RERUN_SHARE = 3  # How much more a restart may cost than the rows since the last one.
+_CLEAR_GAP = 3.0  # Between two estimates of the evidence, in standard errors.
+
+# A renewal is repeated if it has multiplied the evidence's error by this much, and left it as large as that
+# of an importance sample with this ESS. A few members then carry a region that the proposals hardly cover.
+_ERROR_JUMP, _UNEVEN_ESS, _MOST_REPEATS = 2.0, 0.25, 3
+
+# With no free variables. Every filter's variance grows with the rows, and so does what is tolerated of the
+# log evidence. Checks wait until the rows have grown by a share, so a row takes constant time on average.
+_TOLERATED_VARIANCE, _ROWS_TO_DOUBLE_IT, _GROWTH_BETWEEN_CHECKS = 1 / 16, 50, 1.1
 
 
-def renew(mover: Mover, before: Cloud, after: Cloud, most: int) -> Moved | None:
+def renew(mover: Mover, before: Cloud, after: Cloud, most: int, is_surprise: bool) -> Moved | None:
     """`after` is one row on from `before`. Filters may grow to `most` particles. None if all fail."""
-    guide, count = guide_between(before, after), before.n_particles
+    guide, ordinary = guide_between(before, after), Choice(mover.method, before.n_particles)
     if before.n_fitted:
-        has_doubled = after.n_rows.bit_length() > before.started_at.bit_length()
-        if not has_doubled or _is_safe(_fitted(mover), guide, before.n_fitted):
-            mover, count = _fitted(mover), before.n_fitted
-        moved = mover.restart(guide, count)
+        mover, moved = _refitted(mover, guide, before, after, most, is_surprise)
+    elif is_surprise:
+        moved = mover.restart(guide, ordinary.n_particles)
     else:
         moved = mover.bridge(replace(after, log_weights=before.log_weights), earlier_posterior)
-    if moved is None and count < most:
-        moved = mover.restart(guide, min(_RESCUE_FACTOR * count, most))
+    if moved is None and (count := min(_RESCUE_FACTOR * ordinary.n_particles, most)) > ordinary.n_particles:
+        mover = replace(mover, method=ordinary.method)
+        moved = mover.restart(guide, count)
     if moved is None:
         return None
-    cloud, effort = moved
     if not mover.problem.exact:
-        mover, cloud, effort = _quietened(mover, guide, moved, most)
+        mover, moved = _with_sound_filters(mover, guide, moved, most, is_surprise)
+    cloud, effort = _evened(mover, before, moved)
     if effort.acceptance_rate < _STUCK_ACCEPTANCE:
         at_limit = cloud.n_particles >= most and not mover.problem.exact
         warnings.warn(
@@ -56,81 +63,101 @@ def renew(mover: Mover, before: Cloud, after: Cloud, most: int) -> Moved | None:
             RuntimeWarning,
             stacklevel=6,
         )
-    return _handed_over(mover, before, cloud, most) if _is_fitted(mover) else cloud, effort
+    return _handed_over(mover, before, cloud, most), effort
 
 
-def _quietened(mover: Mover, guide: Cloud, moved: Moved, most: int) -> tuple[Mover, Cloud, Effort]:
-    """Start afresh with better filters, for as long as their noise is what stops the moves."""
-    (cloud, effort), enough = moved, _FAIR_ACCEPTANCE
-    while effort.acceptance_rate < enough:
-        # A cloud that could not move may have collapsed, so the one before it is the safer guide.
-        guide = guide if effort.acceptance_rate < 2 * _STUCK_ACCEPTANCE else cloud
-        better, count = _quieter(mover, guide, cloud.n_particles, most)
-        if (better is mover and count <= cloud.n_particles) or not (again := better.restart(guide, count)):
-            break
-        mover, cloud, effort = better, again[0], replace(again[1], sweeps=effort.sweeps + again[1].sweeps)
-        enough = _LOW_ACCEPTANCE  # Noise that one outlying row makes falls too slowly to chase.
-    return mover, cloud, effort
+def refilter(mover: Mover, before: Cloud, after: Cloud, most: int, is_surprise: bool) -> Moved:
+    """As `renew`, for a model with no free variables, whose filters are run again only if they fail."""
+    allowance = 1 + after.n_rows / _ROWS_TO_DOUBLE_IT
+    is_noisy = after.evidence_error**2 > allowance * _TOLERATED_VARIANCE
+    if not (is_surprise or (is_noisy and after.n_rows > _GROWTH_BETWEEN_CHECKS * before.started_at)):
+        return resampled(after, mover.rng), Effort()
+    chooser = FilterChooser(mover, Guide.of(after), most, allowance)
+    choice = first = Choice(mover.method, after.n_particles)
+    while (better := chooser.improved(choice, is_suspect=True)) != choice:
+        choice = better
+    chooser.require_reach(choice)
+    mover = replace(mover, method=choice.method)
+    members = mover.evaluate(after.members.position, choice.n_particles)
+    cloud = Cloud(members, members.log_posterior, choice.n_particles, after.n_rows)
+    is_better = cloud.weights.ess_share > 0 and (choice != first or _is_below(after, cloud))
+    cloud = _handed_over(mover, before, cloud, most) if is_better else resampled(after, mover.rng)
+    return replace(cloud, started_at=after.n_rows), Effort(sweeps=1)
 
 
-def _fitted(mover: Mover) -> Mover:
-    return replace(mover, method=mover.problem.fitted_method or mover.method)
+def _is_below(cloud: Cloud, other: Cloud) -> bool:
+    gap = other.weights.log_mean - cloud.weights.log_mean
+    return gap > _CLEAR_GAP * math.hypot(cloud.evidence_error, other.evidence_error)
 
 
-def _is_fitted(mover: Mover) -> bool:
-    return mover.method == mover.problem.fitted_method
+def _refitted(
+    mover: Mover, guide: Guide, before: Cloud, after: Cloud, most: int, is_surprise: bool
+) -> tuple[Mover, Moved | None]:
+    """A restart on the fitted filter, or on the ordinary one if that has become the only sound one.
 
-
-def _cost(mover: Mover, n_particles: int) -> float:
-    return mover.problem.engine(mover.method).step_cost(n_particles)
-
-
-def _needed(mover: Mover, guide: Cloud, count: int) -> int:
-    """The particles for the aimed noise, from the mean gap between two runs with `count` of them.
-
-    A median would be blind to a noisy corner.
+    The audit is repeated as the rows double, and whenever the ordinary filter has found more in the new rows.
     """
-    positions = guide.members.position[systematic(guide.weights.shares, _NOISE_PROBES, mover.rng)]
-    first, second = np.split(mover.evaluate(np.tile(positions, (2, 1)), count).loglik, 2)
-    noise = np.pi / 4 * np.minimum(np.abs(gain(first, second)), _LARGEST_GAP).mean() ** 2
-    aim = _AIMED_FITTED_NOISE if _is_fitted(mover) else _AIMED_NOISE
-    return count if noise < 2 * aim else max(2 * count, particles_for(noise, count, mover.method, aim))
+    fitted = replace(mover, method=mover.problem.fitted_method or mover.method)
+    moved = fitted.restart(guide, before.n_fitted)
+    has_doubled = after.n_rows.bit_length() > before.started_at.bit_length()
+    is_due = is_surprise or has_doubled or (moved and _is_below(moved[0], after))
+    if is_due and not FilterChooser(mover, guide, most).is_sound(Choice(fitted.method, before.n_fitted)):
+        return mover, mover.restart(guide, before.n_particles)
+    return fitted, moved
 
 
-def _quieter(mover: Mover, guide: Cloud, count: int, most: int) -> tuple[Mover, int]:
-    """The cheapest safe way to the aimed noise. The same `mover` and `count` if they are near it."""
-    needed = _needed(mover, guide, count)
-    if needed > count and mover.problem.fitted_method and not _is_fitted(mover):
-        fitted = _fitted(mover)
-        few = _needed(fitted, guide, min(_FIRST_FITTED, most))
-        if _cost(fitted, few) < _cost(mover, needed) and _is_safe(fitted, guide, few := min(few, most)):
-            return fitted, few
-    return mover, min(needed, _LARGEST_GROWTH * count, most)
+def _with_sound_filters(
+    mover: Mover, guide: Guide, moved: Moved, most: int, is_suspect: bool
+) -> tuple[Mover, Moved]:
+    """Start afresh with better filters, for as long as they are what stops the moves."""
+    (cloud, effort), enough = moved, _FAIR_ACCEPTANCE
+    while is_suspect or effort.acceptance_rate < enough:
+        # A cloud that could not move may have collapsed, so the one before it is the safer guide.
+        is_stuck, current = (
+            effort.acceptance_rate < 2 * _STUCK_ACCEPTANCE,
+            Choice(mover.method, cloud.n_particles),
+        )
+        guide = guide if is_stuck else Guide.of(cloud)
+        better = FilterChooser(mover, guide, most).improved(current, is_suspect)
+        if (is_stuck or is_suspect) and better.method == current.method:
+            FilterChooser(mover, Guide.of(cloud), most).require_reach(current, is_stuck)
+        changed = replace(mover, method=better.method)
+        if better == current or not (again := changed.restart(guide, better.n_particles)):
+            break
+        mover, (cloud, effort) = changed, _after(effort, again)
+        enough, is_suspect = _LOW_ACCEPTANCE, False  # Noise from one outlying row falls too slowly to chase.
+    return mover, (cloud, effort)
 
 
-def _is_safe(mover: Mover, guide: Cloud, count: int) -> bool:
-    """Whether the fitted filter passes the tests that PMH sets it, against missing a mode of the states."""
-    problem, rows, n_rows = mover.problem, mover.rows, mover.n_rows
-    times, covariates = problem.clock(rows, 0, n_rows), problem.tables(rows, 0, n_rows)[1]
-    estimator = Estimator(problem.spec, rows["observed"][:n_rows].swapaxes(0, 1), times)
-    probes = guide.members.parameters[systematic(guide.weights.shares, _SAFETY_PROBES, mover.rng)]
-    pilot = Pilot(
-        Gauge(estimator, [Inputs(parameters, covariates, times) for parameters in probes], mover.rng)
-    )
-    choices = [Choice(mover.method, count)] * problem.n_series
-    return mover.method in pilot.suitable(problem.spec.methods()) and not pilot.shortfall(choices)
+def _evened(mover: Mover, before: Cloud, moved: Moved) -> Moved:
+    """Start afresh from proposals that cover what the renewal has found, if it found that by luck."""
+    cloud, effort = moved
+    uneven = math.sqrt((1 / _UNEVEN_ESS - 1) / len(cloud.log_weights))
+    for _ in range(_MOST_REPEATS):
+        if cloud.evidence_error <= max(uneven, _ERROR_JUMP * before.evidence_error):
+            break
+        if not (again := mover.restart(effort.sample or Guide.of(cloud), cloud.n_particles)):
+            break
+        cloud, effort = _after(effort, again)
+    return cloud, effort
+
+
+def _after(effort: Effort, again: Moved) -> Moved:
+    return again[0], replace(again[1], sweeps=effort.sweeps + again[1].sweeps)
 
 
 def _handed_over(mover: Mover, before: Cloud, cloud: Cloud, most: int) -> Cloud:
-    """A cloud of fitted filters, with its particles copied for the ordinary filter.
+    """The cloud, with the particles of fitted filters copied for the ordinary filter.
 
     That filter's noise brings the next restart on, so it gets more particles while restarts are the cost.
     """
-    ordinary, count = replace(mover, method=mover.problem.method), cloud.n_particles
-    since = (cloud.n_rows - before.started_at) * _cost(ordinary, before.n_particles)
-    wanted = before.n_particles * (2 if cloud.n_rows * _cost(mover, count) > _RERUN_SHARE * since else 1)
-    copies = max(1, min(wanted, most) // count)
-    parts = mover.problem.parts(cloud.members.filters)
+    problem, count = mover.problem, cloud.n_particles
+    if mover.method == problem.method:
+        return cloud
+    since = (cloud.n_rows - before.started_at) * problem.engine(problem.method).step_cost(before.n_particles)
+    rerun = cloud.n_rows * problem.engine(mover.method).step_cost(count)
+    copies = max(1, min(before.n_particles * (2 if rerun > _RERUN_SHARE * since else 1), most) // count)
+    parts = problem.parts(cloud.members.filters)
     parts = parts._replace(
         states=np.tile(parts.states, copies), log_weights=np.tile(parts.log_weights, copies)
     )
