@@ -6,6 +6,7 @@ from .analysis.loglik import estimate_loglik as estimate_loglik
 from .analysis.most_likely import most_likely_states as most_likely_states
 from .analysis.scores import predictive_scores as predictive_scores
 from .analysis.smoothing import sample_states as sample_states
+from .data.clock.forcing import Forcing as Forcing
 from .mcmc.cluster import sample_on_cluster as sample_on_cluster
 from .mcmc.pmh import PMH as PMH
 from .online.learner import SMC2 as SMC2

@@ -15,7 +15,7 @@ def reference_data():
     """Reads a public series that is kept beside the checkout, and skips the test where it is absent."""
 
     def read(name):
-        for folder in (SHARED / "data", SHARED / "peers" / "data"):
+        for folder in (SHARED / "data", SHARED / "peers" / "data", SHARED / "workloads" / "epidemics"):
             if (folder / f"{name}.csv").exists():
                 return pd.read_csv(folder / f"{name}.csv")
         pytest.skip(f"the reference series {name} is not present")

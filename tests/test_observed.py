@@ -8,9 +8,9 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_array_equal
 
+from pmc_smc.data.clock.timeline import read_timeline
 from pmc_smc.data.matching import match_rows
 from pmc_smc.data.observed import read_array, require_counts
-from pmc_smc.data.timeline import read_timeline
 
 NAN = np.nan
 DAYS = pd.date_range("2020-01-01", periods=3, name="day")
@@ -157,7 +157,6 @@ def test_long_data_may_put_dates_first_or_have_several_columns():
         ({"a": [1], "b": [1, np.inf]}, r"\['b'\] is inf at row 1"),
         ({"a": dated([1, 2, 3]), "b": [1]}, r"\['b'\] has no index"),
         ({"a": dated([1, 2, 3]), "b": pd.Series([1])}, "by numbers but .* by dates"),
-        ({"a": dated([1, 2], DAYS[[0, 0]])}, "repeats a time at row 1"),
         ({"a": dated([1], ["t9"]), "b": dated([1], ["t10"])}, "order"),
         ([pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [1], "a": [2]})], "different columns"),
         (dated([1, 2], pd.MultiIndex.from_tuples([("a", 1), (None, 2)])), "no series at row 1"),

@@ -7,8 +7,8 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 from pandas.tseries.holiday import USFederalHolidayCalendar
 
-from pmc_smc.data.sequel import continue_index
-from pmc_smc.data.timeline import read_timeline
+from pmc_smc.data.clock.sequel import continue_index
+from pmc_smc.data.clock.timeline import read_timeline
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -157,7 +157,6 @@ def test_three_days_a_week_are_not_trading_days():
         (DAYS[::-1], r"row 1 \(2020-01-29\) is earlier.*sort_index"),
         (DAYS[[0, 2, 1]].strftime("%F"), r"row 2 \(2020-01-02\) is earlier"),
         (DAYS[::-1].strftime("%Y%m%d"), r"row 1 \(20200129\) is earlier"),
-        (DAYS[[0, 1, 1]], r"repeats a time: row 2 \(2020-01-02\)"),
         (DAYS.insert(4, pd.NaT), "missing.*row 4"),
     ],
 )
@@ -200,13 +199,13 @@ def test_the_datas_index_labels_output_before_the_times_do():
     "times, t0, index, message",
     [
         ([1, 3, 2], None, None, r"row 2 \(2\) is earlier than row 1 \(3\)"),
-        ([1, 1], None, None, "repeats a time: row 1"),
+        (None, None, DAYS[[0, 1, 1]], r"repeats a time: row 2 \(2020-01-02\).*replicates"),
         ([1, None], None, None, "missing.*row 1"),
         (np.ma.masked_equal([1, 9], 9), None, None, "missing.*row 1"),
         ([1, np.inf], None, None, "infinite.*row 1"),
-        ([1, 2], 1, None, r"t0=1 is not a time before.*row 0 \(1\)"),
-        ([1, 2], np.nan, None, "not a time before"),
-        (DAYS, "2020-01-01", None, "not a time before"),
+        ([1, 2], 1.5, None, r"t0=1.5 is not a time at or before.*row 0 \(1\)"),
+        ([1, 2], np.nan, None, "not a time at or before"),
+        (DAYS, "2020-01-02", None, "not a time at or before"),
         (DAYS, 0, None, "Give a date"),
         ([1, 2], "2020-01-01", None, "Give a number"),
         (["01/02/2020", "01/03/2020"], None, None, "text '01/02/2020'.*to_datetime"),
@@ -215,7 +214,7 @@ def test_the_datas_index_labels_output_before_the_times_do():
         ([1, 2], None, DAYS, "30 rows but times has 2"),
         ("day", None, DAYS, "not understood"),
         ("index", None, None, "no index"),
-        (None, 5, None, "Give times="),
+        (None, 5, DAYS, "Give times="),
     ],
 )
 def test_errors(times, t0, index, message):

@@ -71,7 +71,9 @@ def forecast(
         for term, future in zip(terms, ahead, strict=True):
             labels = Labels.of(term, len(terms) > 1).at(future.index)
             results = Results(term, draws, labels, with_observations=True)
-            dynamics = CheckedDynamics(term.spec, np.random.default_rng(rng.integers(2**63)), "the forecast")
+            dynamics = CheckedDynamics(
+                future.spec, np.random.default_rng(rng.integers(2**63)), "the forecast"
+            )
             draws.require_valid(term)
             ends.fill(term, last := np.empty_like(results.states[:, :, :1]))
             size = max(draws.batch_size(term, steps), _FEWEST_MOVED_AT_ONCE // len(term.observed))

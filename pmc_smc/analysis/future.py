@@ -1,5 +1,6 @@
 """A state-space term carried past its data, under a scenario if there is one."""
 
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,12 +15,12 @@ from pytensor.tensor.random.op import RNGConsumerOp
 
 from pmc_smc.analysis.trace import has_group, posterior_of
 from pmc_smc.data.blanks import require_complete
+from pmc_smc.data.clock.forcing import Knots
+from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.covariates import named_values
 from pmc_smc.data.dims import Dims, data_in
 from pmc_smc.data.layout import Field
 from pmc_smc.data.observed import Labelled
-from pmc_smc.data.sequel import following
-from pmc_smc.data.timeline import Timeline
 from pmc_smc.filters.spec import Spec
 from pmc_smc.model.graphs import evaluate_once, shape_of
 from pmc_smc.variables.new_rows import RowReader, replaced, require_known
@@ -33,10 +34,13 @@ class Future(Term):
     index: pd.Index
     times: np.ndarray
     values: list[Variable]  # The parameters, then the covariates.
+    knots: Mapping[str, Knots]
 
     @cached_property
     def spec(self) -> Spec:
-        return replace(super().spec, timed=True)
+        past = super().spec
+        layout = replace(past.layout, knots=past.layout.knots | dict(self.knots))
+        return replace(past, timed=True, layout=layout).suited_to(self.times)
 
     @property
     def seed(self) -> None:
@@ -74,11 +78,11 @@ def _future(
     times: Any,
     changes: Mapping[Variable, Any],
 ) -> Future:
-    term, model, rows = reader.term, reader.model, following(reader.timeline, steps, times)
+    term, model, rows = reader.term, reader.model, reader.following(reader.timeline, steps, times)
     given = dict(given)
     for name in reader.names & set_rows.keys():
         known = reader.fields[reader.data[name]] if name in reader.data else reader.layout.covariates[name]
-        is_number = np.ndim(set_rows[name]) == 0 and not isinstance(set_rows[name], Mapping)
+        is_number = isinstance(set_rows[name], numbers.Real)
         given[name] = np.full(known.batch_shape(steps), set_rows[name]) if is_number else set_rows[name]
         for covariate, sources in reader.sources.items():
             if covariate != name and reader.data.get(name) in sources:
@@ -91,11 +95,16 @@ def _future(
         require_complete(Labelled(values, rows.index, time_axis=reader.fields[data].time_axis), data.name)
 
     parameters = term.arguments[1 : 1 + len(term.spec.description.parameters)]
-    covariates = replaced([new.expressions[name] for name in reader.covariates], changes, model)
+    expressions = reader.forced | new.expressions
+    covariates = replaced([expressions[name] for name in term.spec.description.covariates], changes, model)
     data = {data: _typed_like(values, data) for data, values in new.data.items()}
     inputs = [*replaced(parameters, changes, model), *replaced(covariates, data, model)]
-    clock = rows.start + np.arange(steps + 1.0) if rows.times is None else np.append(rows.start, rows.times)
-    return Future(term.model, term.rv, _labels(rows, reader, times is not None), clock, inputs)
+    future = Future(
+        term.model, term.rv, _labels(rows, reader, times is not None), rows.grid(steps), inputs, new.knots
+    )
+    for knots in future.spec.layout.knots.values():
+        knots.require_cover(future.times)
+    return future
 
 
 def _labels(rows: Timeline, reader: RowReader, are_given: bool) -> pd.Index:

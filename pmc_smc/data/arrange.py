@@ -5,14 +5,16 @@ times and whose columns are series is turned to fit. Each reading is tried by ca
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 
 from pmc_smc.data.covariates import Covariate
-from pmc_smc.model.graphs import Functions, Graphs, shape_of, trace
+from pmc_smc.model.graphs import AT_ROWS, Functions, Graphs, shape_of, trace
 from pmc_smc.model.parameters import Input
 
 _FEWEST_STEPS_TAKEN_ON_TRUST = 6
@@ -35,6 +37,18 @@ class Arrangement:
     n_series: int | None  # None for a single series.
     broadcast: bool = False  # The functions are written for all series at once.
     turned: bool = False  # The data came with their first two axes the other way round.
+
+    def with_forcings_split(self) -> Arrangement:
+        """A `Forcing` is one covariate for `observation` and one for the other functions, if read."""
+        graphs, covariates = self.graphs, dict(self.covariates)
+        outputs = (graphs.initial, graphs.transition, graphs.observation, graphs.proposal, graphs.lookahead)
+        used = set(ancestors(chain(*outputs)))
+        for name, placed in self.covariates.items():
+            if graphs.arguments.get(name + AT_ROWS) in used:
+                covariates[name + AT_ROWS] = placed
+                if graphs.arguments[name] not in used:
+                    del covariates[name]
+        return replace(self, covariates=covariates)
 
     @property
     def covariate_columns(self) -> dict[str, Input]:
@@ -126,6 +140,8 @@ class Arranger:
         placed = {}
         for name, covariate in self.covariates.items():
             value, shape, time_axis = covariate.value, covariate.shape, covariate.time_axis
+            if covariate.knots:
+                shape = (n_rows, *shape[1:])
             like_the_data = time_axis != 1 and (turned or covariate.names_series)
             if like_the_data and shape[:2] == (n_rows, n_series):
                 placed[name] = Placed(value.swapaxes(0, 1), shape[2:], True, turned=True)
@@ -148,9 +164,13 @@ class Arranger:
             "dt": pt.dscalar(),
             "series": pt.lscalar(),
         }
+        if "time" not in covariates:
+            arguments |= {"time": pt.dscalar(), f"time{AT_ROWS}": pt.dscalar()}
         for name, placed in covariates.items():
             dtype = "int64" if self.covariates[name].is_integer else "float64"
             arguments[name] = pt.tensor(dtype=dtype, shape=placed.shape)
+            if self.covariates[name].knots:
+                arguments[name + AT_ROWS] = arguments[name].type()
         return trace(self.functions, arguments)
 
 

@@ -12,12 +12,13 @@ import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 
+from pmc_smc.data.clock.forcing import Forcing, Knots
+from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.dates import is_default
 from pmc_smc.data.dims import Dims, data_in
 from pmc_smc.data.layout import Field, one_row
 from pmc_smc.data.matching import column_order, match_rows, row_order
 from pmc_smc.data.observed import Labelled, as_pandas, read_array
-from pmc_smc.data.timeline import Timeline
 from pmc_smc.model.graphs import RESERVED_ARGUMENTS, evaluate_once, shape_of
 
 
@@ -30,6 +31,7 @@ class Covariate:
     labels: tuple[pd.Index | None, ...] = ()  # Of its other axes.
     names_series: bool = False  # The first of those has the data's labels, and is now in their order.
     table: Labelled | None = None  # Its values, unless they are computed.
+    knots: Knots | None = None  # For a `Forcing`, which has these in place of the data's rows.
 
 
 def named_values(covariates: Any) -> dict[str, Any]:
@@ -58,28 +60,35 @@ def read_covariates(
                 f"A covariate cannot be called {name!r}. Give it a name other than {RESERVED_ARGUMENTS}."
             )
         argument = f"covariate {name!r}"
-        covariates[name] = (
-            _of_variable(value, argument, rows, columns, model)
-            if isinstance(value, Variable)
-            else _of_values(as_pandas(value), argument, rows, columns)
-        )
+        if isinstance(value, Forcing):
+            covariates[name] = _of_forcing(value, name, rows, columns, model)
+        elif isinstance(value, Variable):
+            covariates[name] = _of_variable(value, argument, rows, columns, model)
+        else:
+            table = match_rows(read_array(value, argument, not rows.has_own_times), rows, argument)
+            covariates[name] = _of_table(table, _holds_integers(as_pandas(value)), argument, columns)
     return covariates
 
 
-def _of_values(value: Any, argument: str, rows: Timeline, columns: pd.Index | None) -> Covariate:
-    table = match_rows(read_array(value, argument), rows, argument)
+def _of_table(table: Labelled, is_integer: bool, argument: str, columns: pd.Index | None) -> Covariate:
     if names_series := _shares_labels(table.columns, columns):
         table = Field((), (columns,)).matched(table.rows_first(), argument)
     values, labels = table.values, (table.columns, table.components)
     return Covariate(
-        pt.constant(values),
-        values.shape,
-        _holds_integers(value),
-        table.time_axis,
-        labels,
-        names_series,
-        table,
+        pt.constant(values), values.shape, is_integer, table.time_axis, labels, names_series, table
     )
+
+
+def _of_forcing(
+    forcing: Forcing, name: str, rows: Timeline, columns: pd.Index | None, model: pm.Model | None
+) -> Covariate:
+    argument = f"covariate {name!r}"
+    if forcing.table is None:
+        covariate = _of_variable(forcing.values, argument, Timeline(None, 0.0, forcing.times), columns, model)
+    else:
+        covariate = _of_table(forcing.table, _holds_integers(as_pandas(forcing.values)), argument, columns)
+    is_integer = covariate.is_integer and forcing.method == "previous"
+    return replace(covariate, is_integer=is_integer, time_axis=0, knots=Knots.of(forcing, name, rows))
 
 
 def _of_variable(

@@ -55,7 +55,7 @@ def refuse_unread_dates(index: pd.Index, subject: str) -> None:
                 f'pd.to_datetime(labels.astype(int).astype(str), format="{form}"), in their own format. '
                 "If they are plain numbers, subtract the first from them all."
             )
-    elif len(labels) and infer_dtype(labels.astype(object)) in ("string", "datetime"):
+    elif index.dtype.kind != "M" and infer_dtype(labels.astype(object)) in ("string", "datetime"):
         text = labels.astype(str)
         dated = text.str.contains(_LIKE_A_DATE, case=False)
         if dated.mean() < 0.5:

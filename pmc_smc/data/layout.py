@@ -1,16 +1,17 @@
 """How a model's rows were laid out and labelled, so that later rows can be read the same way."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pmc_smc.data.clock.forcing import Knots
+from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.dates import is_temporal
 from pmc_smc.data.matching import column_order, match_rows
 from pmc_smc.data.observed import Labelled, as_pandas, read_array
-from pmc_smc.data.timeline import Timeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +21,12 @@ class Field:
     shape: tuple[int, ...]  # With the series first, if it has a value for each.
     labels: tuple[pd.Index | None, ...] = ()  # Of the first axes of `shape`.
     by_series: bool = False
+    aligned: bool = field(default=True, kw_only=True)  # See `read_array`.
     time_axis: int | None = 0  # Where an array without labels has its rows. None if the model saw none.
+
+    @property
+    def series(self) -> pd.Index | None:
+        return self.labels[0] if self.by_series and self.labels else None
 
     def matched(self, table: Labelled, argument: str) -> Labelled:
         """A table that has its rows first, with its other axes in the order of `labels`."""
@@ -32,7 +38,7 @@ class Field:
 
     def read(self, data: Any, argument: str, rows: Timeline | None = None) -> Labelled:
         """One row or a batch, as (row, *shape). If the `rows` are known, it is matched to them."""
-        table = read_array(self._as_batch(as_pandas(data), rows), argument)
+        table = read_array(self._as_batch(as_pandas(data), rows), argument, self.aligned)
         given = table.values.shape
         if table.time_axis is None:
             values = self._rows_first(table.values, None if rows is None else rows.length, argument)
@@ -96,3 +102,4 @@ class Layout:
     timeline: Timeline
     observed: Field
     covariates: dict[str, Field]
+    knots: dict[str, Knots] = field(default_factory=dict)  # For the covariates that read a `Forcing`.

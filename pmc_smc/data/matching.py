@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from pmc_smc.data.clock.timeline import Timeline, require_increasing
 from pmc_smc.data.dates import (
     comparable,
     describe_row,
@@ -21,7 +22,6 @@ from pmc_smc.data.dates import (
     tells_time,
 )
 from pmc_smc.data.observed import Labelled
-from pmc_smc.data.timeline import Timeline, require_increasing
 
 _PRINTING_ERROR = 0.05  # Of the smallest gap: decimal years such as 1990.083 are printed rounded.
 _ROUNDING = 1e-12  # Where there is no gap to go by.
@@ -48,7 +48,7 @@ def row_order(own: pd.Index | None, rows: Timeline, argument: str) -> np.ndarray
                 ".reset_index(drop=True) to keep the order."
             )
         if tells_time(own):
-            require_increasing(comparable(own), own, argument)
+            require_increasing(comparable(own), own, argument, ties=True)
         return None
     ours, theirs = comparable(own), comparable(wanted)
     same_kind = kind_of_time(ours) == kind_of_time(theirs)

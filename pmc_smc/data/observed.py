@@ -21,6 +21,7 @@ from pmc_smc.data.dates import (
     kind_of_time,
     mentions_time,
     names_time,
+    tells_time,
 )
 
 _FEWEST_COUNTED_ROWS = 10  # So many whole numbers in even steps are no observations.
@@ -63,8 +64,11 @@ def as_pandas(data: Any) -> Any:
     return data
 
 
-def read_array(data: Any, argument: str) -> Labelled:
-    """A copy of `data` as floats, with its labels. Errors call it `argument`."""
+def read_array(data: Any, argument: str, aligned: bool = True) -> Labelled:
+    """A copy of `data` as floats, with its labels. Errors call it `argument`.
+
+    Several labelled series are `aligned` on the union of their times, or else each begins at the first row.
+    """
     if hasattr(data, "data_vars"):
         raise TypeError(f"{argument} is a whole Dataset. Select one of its variables, {list(data)}.")
     data = as_pandas(data)
@@ -74,11 +78,11 @@ def read_array(data: Any, argument: str) -> Labelled:
             "If it came from a file, read that with its own separator, as in sep=';'."
         )
     if isinstance(data, pd.Series | pd.DataFrame) and data.index.nlevels > 1:
-        data = _split_series(data, argument)
+        data = split_series(data, argument)
     if isinstance(data, Mapping):
-        return _read_panel(list(data.values()), pd.Index(list(data), tupleize_cols=False), argument)
+        return _read_panel(list(data.values()), pd.Index(list(data), tupleize_cols=False), argument, aligned)
     if _is_list_of_series(data):
-        return _read_panel(list(data), None, argument)
+        return _read_panel(list(data), None, argument, aligned)
     raw = _unwrap(data)
     if raw.values.ndim == 0:
         raise TypeError(
@@ -168,7 +172,7 @@ def _is_list_of_series(data: Any) -> bool:
     return is_object_array or not is_plain_table
 
 
-def _split_series(data: pd.Series | pd.DataFrame, argument: str) -> dict[Any, Any]:
+def split_series(data: pd.Series | pd.DataFrame, argument: str) -> dict[Any, Any]:
     """Long data by series. The levels are (series, time), unless only the first holds dates."""
     if data.index.nlevels != 2:
         raise ValueError(
@@ -187,7 +191,7 @@ def _split_series(data: pd.Series | pd.DataFrame, argument: str) -> dict[Any, An
     return {key: group.droplevel(level) for key, group in groups}
 
 
-def _read_panel(series: list[Any], keys: pd.Index | None, argument: str) -> Labelled:
+def _read_panel(series: list[Any], keys: pd.Index | None, argument: str, aligned: bool) -> Labelled:
     if not series:
         raise ValueError(f"{argument} is empty. Give at least one series.")
     names = [f"{argument}[{key!r}]" for key in (range(len(series)) if keys is None else keys)]
@@ -203,8 +207,12 @@ def _read_panel(series: list[Any], keys: pd.Index | None, argument: str) -> Labe
         return Labelled(np.stack(blocks))  # These may as well be the rows of a table.
 
     index, rows = None, [np.arange(length) for length in lengths]
-    if any(has_labels(member.index) for member in members):
+    if aligned and any(has_labels(member.index) for member in members):
         index, rows = _align([member.index for member in members], names)
+    for member, name in zip(members, names, strict=True):
+        is_timed = not aligned and member.index is not None and tells_time(member.index)
+        if is_timed and not comparable(member.index).is_monotonic_increasing:
+            raise ValueError(f"{name} is not in order. Sort its rows from oldest to newest.")
     values = np.full(
         (len(blocks), max(lengths) if index is None else len(index), *blocks[0].shape[1:]), np.nan
     )
@@ -214,13 +222,10 @@ def _read_panel(series: list[Any], keys: pd.Index | None, argument: str) -> Labe
 
 
 def _align(indexes: list[pd.Index], names: list[str]) -> tuple[pd.Index, list[np.ndarray]]:
-    """The union of the indexes, and where the rows of each lie in it."""
+    """The union of the indexes, and where the rows of each lie in it. Replicates get a row each."""
     for index, name in zip(indexes, names, strict=True):
         if index is None:
             raise ValueError(f"{name} has no index but other series do. Label all of them, or none.")
-        if index.has_duplicates:
-            row = describe_row(int(index.duplicated().argmax()), index)
-            raise ValueError(f"{name} repeats a time at {row}. Merge or drop the repeats.")
     if all(index.equals(indexes[0]) for index in indexes):
         return indexes[0], [np.arange(len(indexes[0]))] * len(indexes)
     if len({index.dtype for index in indexes}) > 1 or indexes[0].dtype == object:
@@ -239,9 +244,13 @@ def _align(indexes: list[pd.Index], names: list[str]) -> tuple[pd.Index, list[np
     union = (
         max(indexes, key=len)
         if kinds[0] == "text"
-        else reduce(lambda a, b: a.union(b), indexes).sort_values()
-    )
-    return union, [union.get_indexer(index) for index in indexes]
+        else reduce(lambda a, b: a.union(b), [index.unique() for index in indexes]).sort_values()
+    ).unique()
+    places = [union.get_indexer(index) for index in indexes]
+    counts = np.max([np.bincount(each, minlength=len(union)) for each in places], axis=0)
+    firsts = np.cumsum(counts) - counts
+    rows = [firsts[each] + pd.Series(each).groupby(each).cumcount().to_numpy() for each in places]
+    return union if counts.max() == 1 else union.repeat(counts), rows
 
 
 def locate(labelled: Labelled, mask: np.ndarray) -> str:

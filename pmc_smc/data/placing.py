@@ -10,18 +10,19 @@ from pytensor.graph.basic import Variable
 
 from pmc_smc.data.arrange import Arrangement, Placed
 from pmc_smc.data.blanks import without_blanks
+from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.covariates import Covariate
 from pmc_smc.data.dates import has_labels
 from pmc_smc.data.dims import Dims
-from pmc_smc.data.layout import Field
+from pmc_smc.data.layout import Field, Layout
 from pmc_smc.data.matching import column_order
 from pmc_smc.data.observed import Labelled, refuse_clock_columns
-from pmc_smc.data.timeline import Timeline
 from pmc_smc.model.description import Description
+from pmc_smc.model.graphs import AT_ROWS
 
 
 def place_observed(
-    data: Labelled | None, arranged: Arrangement, row_shape: tuple[int, ...], dims: Dims
+    data: Labelled | None, arranged: Arrangement, row_shape: tuple[int, ...], dims: Dims, aligned: bool
 ) -> tuple[Labelled | None, Field]:
     """The observations with their rows first. The keys of `observation` pick and order their columns."""
     is_panel = arranged.n_series is not None
@@ -39,7 +40,7 @@ def place_observed(
                 f"`observation` gives {absent}, but `observed` has the columns {list(found)}. "
                 "Use the same names."
             )
-    field = Field(shape, tuple(labels[: len(shape)]), is_panel, int(is_panel))
+    field = Field(shape, tuple(labels[: len(shape)]), is_panel, int(is_panel), aligned=aligned)
     if data is None:
         return None, field
     table = field.matched(replace(data, time_axis=time_axis).rows_first(), "`observed`")
@@ -55,12 +56,15 @@ def place_covariates(
     rows: Timeline,
     data: Labelled | None,
     observed: Field,
-) -> tuple[list[Variable], dict[str, Field]]:
+) -> tuple[list[Variable], Layout]:
     """Each covariate as the distribution takes it, with no blanks."""
-    values, fields, n_series = [], {}, arranged.n_series or 1
-    for name, placed in arranged.covariates.items():
+    values, layout, n_series = [], Layout(rows, observed, {}), arranged.n_series or 1
+    for key, placed in arranged.covariates.items():
+        name = key.removesuffix(AT_ROWS)
         covariate, time_axis = covariates[name], int(placed.per_series != placed.turned)
-        fields[name] = _field(name, covariate, placed, time_axis, observed)
+        layout.covariates[name] = _field(name, covariate, placed, time_axis, observed)
+        if covariate.knots:
+            layout.knots[key] = replace(covariate.knots, at_rows=key != name)
         if covariate.table is None or not np.isnan(covariate.table.values).any():
             values.append(placed.value)
             continue
@@ -69,9 +73,10 @@ def place_covariates(
         seen = np.ones(shape, bool) if data is None else ~np.isnan(data.values.reshape(shape))
         # Past the end of a short series in a panel, its moves have no bearing on the likelihood.
         goes_on = np.logical_or.accumulate(seen.any(axis=2)[::-1])[::-1] | (arranged.n_series is None)
-        filled = without_blanks(table, name, description, seen, goes_on)
+        moves = goes_on & (np.diff(np.atleast_2d(rows.grid(len(seen)))).T > 0)
+        filled = without_blanks(table, name, description, seen, moves)
         values.append(pt.constant(filled.swapaxes(0, int(placed.per_series))))
-    return values, fields
+    return values, layout
 
 
 def _field(name: str, covariate: Covariate, placed: Placed, time_axis: int, observed: Field) -> Field:
@@ -82,4 +87,5 @@ def _field(name: str, covariate: Covariate, placed: Placed, time_axis: int, obse
         column_order(own, observed.labels[0], f"covariate {name!r}")  # It may name none of the series.
     labels = (observed.labels[0] if has_labels(observed.labels[0]) or own is None else own, *others)
     shape = observed.shape[:1] + placed.shape
-    return Field(shape, labels[: len(shape)], True, None if is_frame and time_axis == 0 else time_axis)
+    bare_axis = None if is_frame and time_axis == 0 else time_axis
+    return Field(shape, labels[: len(shape)], True, bare_axis, aligned=observed.aligned)

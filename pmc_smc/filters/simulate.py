@@ -23,7 +23,7 @@ def simulate_steps(
 
 def _simulator(spec: Spec, inputs: Inputs) -> tuple[ParticleFilter, np.ndarray]:
     """Predictive sampling asks for the same one at every draw, and building it costs more than a run."""
-    n_series, n_rows = len(inputs.parameters), len(inputs.times) - 1
+    n_series, n_rows = len(inputs.parameters), inputs.times.shape[-1] - 1
     key = (threading.get_ident(), n_series, inputs.times.tobytes())
     kept_key, kept = spec.scratch.get("simulator", (None, None))
     if kept_key == key:

@@ -1,13 +1,14 @@
 """Everything that is fixed about one state-space distribution, and its inputs as the kernels' tables."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pmc_smc.data.clock.steps import Steps, count_moves
 from pmc_smc.data.layout import Layout
 from pmc_smc.data.observed import Labelled, require_counts
 from pmc_smc.filters.catalogue import FILTERS
@@ -17,9 +18,9 @@ from pmc_smc.machine.limits import MAX_STEPS, require_memory
 from pmc_smc.machine.particles.job import Noise, Scheme, coarse
 from pmc_smc.machine.particles.particle_filter import LoopSettings
 from pmc_smc.machine.program import Program
-from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, Description
+from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, IS_START, STEP_START, TIME, Description
 from pmc_smc.model.structure import FiniteSystem, LinearSystem, exact_system, gaussian_form
-from pmc_smc.symbolic.expr import ZERO
+from pmc_smc.symbolic.expr import ZERO, walk
 
 UNTUNED_PARTICLES = 1_000
 
@@ -96,7 +97,7 @@ class Inputs:
 
     parameters: np.ndarray  # (series, column)
     covariates: np.ndarray  # (series or 1, column, step)
-    times: np.ndarray  # The time of x_0, then of each row.
+    times: np.ndarray  # The time of x_0, then of each row; for each series if they have their own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +108,9 @@ class Spec:
     is_panel: bool
     row_shape: tuple[int, ...]  # Of one observation in the user's data.
     index: pd.Index | None
-    timed: bool  # Whether `times` was given.
+    timed: bool  # Whether its times are other than 0, 1, 2, ...
     layout: Layout
+    max_dt: float | None = None  # If given, `substeps` is as many as the longest gap takes.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -213,40 +215,91 @@ class Spec:
                 value, (-1, parameter.size)
             )
         times = np.asarray(times, dtype=float) if self.timed else np.arange(n_rows + 1.0)
-        if len(times) != n_rows + 1 or not np.all(np.diff(times) > 0):
+        if times.shape[-1] != n_rows + 1:
             raise ValueError(f"The series has {n_rows} rows, so `times` must be {n_rows} increasing values.")
+        if self.timed and (np.any(np.diff(times) < 0) or self.suited_to(times) is not self):
+            raise ValueError(
+                "`times` no longer increase from t0, or need other sub-steps than the model was built with. "
+                "Give them in order, or build the model again."
+            )
         return Inputs(
-            coarse(parameters), coarse(self._covariate_table(n_series, n_rows, values[count:])), times
+            coarse(parameters), coarse(self.covariate_table(n_series, times, values[count:])), times
         )
 
-    def _covariate_table(self, n_series: int, n_rows: int, values: Sequence[Any]) -> np.ndarray:
-        covariates = self.description.covariates
-        shared = not any(covariate.per_series for covariate in covariates.values())
-        table = np.empty((1 if shared else n_series, n_rows, sum(c.size for c in covariates.values())))
-        for (name, covariate), value in zip(covariates.items(), values, strict=True):
-            if (rows := np.shape(value)[covariate.per_series]) != n_rows:
+    def suited_to(self, times: np.ndarray) -> Spec:
+        """This spec, or if these times need it one with more steps to a row, or with idle steps."""
+        counts = count_moves(np.diff(times), self.substeps, self.max_dt)
+        substeps = int(counts.max(initial=self.substeps))
+        if substeps == self.substeps and (np.all(counts == substeps) or self.description.idles):
+            return self
+        derived = self.derived if self.description.idles else Derived(self.description.idling())
+        return replace(self, substeps=substeps, derived=derived)
+
+    def steps(self, times: Any, xp: Any = np) -> Steps:
+        return Steps.of(times, self.substeps, self.max_dt, xp)
+
+    def covariate_steps(self, name: str, value: Any, steps: Steps | None, xp: Any = np) -> Any:
+        """A covariate as (series or 1, step, column), without the step of x_0. A `Forcing` needs `steps`."""
+        known = self.description.covariates[name]
+        rows = value if known.per_series else value[None]
+        rows = rows.reshape((rows.shape[0], rows.shape[1], known.size)) if known.shape else rows[:, :, None]
+        if name not in self.layout.knots:
+            return rows if self.substeps == 1 else xp.repeat(rows, self.substeps, axis=1)
+        assert steps is not None
+        return self.layout.knots[name].read(rows, steps, xp)
+
+    def covariate_table(self, n_series: int, times: np.ndarray, values: Sequence[Any]) -> np.ndarray:
+        """The `COVARIATE` columns, as (series or 1, column, step). Step 0, for x_0, borrows the first."""
+        covariates, knots, n_rows = self.description.covariates, self.layout.knots, times.shape[-1] - 1
+        is_shared = not any(known.per_series for known in covariates.values()) and not (
+            knots and times.ndim > 1
+        )
+        n_columns = sum(known.size for known in covariates.values())
+        table = np.empty((1 if is_shared else n_series, n_columns, len(self.row_of_step(n_rows))))
+        # The series may be those of a panel, over and over for many draws.
+        each = times if times.ndim == 1 else np.resize(times, (n_series, n_rows + 1))
+        steps = self.steps(each) if knots else None
+        for (name, known), value in zip(covariates.items(), values, strict=True):
+            expected = len(knots[name].times) if name in knots else n_rows
+            if (rows := np.shape(value)[known.per_series]) != expected:
                 raise ValueError(
-                    f"The series has {n_rows} rows but covariate {name!r} has {rows}. "
-                    "Give one row per observation."
+                    f"{'Its Forcing' if name in knots else 'The series'} has {expected} rows but covariate "
+                    f"{name!r} has {rows}. Give one row per {'time' if name in knots else 'observation'}."
                 )
-            columns = slice(covariate.column, covariate.column + covariate.size)
-            table[..., columns] = np.reshape(value, (-1, n_rows, covariate.size))
-        return np.ascontiguousarray(table[:, self.row_of_step(n_rows)].transpose(0, 2, 1))
+            if name in knots:
+                knots[name].require_cover(times)
+            columns = table[:, known.column : known.column + known.size]
+            columns[..., 1:] = self.covariate_steps(name, np.asarray(value), steps).transpose(0, 2, 1)
+        table[..., 0] = table[..., 1]
+        return table
 
     def data_table(self, observed: np.ndarray, times: np.ndarray) -> np.ndarray:
         """The `DATA` columns, as (series, column, step), from observations as (series, row, component)."""
         n_series, n_rows, size = observed.shape
         self.require_valid(observed)
-        rows, seen = self.row_of_step(n_rows), ~np.isnan(observed)
-        table = np.zeros((n_series, FIRST_OBSERVED_COLUMN + 2 * size, len(rows)))
-        time, interval, restarts, is_start = (table[:, column] for column in range(FIRST_OBSERVED_COLUMN))
-        time[:], interval[:] = times[1:][rows], np.diff(times)[rows] / self.substeps
-        restarts[:, 1 :: self.substeps], is_start[:, 0] = 1, 1
+        at_rows, seen = np.s_[self.substeps :: self.substeps], ~np.isnan(observed)
+        table = np.zeros((n_series, FIRST_OBSERVED_COLUMN + 2 * size, len(self.row_of_step(n_rows))))
+        steps = self.steps(times)
+        for column, values in enumerate(vars(steps).values()):
+            table[:, column, 1:] = values
+        for leaf in (TIME, INTERVAL, STEP_START):
+            table[:, leaf.value[1], 0] = table[:, leaf.value[1], 1]
+        table[:, IS_START.value[1], 0] = 1
         values, flags = np.split(table[:, FIRST_OBSERVED_COLUMN:], 2, axis=1)
         values[:] = 1.0
-        values[..., self.substeps :: self.substeps] = np.where(seen, observed, 1.0).transpose(0, 2, 1)
-        flags[..., self.substeps :: self.substeps] = seen.transpose(0, 2, 1)
+        values[..., at_rows] = np.where(seen, observed, 1.0).transpose(0, 2, 1)
+        flags[..., at_rows] = seen.transpose(0, 2, 1)
         return table
+
+    def require_exposure(self, seen: np.ndarray, times: np.ndarray) -> None:
+        """`seen` is (series, row, component). An observation cannot be a rate over no time."""
+        is_instant = (np.diff(times) == 0) & seen.any(axis=2)
+        if is_instant.any() and INTERVAL in walk([self.description.log_observation]):
+            row = self.describe_row(*np.argwhere(is_instant)[0])
+            raise ValueError(
+                f"`observation` takes `dt`, but no time has passed at {row}. "
+                "Give each row's exposure as a covariate."
+            )
 
     def require_valid(self, observed: np.ndarray, columns: pd.Index | None = None) -> None:
         """The checks on (series, row, component), which run again after `pm.set_data` or `pm.observe`."""

@@ -54,7 +54,7 @@ class Chain:
             units["covariates"] = likelihood.covariates.start + series % len(tables) * (
                 n_values // len(tables)
             )
-            units["substeps"] = likelihood.estimator.spec.substeps
+            units["substeps"] = likelihood.repeats
             units["seeds"], units["n_seeds"] = row_addresses(seeds), seeds.shape[1]
 
         self._records = np.zeros(1, CHAIN)

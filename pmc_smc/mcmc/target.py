@@ -14,7 +14,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 
 from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.spec import Inputs
+from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.job import coarse
 from pmc_smc.mcmc.charts import Chart, natural_rate
 from pmc_smc.model.flat_function import FlatFunction
@@ -36,13 +36,20 @@ class Likelihood:
     seed: Variable
     fixed: Inputs
     parameters: slice  # Laid out as (series, column).
-    covariates: slice  # Laid out as (series or 1, row, column).
+    covariates: slice  # Laid out as (series or 1, row, column), or by step if there is a `Forcing`.
+
+    @property
+    def repeats(self) -> int:
+        """How many steps each entry of `covariates` serves."""
+        spec = self.estimator.spec
+        return 1 if spec.layout.knots else spec.substeps
 
     def inputs(self, output: np.ndarray) -> Inputs:
-        spec, covariates = self.estimator.spec, self.fixed.covariates
+        covariates = self.fixed.covariates
         if self.covariates.stop > self.covariates.start:
-            rows = output[self.covariates].reshape(len(covariates), self.estimator.n_rows, -1)
-            covariates = rows[:, spec.row_of_step(self.estimator.n_rows)].transpose(0, 2, 1)
+            rows = output[self.covariates].reshape(len(covariates), -1, covariates.shape[1])
+            entries = np.maximum(np.arange(-1, covariates.shape[2] - 1), 0) // self.repeats
+            covariates = rows[:, entries].transpose(0, 2, 1)
         parameters = output[self.parameters].reshape(self.fixed.parameters.shape)
         return Inputs(coarse(parameters), coarse(covariates), self.fixed.times)
 
@@ -156,14 +163,28 @@ class Target:
 
             outputs += _joined(description.parameters, values[:count], (n_series,))
             parameters = slice(end, end := end + fixed.parameters.size)
-            leading = (len(fixed.covariates), n_rows)
-            outputs += _joined(description.covariates.values(), values[count:], leading) if varying else []
-            covariates = slice(end, end := end + varying * leading[0] * n_rows * fixed.covariates.shape[1])
+            outputs += _covariates(spec, fixed, values[count:]) if varying else []
+            n_values = fixed.covariates[..., 1:].size // (1 if spec.layout.knots else spec.substeps)
+            covariates = slice(end, end := end + varying * n_values)
             n_blocks = int(np.prod(self.shapes[seed.name])) // n_series
             estimator = estimator_for(spec, panel, fixed.times, n_blocks)
             likelihoods.append(Likelihood(estimator, seed, fixed, parameters, covariates))
         shapes = [self.shapes[variable.name] for variable in variables]
         return flat_function(variables, shapes, outputs, n_densities=1), likelihoods
+
+
+def _covariates(spec: Spec, fixed: Inputs, values: Sequence[Variable]) -> list[Variable]:
+    known, (n_series, _, n_steps) = spec.description.covariates, fixed.covariates.shape
+    if not spec.layout.knots:
+        return _joined(known.values(), values, (n_series, (n_steps - 1) // spec.substeps))
+    steps = spec.steps(fixed.times).mapped(pt.constant)
+    columns = [
+        pt.broadcast_to(
+            spec.covariate_steps(name, value, steps, pt), (n_series, n_steps - 1, known[name].size)
+        )
+        for name, value in zip(known, values, strict=True)
+    ]
+    return [pt.concatenate(columns, axis=-1)]
 
 
 def _joined(inputs: Iterable[Input], values: Sequence[Variable], leading: tuple[int, ...]) -> list[Variable]:

@@ -22,6 +22,7 @@ from pmc_smc.model.degenerate import with_limits
 from pmc_smc.model.description import (
     INTERVAL,
     RESTARTS,
+    STEP_START,
     TIME,
     Description,
     RandomMap,
@@ -29,7 +30,7 @@ from pmc_smc.model.description import (
     leaves,
     observed_leaves,
 )
-from pmc_smc.model.graphs import Graphs, shape_of
+from pmc_smc.model.graphs import AT_ROWS, Graphs, shape_of
 from pmc_smc.model.lower import StrayDraw
 from pmc_smc.model.observation import GeneralDraw, lower_observation
 from pmc_smc.model.parameters import Cut, Input, cut_parameters
@@ -167,6 +168,8 @@ def _number_parameters(cuts: list[Cut]) -> tuple[Input, ...]:
 
 def _bind(graphs: Graphs, setting: Setting, layout: StateLayout, observed: np.ndarray) -> Binding:
     named = {"t": as_array(TIME), "dt": as_array(setting.even_interval or INTERVAL), "y": observed}
+    if f"time{AT_ROWS}" in graphs.arguments:
+        named |= {"time": as_array(STEP_START), f"time{AT_ROWS}": as_array(TIME)}
     for name, covariate in setting.covariates.items():
         named[name] = leaves(Source.COVARIATE, covariate.shape, covariate.column)
     values = {graphs.arguments[name]: value for name, value in named.items()}

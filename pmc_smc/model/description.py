@@ -2,24 +2,27 @@
 
 Leaves: `STATE` is the state before a move (or the state observed), `OTHER` the state after it,
 `PARAMETER` and `COVARIATE` the flattened inputs, and `DATA` the columns named here. A step is one
-sub-step, and only the last sub-step before an observation has its `seen` columns set.
+sub-step, and only the last sub-step before an observation has its `seen` columns set. In an `IDLE` step no
+time passes: see `data/clock/steps.py`.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from pmc_smc.model.draws import NoiseSupply, noise_of
 from pmc_smc.model.parameters import Input
-from pmc_smc.symbolic.expr import NOISE, Expr, Source, leaf, truth, walk
-from pmc_smc.symbolic.matrices import as_array, substituted
+from pmc_smc.symbolic.expr import NOISE, Expr, Source, equal, every, leaf, truth, walk, where
+from pmc_smc.symbolic.matrices import as_array, elementwise, substituted
 
-TIME, INTERVAL, RESTARTS, IS_START = (leaf(Source.DATA, column) for column in range(4))
-FIRST_OBSERVED_COLUMN = 4
+FIRST_OBSERVED_COLUMN = 6
+TIME, INTERVAL, RESTARTS, STEP_START, IDLE, IS_START = (
+    leaf(Source.DATA, column) for column in range(FIRST_OBSERVED_COLUMN)
+)
 
 
 def leaves(source: Source, shape: int | tuple[int, ...], first: int = 0, lag: int = 0) -> np.ndarray:
@@ -120,7 +123,45 @@ class Description:
 
     @property
     def uses_time(self) -> bool:
-        return not {TIME, INTERVAL}.isdisjoint(walk([*self.transition.values, self.log_observation]))
+        return not {TIME, INTERVAL, STEP_START}.isdisjoint(
+            walk([*self.transition.values, self.log_observation])
+        )
+
+    @cached_property
+    def idles(self) -> bool:
+        """Whether it allows for idle steps. Models whose rows need none do not pay for that."""
+        return IDLE in walk(self.transition.values)
+
+    def idling(self) -> Description:
+        """The same model, with a state that stays as it is in an idle step."""
+        if self.idles:
+            return self
+        return replace(
+            self,
+            transition=self._staying(self.transition),
+            proposal=self.proposal and self._staying(self.proposal),
+            log_proposal=self.log_move(self.log_proposal, idles=True),
+            derive_log_transition=partial(self._derive_staying, self.derive_log_transition),
+        )
+
+    def moving(self) -> Description:
+        """The model in the steps that are not idle."""
+        return replace(self, transition=self.transition.given({IDLE: 0})) if self.idles else self
+
+    def log_move(self, density: Expr | None, idles: bool) -> Expr | None:
+        """The log `density` of a move, with all mass on staying if the step is idle."""
+        stays = every(map(equal, leaves(Source.OTHER, self.layout.size), self.states, strict=True))
+        return where(IDLE, where(stays, 0, -np.inf), density) if idles and density is not None else density
+
+    def _derive_staying(self, derive: Callable[[], Expr | None]) -> Expr | None:
+        return self.log_move(derive(), idles=True)
+
+    def _staying(self, move: RandomMap) -> RandomMap:
+        chances = move.probabilities
+        if chances is not None:
+            certain = [where(equal(self.states[0], state), 1, 0) for state in range(len(chances))]
+            chances = elementwise(where, IDLE, as_array(certain), chances)
+        return replace(move, values=elementwise(where, IDLE, self.states, move.values), probabilities=chances)
 
     def at(self, expressions: Any, state: np.ndarray) -> np.ndarray:
         """`expressions` with `state` in place of the `STATE` leaves."""

@@ -13,6 +13,8 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import explicit_graph_inputs
 
 RESERVED_ARGUMENTS = ("t", "dt", "series", "y")
+# Ends the name of what `observation` gets in place of an argument that varies within a row.
+AT_ROWS = " at the row"
 
 
 @dataclass(frozen=True)
@@ -142,9 +144,12 @@ def _components(result: Any, names: tuple[str, ...] | None, argument: str) -> li
 
 def trace(functions: Functions, arguments: dict[str, Variable]) -> Graphs:
     """`arguments` are the placeholders that the functions may ask for by name."""
-    start = functions.initial
+    start, placeholders = functions.initial, arguments
+    arguments = {name: value for name, value in placeholders.items() if not name.endswith(AT_ROWS)}
     if _is_function(start):
-        start = _call("initial", start, [], {"series": arguments["series"]})
+        start = _call(
+            "initial", start, [], {name: arguments[name] for name in arguments if name not in ("t", "dt")}
+        )
     names = tuple(start) if isinstance(start, Mapping) else None
     if names == ():
         raise ValueError("`initial` is empty. Give at least one state.")
@@ -170,7 +175,9 @@ def trace(functions: Functions, arguments: dict[str, Variable]) -> Graphs:
             break
         whole = kept
 
-    result = called("observation", arguments)
+    result = called(
+        "observation", {name: placeholders.get(name + AT_ROWS, now) for name, now in arguments.items()}
+    )
     observation_names = tuple(result) if isinstance(result, Mapping) else None
     several = isinstance(result, Mapping | list | tuple)
     parts = list(result.values()) if isinstance(result, Mapping) else list(result) if several else [result]
@@ -188,7 +195,7 @@ def trace(functions: Functions, arguments: dict[str, Variable]) -> Graphs:
         names,
         observation_names,
         states,
-        arguments,
+        placeholders | arguments,
         initial,
         transition,
         observation,

@@ -98,6 +98,9 @@ def exact_system(model: Description) -> LinearSystem | FiniteSystem | None:
 
 def on_log_scale(model: Description) -> tuple[Description, tuple[int, ...]]:
     """The same model with each log-normal state replaced by its logarithm, and which states those are."""
+    if model.idles:
+        changed, logged = on_log_scale(model.moving())
+        return changed.idling(), logged
     logged = tuple(
         i
         for i, move in enumerate(model.transition.values)

@@ -148,7 +148,9 @@ def _another_model(path: Path, difference: str) -> ValueError:
 
 
 def _as_dataset(rows: Rows) -> xr.Dataset:
-    return xr.Dataset({name: (_DIMS.get(name, "row"), values) for name, values in rows.items()})
+    return xr.Dataset(
+        {name: (_DIMS.get(name, ("row", "series")[: values.ndim]), values) for name, values in rows.items()}
+    )
 
 
 def _as_arrays(group: Any) -> Rows:

@@ -4,7 +4,8 @@ Only the data in such an expression can arrive row by row, or be saved. So those
 variables become parameters, and the formula for one row moves into the description.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,9 +19,11 @@ from pmc_smc.model.description import Description, RandomMap, leaves
 from pmc_smc.model.graphs import evaluate_once, shape_of
 from pmc_smc.model.lower import Lowering, Unsupported
 from pmc_smc.model.parameters import Input
-from pmc_smc.symbolic.expr import Expr, Source, evaluate, leaf
-from pmc_smc.symbolic.matrices import substituted
+from pmc_smc.symbolic.expr import Expr, Source, at_least, evaluate, leaf
+from pmc_smc.symbolic.matrices import as_array, product, substituted
 from pmc_smc.variables.new_rows import NewCovariates, replaced
+
+_MOST_FORCED_PARAMETERS = 500  # Each is a term in the compiled step.
 
 
 def value_of(data: Variable) -> np.ndarray:
@@ -63,11 +66,20 @@ class Covariates:
     Its parameters are those that it had, then `variables`.
     """
 
-    def __init__(self, description: Description, given: list[Variable], model: pm.Model, n_rows: int) -> None:
+    def __init__(
+        self,
+        description: Description,
+        given: list[Variable],
+        model: pm.Model,
+        n_rows: int,
+        forced: Collection[str],
+    ) -> None:
         self.model, self.variables = model, list[Variable]()
         self.values: dict[str, np.ndarray] = {}
+        self.forced: dict[str, np.ndarray] = {}  # The values of each `Forcing`, which has no rows.
         self.inputs: dict[str, Input] = {}
         self._given = dict(zip(description.covariates, given, strict=True))
+        self._weighed: set[str] = set()
         self._formulas: dict[str, Formula] = {}
         self._parameters, self._bound = list(description.parameters), dict[Variable, np.ndarray]()
         replacements: dict[Expr, Expr] = {}
@@ -75,9 +87,11 @@ class Covariates:
             if set(ancestors([self._given[name]])).isdisjoint(model.free_RVs):
                 new = self._add(name, value_of(self._given[name]), old.shape, old.per_series)
             else:
-                new = self._take_apart(name, old, n_rows)
+                new = self._weigh(name, old) if name in forced else self._take_apart(name, old, n_rows)
+            if name in forced:
+                self.forced[name], _ = self.values.pop(name), self._given.pop(name)
             replacements |= zip(leaves(Source.COVARIATE, old.size, old.column), new.flat, strict=True)
-        if self._formulas:
+        if self._formulas or self._weighed:
             layout = {"parameters": tuple(self._parameters), "covariates": self.inputs}
             description = replace(_rewritten(description, replacements), **layout)  # type: ignore[arg-type]
         self.description = description
@@ -87,6 +101,58 @@ class Covariates:
             self.inputs[name] = Input(shape, per_series, sum(known.size for known in self.inputs.values()))
             self.values[name] = values
         return leaves(Source.COVARIATE, shape, self.inputs[name].column)
+
+    def _weigh(self, name: str, covariate: Input) -> np.ndarray:
+        """A `Forcing`'s values become parameters, and the covariate is the place among their times."""
+        shape = shape_of(self._given[name])[covariate.per_series :]
+        if math.prod(shape) > _MOST_FORCED_PARAMETERS:
+            raise NotImplementedError(
+                f"SMC2 takes a Forcing of model variables with at most {_MOST_FORCED_PARAMETERS} values. "
+                "Give it fewer times, or only the data, and bring in the variables inside the functions."
+            )
+        parameter = Input(shape, covariate.per_series, sum(known.size for known in self._parameters))
+        self._parameters.append(parameter)
+        self.variables.append(self._given[name])
+        self._weighed.add(name)
+        place = self._add(name, np.arange(float(shape[0])), (), per_series=False).item()
+        weights = as_array([at_least(1 - abs(place - knot), 0) for knot in range(shape[0])])
+        values = leaves(Source.PARAMETER, parameter.size, parameter.column).reshape(shape[0], -1)
+        return product(weights, values)
+
+    def table(self, values: Mapping[str, np.ndarray], count: int, n_series: int) -> np.ndarray:
+        """Rows of `inputs` side by side, as (row, series or 1, column). Those of a `Forcing` hold ones."""
+        n_series = n_series if any(known.per_series for known in self.inputs.values()) else 1
+        table = np.ones((count, n_series, sum(known.size for known in self.inputs.values())))
+        for name, rows in values.items():
+            known = self.inputs[name]
+            table[..., known.column : known.column + known.size] = np.reshape(rows, (count, -1, known.size))
+        return table
+
+    def split(self, table: np.ndarray) -> dict[str, np.ndarray]:
+        """The reverse of `table`, with each covariate laid out as the distribution takes it."""
+        values = {}
+        for name, known in self.inputs.items():
+            columns = table[..., known.column : known.column + known.size].swapaxes(0, 1)
+            values[name] = columns.reshape(*columns.shape[:2], *known.shape)[
+                np.s_[:] if known.per_series else 0
+            ]
+        return values
+
+    def own_table(self, count: int, n_series: int) -> np.ndarray:
+        """Of the model's own rows."""
+        values = {name: v.swapaxes(0, int(self.inputs[name].per_series)) for name, v in self.values.items()}
+        return self.table(values, count, n_series)
+
+    def new_forcings(self, new: NewCovariates) -> dict[str, np.ndarray]:
+        for name, knots in new.knots.items():
+            if name in self._weighed or not set(ancestors([new.expressions[name]])).isdisjoint(
+                self.model.free_RVs
+            ):
+                raise NotImplementedError(
+                    f"SMC2 cannot swap Forcing {knots.name!r}, as it holds model variables. Build the model "
+                    "with one that covers the later times too."
+                )
+        return {name: value_of(new.expressions[name]) for name in new.knots}
 
     def _take_apart(self, name: str, covariate: Input, n_rows: int) -> np.ndarray:
         expression, sources = self._given[name], dict[int, str]()

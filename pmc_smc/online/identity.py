@@ -30,7 +30,7 @@ def outline(problem: Problem) -> dict[str, object]:
         "variables": {name: list(shape) for name, shape in problem.parameters.columns.shapes.items()},
         "states": [list(description.layout.names or ()), description.layout.size],
         "covariates": [[name, known.size] for name, known in description.covariates.items()],
-        "substeps": problem.spec.substeps,
+        "substeps": problem.spec.max_dt or problem.spec.substeps,
         "exact": problem.exact is not None,
     }
 
@@ -80,7 +80,7 @@ def _tables(problem: Problem, state: State, members: np.ndarray) -> Tables:
     covariates = np.ones(sum(known.size for known in description.covariates.values()))
     if len(rows):
         observed, covariates = np.nan_to_num(rows["observed"][-1, 0], nan=1.0), rows["covariates"][-1, 0]
-    data = problem.spec.data_table(observed[None, None], np.array([0.0, 1.0]))[0]
+    data = problem.spec.data_table(observed[None, None], np.array([0.0, problem.spec.max_dt or 1.0]))[0]
     return Tables(state.cloud.members.parameters[members, 0].T, data, covariates[:, None])
 
 

@@ -80,7 +80,7 @@ class SMC2:
         count = GROUPS * math.ceil(draws / GROUPS) if problem.size else GROUPS
         self._report = Report(learning, learning.start(count, 1 if problem.exact else n_particles))
         self.progressbar = progressbar
-        self._take_in(model_rows(problem))
+        self._take_in(problem, model_rows(problem))
 
     def update(self, y_new: Any, covariates: Any = None, *, times: Any = None) -> Self:
         """Take in one observation, or a batch laid out like the model's own data. NaN is missing.
@@ -90,12 +90,15 @@ class SMC2:
         or is interrupted changes nothing.
         """
         if getattr(y_new, "size", None) != 0 and not (isinstance(y_new, list | tuple) and not y_new):
-            past = self._state.rows
-            self._take_in(past.extended(new_rows(self._problem, past, y_new, covariates, times)))
+            self._take_in(*new_rows(self._problem, self._state.rows, y_new, covariates, times))
         return self
 
-    def _take_in(self, rows: Table) -> None:
-        learning, count = self._report.learning, len(rows) - self.n_observations
+    def _learning(self, problem: Problem) -> Learning:
+        now = self._report.learning
+        return now if problem is now.problem else Learning(problem, now.settings, now.workers)
+
+    def _take_in(self, problem: Problem, rows: Table) -> None:
+        learning, count = self._learning(problem), len(rows) - self.n_observations
         with progress("Learning", count, self.progressbar and count > 1) as advance:
             state = learning.extend(self._state, rows, advance)
         self._report = Report(learning, state)  # The one write, so an update happens whole or not at all.
@@ -148,9 +151,10 @@ class SMC2:
         require_count(steps, "steps")
         n_values = max(DEFAULT_DRAWS, len(self._state.cloud.log_weights)) * self._problem.n_series * steps
         require_memory(48 * n_values * self._problem.spec.description.layout.size, f"steps={steps:,}")
-        past, idata = self._state.rows, self.idata
-        rows = past.extended(unobserved_rows(self._problem, past, steps, covariates, times))
-        idata["predictions"] = xr.DataTree(self._report.forecast(rows))
+        problem, rows = unobserved_rows(self._problem, self._state.rows, steps, covariates, times)
+        idata = self.idata
+        report = self._report if problem is self._problem else Report(self._learning(problem), self._state)
+        idata["predictions"] = xr.DataTree(report.forecast(rows))
         return idata
 
     def save(self, path: str | os.PathLike) -> None:
@@ -171,6 +175,9 @@ class SMC2:
         workers, problem, learner = _workers(cores, client), Problem(model), cls.__new__(cls)
         settings, state = checkpoint.load(Path(path), problem)
         state = replace(state, rows=on_local_clock(problem, state.rows))
+        problem = problem.suited_to(state.rows)
+        for knots in problem.spec.layout.knots.values() if len(state.rows) else ():
+            knots.require_cover(problem.clock(state.rows, 0, len(state.rows)))
         learner._report = Report(Learning(problem, settings, workers), state)
         learner.progressbar = progressbar
         return learner

@@ -1,5 +1,6 @@
 """What online learning needs of a model: its parameters, the terms besides the series, and a filter."""
 
+import copy
 import functools
 import math
 from dataclasses import dataclass, replace
@@ -7,21 +8,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pymc as pm
 
+from pmc_smc.data.clock.timeline import from_start
 from pmc_smc.filters.choice import Method
 from pmc_smc.filters.programs.exact import exact_program
-from pmc_smc.filters.spec import Derived
+from pmc_smc.filters.spec import Derived, Spec
 from pmc_smc.machine.limits import MAX_STEPS
 from pmc_smc.machine.particles.particle_filter import LoopSettings
-from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, TIME
+from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, STEP_START, TIME, leaves
 from pmc_smc.online.covariates import Covariates, value_of
 from pmc_smc.online.parameters import Parameters, on_rows
 from pmc_smc.online.population.cloud_filter import CloudFilter, FilterParts, Window
 from pmc_smc.online.table import Table
+from pmc_smc.symbolic.expr import Source, walk
 from pmc_smc.variables.labels import Labels
-from pmc_smc.variables.new_rows import RowReader
+from pmc_smc.variables.new_rows import NewCovariates, RowReader
 from pmc_smc.variables.terms import Term, is_state_space
 
-_TIME, _INTERVAL = TIME.value[1], INTERVAL.value[1]  # Their columns.
+_TIME, _INTERVAL, _STEP_START = (leaf.value[1] for leaf in (TIME, INTERVAL, STEP_START))  # Their columns.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +56,17 @@ class Problem:
 
         count = len(term.spec.description.parameters)
         times, *values = term.arguments
-        self.times = value_of(times) if term.spec.timed else np.arange(n_rows + 1.0)  # With that of x_0.
-        self.covariates = Covariates(term.spec.description, values[count:], model, n_rows)
+        self.grid = value_of(times) if term.spec.timed else np.arange(n_rows + 1.0)  # With the time of x_0.
+        self.times = np.atleast_2d(self.grid).min(axis=0)  # Of the earliest series.
+        self.covariates = Covariates(
+            term.spec.description, values[count:], model, n_rows, term.spec.layout.knots
+        )
+        self.forced = self.covariates.forced
         spec, description = term.spec, self.covariates.description
         if description is not spec.description:
             spec = replace(spec, derived=Derived(description))
         if all(method.kind.fits for method in spec.methods()):  # They cannot take in one row at a time.
             spec = replace(spec, options=replace(spec.options, filter="auto"))
-        self.spec = spec
         self._inputs = self.parameters.compile(
             [*self.parameters.log_densities(), *values[:count], *self.covariates.variables], n_densities=2
         )
@@ -68,12 +74,64 @@ class Problem:
         for known in description.parameters:
             places = np.arange(end, end := end + known.size * (self.n_series if known.per_series else 1))
             self._places[:, known.column : known.column + known.size] = places.reshape(-1, known.size)
+        self._use(spec)
+        self._first_covariates = self.covariates.own_table(n_rows, self.n_series)[:1]
+        read = set(walk(description.initial.values))
+        for name in () if self.is_observed else self.covariates.values:
+            known = self.covariates.inputs[name]
+            if not read.isdisjoint(leaves(Source.COVARIATE, known.size, known.column)):
+                raise NotImplementedError(
+                    f"`initial` reads the first row of covariate {name!r}, which has not arrived. Give the "
+                    "model its first row, or make the covariate a Forcing."
+                )
 
+    def _use(self, spec: Spec) -> None:
+        self.spec = spec
+        # Each step of the one row is then like those of any other, but for its time and length.
+        is_plain = spec.max_dt is None and not spec.layout.knots and self.grid.ndim == 1
+        self._one_row = None
+        if is_plain:
+            ones = np.ones((self.n_series, 1, spec.description.n_observed))
+            self._one_row = spec.data_table(ones, np.arange(2.0)), spec.row_of_step(1)
         self.exact = spec.derived.exact if spec.options.filter == "exact" else None
         methods = [Method("exact")] if self.exact else spec.methods()
         self.method = methods[0]
         self.fitted_method = methods[-1] if not self.exact and methods[-1].kind.fits else None
         self.engine = functools.cache(self._engine)
+
+    def suited_to(self, rows: Table, first: int = 0) -> Problem:
+        """This problem, or a copy with the steps that the rows from `first` on need."""
+        if not self.spec.timed or first == len(rows):
+            return self
+        return self._with(self.spec.suited_to(self.clock(rows, first, len(rows))), self.forced)
+
+    def forced_by(self, new: NewCovariates, past: Table | None) -> Problem:
+        """With the `new` forcings from where they begin. They may not change the rows of a `past`."""
+        if not new.knots:
+            return self
+        knots, forced = dict(self.spec.layout.knots), dict(self.forced)
+        for name, values in self.covariates.new_forcings(new).items():
+            axis = int(self.covariates.inputs[name].per_series)
+            knots[name], n_kept = new.knots[name].after(knots[name])
+            forced[name] = np.concatenate([forced[name].take(range(n_kept), axis), values], axis)
+        changed = self._with(replace(self.spec, layout=replace(self.spec.layout, knots=knots)), forced)
+        if not past:
+            return changed
+        before, after = (each.tables(past, 0, len(past))[1] for each in (self, changed))
+        if not np.allclose(before, after, rtol=1e-9, atol=1e-12 * np.abs(before).max()):
+            raise ValueError(
+                "The new Forcing changes rows that were taken in already. Give one that agrees with the old "
+                "up to the last row, or start a new learner."
+            )
+        return changed
+
+    def _with(self, spec: Spec, forced: dict[str, np.ndarray]) -> Problem:
+        if spec is self.spec:
+            return self
+        changed = copy.copy(self)
+        changed.forced = forced
+        changed._use(spec)
+        return changed
 
     def _engine(self, method: Method) -> CloudFilter:
         if self.exact:
@@ -97,29 +155,37 @@ class Problem:
 
     def clock(self, rows: Table, first: int, stop: int) -> np.ndarray:
         """The time before row `first`, then those of the rows up to `stop`."""
-        return rows["times"][first - 1 : stop] if first else np.append(self.times[0], rows["times"][:stop])
+        times = rows["times"][max(first - 1, 0) : stop].T
+        if first and self.grid.ndim == 1:
+            return times
+        return from_start(self.grid[..., 0], times)[..., int(first > 0) :]
 
     def tables(self, rows: Table, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The data and covariate columns of some rows, as (series or 1, column, step)."""
         observed, covariates = rows["observed"][first:stop], rows["covariates"][first:stop]
         times = self.clock(rows, first, stop)
-        if len(observed) == 1 and not math.isnan(observed.sum()):
+        if self._one_row and len(observed) == 1 and times[1] > times[0] and not math.isnan(observed.sum()):
             # A stream's usual case. Editing the table of another row is much quicker than building one.
             data, row_of_step = self._one_row[0].copy(), self._one_row[1]
-            data[:, _TIME], data[:, _INTERVAL] = times[1], (times[1] - times[0]) / self.spec.substeps
+            data[:, _TIME], data[:, _INTERVAL] = (
+                times[1],
+                (length := (times[1] - times[0]) / self.spec.substeps),
+            )
+            data[:, _STEP_START] = times[0] + np.maximum(np.arange(-1, self.spec.substeps), 0) * length
             data[:, FIRST_OBSERVED_COLUMN : -observed.shape[2], -1] = observed[0]
-        else:
-            data = self.spec.data_table(observed.swapaxes(0, 1), times)
-            row_of_step = self.spec.row_of_step(stop - first)
-        return data, covariates.take(row_of_step, axis=0).transpose(1, 2, 0)
+            return data, covariates.take(row_of_step, axis=0).transpose(1, 2, 0)
+        return self._tables(observed, covariates, times)
 
-    @functools.cached_property
-    def _one_row(self) -> tuple[np.ndarray, np.ndarray]:
-        ones = np.ones((self.n_series, 1, self.spec.description.n_observed))
-        return self.spec.data_table(ones, np.arange(2.0)), self.spec.row_of_step(1)
+    def _tables(
+        self, observed: np.ndarray, covariates: np.ndarray, times: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values = self.covariates.split(covariates) | self.forced
+        data = self.spec.data_table(observed.swapaxes(0, 1), times)
+        return data, self.spec.covariate_table(self.n_series, times, list(values.values()))
 
     def window(self, method: Method, rows: Table, first: int, stop: int) -> Window:
-        if stop == 0:  # x_0 depends on no data.
-            blank = np.zeros((self.n_series, 1, 1))
-            return self.engine(method).window(blank, blank, 0)
+        if stop == 0:  # x_0 reads only the first step of the model's own first row.
+            unseen = np.full((1, self.n_series, self.spec.description.n_observed), np.nan)
+            tables = self._tables(unseen, self._first_covariates, self.grid[..., :2])
+            return self.engine(method).window(tables[0][..., :1], tables[1][..., :1], 0)
         return self.engine(method).window(*self.tables(rows, first, stop), first * self.spec.substeps)

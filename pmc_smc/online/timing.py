@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.dates import as_dates, comparable, in_zone, storable
-from pmc_smc.data.timeline import Timeline
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import Rows, Table
 
@@ -18,6 +18,8 @@ def index_of(rows: Table, first: int = 0) -> pd.Index:
     if "labels" in rows:
         return pd.Index(rows["labels"][first:])
     times = rows["times"][first:] if len(rows) else np.zeros(0)
+    if times.ndim > 1:
+        return pd.Index(np.arange(first, len(rows)) + 1)
     return pd.Index(times.astype(int) if np.all(times % 1 == 0) else times.copy())
 
 
@@ -30,7 +32,8 @@ def plain_labels(labels: pd.Index) -> np.ndarray:
 def timeline_of(problem: Problem, past: Table) -> Timeline:
     """The latest of the `past` rows. They may have come from a checkpoint, and not from the model."""
     own, first = problem.reader.timeline, max(0, len(past) - _LABELS_CONSULTED)
-    times = None if own.times is None else past["times"][first:] if len(past) else problem.times[:1]
+    before = problem.grid[:, :1] if own.has_own_times else problem.times[:1]
+    times = None if own.times is None else past["times"].T if len(past) else before
     if "labels" not in past:
         return replace(own, times=times, index=None, clock=None, is_indexed=False, length=len(past))
     index, origin = _like_own(past["labels"][first:], own), own.origin
@@ -58,10 +61,14 @@ def _like_own(labels: np.ndarray, own: Timeline) -> pd.Index:
     )
 
 
+def stored_times(rows: Timeline) -> np.ndarray:
+    return rows.grid(rows.length)[:, 1:].T if rows.has_own_times else rows.row_times(rows.length)
+
+
 def time_columns(past: Table, rows: Timeline) -> Rows:
     """The `times` of new rows, and their `labels` if rows have any."""
     steps = len(past) + np.arange(1, rows.length + 1)
-    columns = {"times": steps.astype(float) if rows.times is None else rows.times}
+    columns = {"times": stored_times(rows)}
     if "labels" in past or (not len(past) and rows.index is not None and not rows.is_inferred):
         labels = steps if rows.index is None else plain_labels(rows.index)
         is_text = "labels" in past and past["labels"].dtype.kind in "UO"

@@ -15,20 +15,28 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from pmc_smc.data.arrange import Arrangement, Arranger
+from pmc_smc.data.clock.panel import has_own_times
+from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.covariates import read_covariates
-from pmc_smc.data.dates import has_labels, is_temporal
+from pmc_smc.data.dates import has_labels
 from pmc_smc.data.dims import Dims
-from pmc_smc.data.layout import Layout
 from pmc_smc.data.observed import Labelled, read_array
 from pmc_smc.data.placing import place_covariates, place_observed
-from pmc_smc.data.timeline import Timeline, read_timeline
 from pmc_smc.filters.choice import FilterOptions, require_count
 from pmc_smc.filters.spec import Derived, Spec
 from pmc_smc.filters.strays import require_valid_times
+from pmc_smc.machine.limits import MAX_STEPS
 from pmc_smc.model.describe import Setting, describe
 from pmc_smc.model.description import Description
 from pmc_smc.model.graphs import evaluate_once, shape_of
 from pmc_smc.variables.request import Definition, Request
+from pmc_smc.variables.timing import (
+    count_substeps,
+    read_times,
+    require_fitting_times,
+    require_sound_clock,
+    times_input,
+)
 
 
 @dataclass(frozen=True)
@@ -46,10 +54,12 @@ class Built:
 def build(definition: Definition, options: FilterOptions, request: Request) -> Built:
     require_count(request.substeps, "substeps")
     model = pm.Model.get_context(error_if_none=False)
-    data = None if request.observed is None else read_array(_current(request.observed), "`observed`")
+    aligned = not has_own_times(_current(request.times))
+    data = None if request.observed is None else read_array(_current(request.observed), "`observed`", aligned)
     if isinstance(request.observed, Variable) and not request.axes.labels:
         request = replace(request, axes=Dims.of(request.observed, model))
-    timeline, columns = _timeline(request, data), _column_labels(request, data)
+    columns = _column_labels(request, data)
+    timeline = read_times(request, _current(request.times), data, columns)
     covariates = read_covariates(definition.covariates, timeline, columns, model)
     covariates |= read_covariates(request.covariates, timeline, columns, model)
     if data:
@@ -63,42 +73,39 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
     if model and (created := sorted(set(model.named_vars) - known)):
         raise ValueError(f"The functions created the model variables {created}. Use `.dist()` inside them.")
     n_series, n_rows = arranged.n_series or 1, int(_current(rows))
-    _require_lengths(request, timeline, n_series, n_rows)
+    timeline = require_fitting_times(request.name, timeline, arranged, n_rows)
+    arranged = arranged.with_forcings_split()
+    _require_lengths(request, n_series, n_rows)
+    grid, timed = timeline.grid(n_rows), timeline.times is not None or bool(np.any(timeline.start))
+    substeps, max_dt = count_substeps(request, grid, timed)
 
     accumulate = request.accumulate
     setting = Setting(
         arranged.covariate_columns,
         n_series,
         arranged.broadcast,
-        1 / request.substeps if timeline.times is None else None,
-        request.substeps,
+        None if timed else 1 / substeps,
+        substeps if max_dt is None else MAX_STEPS,  # Later rows may take any number.
         [accumulate] if isinstance(accumulate, str | int) else list(() if accumulate is None else accumulate),
         _model_variable_test(definition, model),
     )
     description, parameters = describe(arranged.graphs, setting)
     is_panel = arranged.n_series is not None
     row_shape = _row_shape(description, request, data, is_panel)
-    table, field = place_observed(data, arranged, row_shape, request.axes)
-    placed, fields = place_covariates(covariates, arranged, description, timeline, table, field)
+    table, field = place_observed(data, arranged, row_shape, request.axes, aligned)
+    placed, layout = place_covariates(covariates, arranged, description, timeline, table, field)
     spec = Spec(
-        Derived(description),
-        options,
-        request.substeps,
-        is_panel,
-        row_shape,
-        timeline.index,
-        arranger.timed,
-        Layout(timeline, field, fields),
+        Derived(description), options, substeps, is_panel, row_shape, timeline.index, timed, layout, max_dt
     )
+    spec = spec.suited_to(grid)
     spec.require_suitable()
     spec.row_of_step(n_rows)  # Refuses a series that is past the limit.
-    _warn_of_ignored_times(description, timeline)
+    require_sound_clock(spec, grid, table)
 
     observed, columns = _observed(spec, request, table, arranged) if table else (None, None)
-    values = [_times(request, timeline), *parameters, *placed]
+    values = [times_input(request, timeline, rows) if timed else pt.zeros((0,)), *parameters, *placed]
     if observed is not None and description.uses_time:
-        clock = _current(values[0]) if spec.timed else np.arange(n_rows + 1.0)
-        require_valid_times(spec, spec.data_table(spec.as_panel(_current(observed)), clock))
+        require_valid_times(spec, spec.data_table(spec.as_panel(_current(observed)), grid))
     lengths = pt.stack([pt.cast(length, "int64") for length in (n_series, rows)])
     return Built(spec, lengths, values, observed, columns, arranged.turned, n_series, n_rows)
 
@@ -106,15 +113,6 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
 def _current(value: Any) -> Any:
     """What `pm.Data`, a dimension's length or an expression of them holds now."""
     return evaluate_once(value) if isinstance(value, Variable) else value
-
-
-def _timeline(request: Request, data: Labelled | None) -> Timeline:
-    """By the data's own labels, or else the model's coords, unless `times` gives the rows' times itself."""
-    index, coords = None if data is None else data.index, request.axes.along(request.axes.time_axis)
-    gives_times = request.times is not None and not isinstance(request.times, str)
-    if has_labels(index) or gives_times or coords is None:
-        return read_timeline(_current(request.times), request.t0, index)
-    return replace(read_timeline(request.times, request.t0, coords), is_indexed=is_temporal(coords))
 
 
 def _column_labels(request: Request, data: Labelled | None) -> pd.Index | None:
@@ -181,7 +179,9 @@ def _arrange(
         arranged = arranger.for_data(tuple(filter(None, stated)), request.axes.time_axis, named_axes=True)
     else:
         rows = _rows_without_data(arranger, request, timeline)
-        return arranger.without_data(int(_current(rows)), _size(request)), rows
+        return arranger.without_data(
+            int(_current(rows)), _size(request) or np.size(timeline.start) * np.ndim(timeline.start)
+        ), rows
     is_panel = arranged.n_series is not None
     return arranged, shape[1 if is_panel != arranged.turned else 0]
 
@@ -191,8 +191,8 @@ def _rows_without_data(arranger: Arranger, request: Request, timeline: Timeline)
         require_count(np.asarray(_current(request.steps))[()], "steps")
         return request.steps
     if timeline.times is not None:
-        return request.times.shape[0] if isinstance(request.times, Variable) else len(timeline.times)
-    for covariate in arranger.covariates.values():
+        return request.times.shape[-1] if isinstance(request.times, Variable) else timeline.times.shape[-1]
+    for covariate in (covariate for covariate in arranger.covariates.values() if not covariate.knots):
         by_series = (
             covariate.time_axis is None and covariate.shape[:1] == (_size(request),) and covariate.shape[1:]
         )
@@ -209,9 +209,8 @@ def _size(request: Request) -> int | None:
     return int(size[0]) if len(size) else None
 
 
-def _require_lengths(request: Request, timeline: Timeline, n_series: int, n_rows: int) -> None:
+def _require_lengths(request: Request, n_series: int, n_rows: int) -> None:
     for claim, stated, found, unit in (
-        ("`times` has", None if timeline.times is None else len(timeline.times), n_rows, "rows"),
         ("`steps` is", _current(request.steps), n_rows, "rows"),
         ("`size` is", _size(request), n_series, "series"),
     ):
@@ -232,28 +231,6 @@ def _row_shape(
     if request.shape:
         return (1,) * (len(request.shape) > 1 + is_panel and (not data or data.values.ndim > 1 + is_panel))
     return description.observation_shape
-
-
-def _warn_of_ignored_times(description: Description, timeline: Timeline) -> None:
-    gaps = np.diff([] if timeline.times is None else timeline.times)
-    if len(gaps) and not np.allclose(gaps, gaps[0], atol=0) and not description.uses_time:
-        warnings.warn(
-            "`times` are uneven, but the functions use neither `dt` nor `t`, so each row is one step. "
-            "Use `dt` in the transition, or give the gaps as rows of NaN.",
-            skip_file_prefixes=(str(Path(__file__).parent),),
-        )
-
-
-def _times(request: Request, timeline: Timeline) -> Variable:
-    """The time of x_0, then of each row; empty where rows are steps."""
-    if timeline.times is None:
-        return pt.zeros((0,))
-    if not isinstance(times := request.times, Variable):
-        return pt.constant(np.append(timeline.start, timeline.times))
-    # The default start keeps its `usual_gap` from the first row under `pm.set_data`.
-    gaps = pt.concatenate([pt.sort(times[1:] - times[:-1]), [1.0]])
-    start = times[0] - gaps[pt.maximum(times.shape[0] - 2, 0) // 2] if request.t0 is None else timeline.start
-    return pt.concatenate([[start], times]).astype("float64")
 
 
 def _observed(

@@ -9,6 +9,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.raise_op import CheckAndRaise
 
+from pmc_smc.data.clock.steps import count_moves
 from pmc_smc.filters.spec import Spec
 from pmc_smc.model.description import FIRST_OBSERVED_COLUMN
 from pmc_smc.model.graphs import evaluate_once
@@ -46,11 +47,18 @@ def _checked_rows(spec: Spec, observed: Variable) -> Variable:
     return CheckAndRaise(ValueError, problem)(rows, ~wrong.any())
 
 
-def _checked_times(times: Variable) -> Variable:
+def _checked_times(spec: Spec, times: Variable) -> Variable:
     if not any(isinstance(root, SharedVariable) for root in graph_inputs([times])):
         return times
-    problem = "`times` no longer increase from t0. Give them in order, with no repeats."
-    return CheckAndRaise(ValueError, problem)(times, (times[1:] > times[:-1]).all())
+    gaps = times[..., 1:] - times[..., :-1]
+    counts = count_moves(gaps, spec.substeps, spec.max_dt, pt)
+    fit = (gaps >= 0) & (counts <= spec.substeps) & (counts >= spec.substeps * (not spec.description.idles))
+    problem = (
+        "`times` no longer increase from t0, need other sub-steps, or leave a Forcing behind. "
+        "Give them in order, or build the model again."
+    )
+    covered = [knots.covers(times) for knots in spec.layout.knots.values()]
+    return CheckAndRaise(ValueError, problem)(times, fit.all(), *covered)
 
 
 class _Columns:
@@ -59,8 +67,11 @@ class _Columns:
     def __init__(self, spec: Spec, observed: Variable, times: Variable, values: tuple[Variable, ...]) -> None:
         self.spec, description = spec, spec.description
         rows = _checked_rows(spec, observed)
-        self.observed = self._on_steps(rows, np.nan)
-        self.times = _checked_times(times) if spec.timed else pt.arange(rows.shape[1] + 1.0)
+        self.observed = self._at_last_steps(rows)
+        times = _checked_times(spec, times) if spec.timed else pt.arange(rows.shape[1] + 1.0)
+        self.steps = spec.steps(times, pt)
+        if isinstance(times, Constant):
+            self.steps = spec.steps(times.data).mapped(pt.constant)
         count = len(description.parameters)
         self.inputs = {
             Source.PARAMETER: list(zip(description.parameters, values[:count], strict=True)),
@@ -88,15 +99,12 @@ class _Columns:
         shape = (joined.shape[0], joined.shape[1], *entries.shape)
         return pt.specify_shape(joined.reshape(shape), (*joined.type.shape[:2], *entries.shape))
 
-    def _on_steps(self, rows: Variable, between: float | None = None) -> Variable:
-        """Repeat axis 1 for each sub-step, or fill all but the last sub-step with `between`."""
+    def _at_last_steps(self, rows: Variable) -> Variable:
+        """With NaN along axis 1 for all but the last step of each row."""
         substeps = self.spec.substeps
         if substeps == 1:
             return rows
-        steps = pt.repeat(rows, substeps, axis=1)
-        return (
-            steps if between is None else pt.full_like(steps, between)[:, substeps - 1 :: substeps].set(rows)
-        )
+        return pt.full_like(pt.repeat(rows, substeps, axis=1), np.nan)[:, substeps - 1 :: substeps].set(rows)
 
     def _owner(self, source: Source, column: int) -> tuple[Input, Variable]:
         return next((i, value) for i, value in self.inputs[source] if i.column <= column < i.column + i.size)
@@ -111,22 +119,21 @@ class _Columns:
         if source is Source.DATA:
             return self._data(first)[..., None]
         owner, value = self._owner(source, first)
-        value = pt.cast(value if owner.per_series else value[None], "float64")
-        value = value[:, None] if source is Source.PARAMETER else self._on_steps(value)
-        whole = value.flatten(3) if owner.shape else value[..., None]
+        value = pt.cast(value, "float64")
+        if source is Source.PARAMETER:
+            value = (value if owner.per_series else value[None])[:, None]
+            whole = value.flatten(3) if owner.shape else value[..., None]
+        else:
+            name = next(name for name, known in self.spec.description.covariates.items() if known is owner)
+            whole = self.spec.covariate_steps(name, value, self.steps, pt)
         columns = [leaf.value[1] - owner.column for leaf in leaves]
         if columns != list(range(columns[0], columns[-1] + 1)):
             return whole[:, :, columns]
         return whole if len(columns) == owner.size else whole[:, :, columns[0] : columns[-1] + 1]
 
     def _data(self, column: int) -> Variable:
-        substeps = self.spec.substeps
         if column >= FIRST_OBSERVED_COLUMN:
             is_flag, component = divmod(column - FIRST_OBSERVED_COLUMN, self.spec.description.n_observed)
             missing = pt.isnan(values := self.observed[..., component])
             return pt.switch(missing, 0.0, 1.0) if is_flag else pt.switch(missing, 1.0, values)
-        time, interval = (
-            self._on_steps(row[None]) for row in (self.times[1:], pt.diff(self.times) / substeps)
-        )
-        restarts = pt.eq(pt.arange(time.shape[1]) % substeps, 0)[None]
-        return (time, interval, restarts.astype("float64"))[column]
+        return list(vars(self.steps).values())[column]

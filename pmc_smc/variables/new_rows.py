@@ -6,14 +6,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 
+from pmc_smc.data.clock.forcing import Forcing, Knots
+from pmc_smc.data.clock.sequel import following
+from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.dims import Dims, data_in
 from pmc_smc.data.layout import Field
-from pmc_smc.data.timeline import Timeline
 from pmc_smc.model.graphs import evaluate_once, shape_of
 from pmc_smc.variables.labels import Labels
 from pmc_smc.variables.terms import Term
@@ -26,6 +29,7 @@ class NewCovariates:
     values: dict[str, np.ndarray] = field(default_factory=dict)  # With their rows first.
     expressions: dict[str, Variable] = field(default_factory=dict)
     data: dict[Variable, np.ndarray] = field(default_factory=dict)  # Laid out as each `pm.Data` is.
+    knots: dict[str, Knots] = field(default_factory=dict)  # Of the expressions that are a new `Forcing`.
 
 
 class RowReader:
@@ -33,6 +37,8 @@ class RowReader:
         self.term, self.model, self.n_rows = term, term.model.root, term.observed.shape[1]
         self.layout, names = term.spec.layout, term.spec.description.covariates
         self.covariates = dict(zip(names, term.arguments[len(term.arguments) - len(names) :], strict=True))
+        # A `Forcing` has no rows, and serves later times as it is.
+        self.forced = {key: self.covariates.pop(key) for key in self.layout.knots}
         self.sources = {
             name: [data for data in data_in([value], self.model) if self.n_rows in shape_of(data)]
             for name, value in self.covariates.items()
@@ -44,23 +50,27 @@ class RowReader:
     @property
     def names(self) -> set[str]:
         """What the user's `covariates` may name."""
-        return self.covariates.keys() | self.data.keys()
+        return self.layout.covariates.keys() | self.data.keys()
 
     @cached_property
     def timeline(self) -> Timeline:
         """The model's own rows as they are now, which `pm.set_data` may have changed."""
         built, index = self.layout.timeline, Labels.of(self.term).index
         now = replace(built, length=self.n_rows)
-        if built.times is not None:
-            start, *times = evaluate_once(self.term.arguments[0])
-            if not np.array_equal(times, built.times):
-                now = replace(now, times=np.array(times), start=start, clock=None, origin=None)
-        if index is built.index:
+        if built.times is not None and not isinstance(self.term.arguments[0], Constant):
+            grid = evaluate_once(self.term.arguments[0])
+            if not np.array_equal(grid, built.grid(self.n_rows)):
+                times = grid[..., 1:] if built.has_own_times else np.atleast_2d(grid)[:, 1:].min(axis=0)
+                now = replace(now, times=times, start=grid[..., 0], clock=None, origin=None)
+        if index is built.index or built.has_own_times:
             return now
         if len(self.model.coords.get(Labels.of(self.term).time) or ()) != self.n_rows:
             return replace(now, index=None, is_indexed=False)
         is_clock = built.labels_are_times and now.clock is not None and len(now.clock) == len(index)
         return replace(now, index=index, clock=index if is_clock else now.clock)
+
+    def following(self, past: Timeline, count: int, times: Any, index: pd.Index | None = None) -> Timeline:
+        return following(past, count, times, index, self.layout.observed.series)
 
     def _field_of(self, data: Variable) -> Field:
         for name, value in self.covariates.items():
@@ -75,7 +85,19 @@ class RowReader:
         new = NewCovariates()
         for name in filter(self.names.__contains__, given):
             value, argument = given[name], f"covariate {name!r}"
-            if isinstance(value, Variable) and name in self.covariates:
+            keys = [key for key, knots in self.layout.knots.items() if knots.name == name]
+            if keys and name in self.data:  # It is also the name of other covariates' data.
+                keys = keys if isinstance(value, Forcing) else []
+            if bool(keys) != isinstance(value, Forcing):
+                wanted = "a Forcing. Give a new one, or none" if keys else "no Forcing. Give its new rows"
+                raise TypeError(f"In the model, {argument} is {wanted}.")
+            if keys:
+                knots, values = Knots.of(value, name, rows), self._forced_values(value, name)
+                new.knots.update(
+                    {key: replace(knots, at_rows=self.layout.knots[key].at_rows) for key in keys}
+                )
+                new.expressions.update(dict.fromkeys(keys, values))
+            elif isinstance(value, Variable) and name in self.covariates:
                 new.expressions[name] = self._with_rows(value, name, rows.length)
             elif name in self.data:
                 self._require_one_meaning(name)
@@ -98,6 +120,14 @@ class RowReader:
             self._require_row_wise(name)
             new.expressions[name] = self.covariates[name]
         return new
+
+    def _forced_values(self, forcing: Forcing, name: str) -> Variable:
+        known, values, argument = self.layout.covariates[name], forcing.values, f"covariate {name!r}"
+        if forcing.table is not None:
+            values = pt.constant(known.matched(forcing.table, argument).values)
+        if (shape := shape_of(values)[1:]) != known.shape:
+            raise ValueError(f"The values of {argument} have shape {shape} at each time. Give {known.shape}.")
+        return values.swapaxes(0, 1) if known.by_series else values
 
     def _with_rows(self, expression: Variable, name: str, count: int) -> Variable:
         known, found = self.layout.covariates[name], shape_of(expression)

@@ -29,6 +29,7 @@ class Request:
     times: Any = None
     t0: Any = None
     substeps: int = 1
+    max_dt: Any = None
     accumulate: Any = ()
     shape: tuple[Any, ...] | None = None  # From `shape` or `dims`; None where an axis is not known.
     steps: Any = None

@@ -12,7 +12,6 @@ import pytensor.tensor as pt
 from pymc.distributions.shape_utils import convert_dims, convert_shape
 from pymc.printing import str_for_dist
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors
 
 from pmc_smc.data.dates import as_dates, describe_row, storable
 from pmc_smc.data.dims import Dims, is_time
@@ -39,16 +38,17 @@ def _general_model(
 class StateSpace:
     """A state-space model, as the distribution of its observations.
 
-    `initial` is x_0, which is not observed. For t = 1..T the state moves, then y_t is observed.
+    `initial` is x_0, at `t0`. For t = 1..T the state moves, then y_t is observed.
     Each function takes the state first. Further arguments are matched by name: the keys of
-    `covariates`, `t`, `dt`, and in a panel `series`. They may close over any model variable.
+    `covariates`, `t`, `time`, `dt`, and in a panel `series`. They may close over any model variable.
 
     Parameters
     ----------
     name
         The variable's name. A particle filter adds the free variable `<name>_seed`.
     initial
-        A number, a random expression, a vector, or a dict of those for named states.
+        A number, a random expression, a vector, or a dict of those for named states. Or a function
+        of `series`, `time` and covariates, which it reads at `t0`.
     transition
         Gives the next state, as any random expression. It needs no density.
     observation
@@ -57,11 +57,13 @@ class StateSpace:
         Data as (time,), (time, component), (series, time) or (series, time, component). NaN is missing.
     covariates
         A dict or DataFrame of arrays, `pm.Data` or expressions. Row t serves the move into x_t and y_t.
+        A `Forcing` has times of its own.
     times, t0
         Irregular times of the rows ("index" for the data's own, "rows" to ignore it), and the time of x_0,
-        which is one usual gap before the first row by default.
-    substeps
-        Moves between observations. `dt` is the length of one.
+        which is one usual gap before the first row by default. A row at `t0` observes x_0, and rows at one
+        time are replicates. In a panel, each series may have its own.
+    substeps, max_dt
+        The moves between observations, or else the longest that one may be. `dt` is the length of one.
     accumulate
         States that restart from zero after each observation time.
     proposal, lookahead
@@ -201,10 +203,6 @@ def _add_seed(model: pm.Model, name: str, built: Built, dims: tuple[str, ...] | 
         shape, seed_dims = (built.n_series,), dims and dims[:1]
     elif built.n_rows >= _LONG_SERIES and spec.methods()[0].noise is not Noise.INDEPENDENT:
         shape = (_SEED_BLOCKS + 1,)
-    # PMH reads this tag to claim the variable. One panel among its children is enough to make it "panel".
-    for variable in set(ancestors(built.values)).intersection(model.free_RVs):
-        if getattr(variable.tag, "feeds_filter", "") != "panel":
-            variable.tag.feeds_filter = "panel" if spec.is_panel else "series"
     rng = pt.random.shared_rng(seed=None)
     _, seed = SeedRV()(0.0, 1.0, size=shape or None, rng=rng, dtype="float64", return_next_rng=True)
     return model.register_rv(seed, f"{name}_seed", dims=seed_dims, default_transform=None)

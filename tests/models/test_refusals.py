@@ -104,7 +104,6 @@ GENERAL = [
         r"covariate 'u'.*reindex",
     ),
     ({"times": [1, 2, 3]}, r"`times` has 3. Give"),
-    ({"times": [1, 2, 2, 3, 4, 5, 6]}, r"times repeats a time: row 2"),
     ({"times": [1, 3, 2, 4, 5, 6, 7]}, r"times is not in order: row 2"),
     ({"substeps": 0}, r"substeps=0.*Give"),
     ({"substeps": 10**9}, r"GB.*limit"),

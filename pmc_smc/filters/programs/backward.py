@@ -48,5 +48,6 @@ def _log_move(model: Description) -> Expr | None:
     if move := gaussian_form(model.transition):
         if move.loading.shape[1] < size:
             return None
-        return normal_logpdf(leaves(Source.OTHER, size) - move.mean, move.covariance, as_array(np.ones(size)))
+        gap = leaves(Source.OTHER, size) - move.mean
+        return model.log_move(normal_logpdf(gap, move.covariance, as_array(np.ones(size))), model.idles)
     return model.log_transition

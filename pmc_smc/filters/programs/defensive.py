@@ -26,7 +26,7 @@ from pmc_smc.filters.programs.plain import (
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.maths import rarely
 from pmc_smc.machine.simd.routine import Loop, Routine
-from pmc_smc.model.description import IS_START, Description, observed_leaves
+from pmc_smc.model.description import IDLE, IS_START, Description, observed_leaves
 from pmc_smc.model.draws import checked
 from pmc_smc.model.scalar_ops import log_add_exp
 from pmc_smc.model.structure import STATE
@@ -42,6 +42,7 @@ from pmc_smc.symbolic.expr import (
     leaf,
     log,
     sqrt,
+    truth,
     where,
 )
 from pmc_smc.symbolic.matrices import as_array
@@ -55,6 +56,7 @@ _LOOSENESS = 4.0  # The path that g is fitted along takes the moves to be this m
 
 def _routines(model: Description, move: Law, sensor: Law, informed: Expr) -> dict[str, Routine]:
     """Where `informed` is false, `sensor` means nothing and all particles move by the transition."""
+    informed = informed & ~truth(IDLE) if model.idles else informed
     gap = sensor.centre - move.centre
     residual = gap * (1 / sqrt(move.variance + sensor.variance))
     before, error = move.variance_at(residual), sensor.variance_at(-residual)

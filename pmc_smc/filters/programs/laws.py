@@ -94,6 +94,10 @@ def normal_law(mean: Expr, sd: Expr) -> Law:
 def transition_law(model: Description) -> Law | None:
     """The transition, if the state is a continuous scalar with a density."""
     draw = model.transition.values[0]
-    if model.layout.size != 1 or not has_no_atom(draw) or model.log_transition is None:
+    if (
+        model.layout.size != 1
+        or not has_no_atom(model.moving().transition.values[0])
+        or model.log_transition is None
+    ):
         return None
     return Law(draw, model.log_transition)

@@ -1,11 +1,22 @@
 """The times and labels of rows that come after those a model has, in an update or a forecast."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pmc_smc.data.clock.panel import by_series, has_own_times, own_labels, padded
+from pmc_smc.data.clock.spacing import following_dates
+from pmc_smc.data.clock.timeline import (
+    Timeline,
+    from_start,
+    read_labels,
+    require_even_rows,
+    require_increasing,
+    usual_gap,
+)
 from pmc_smc.data.dates import (
     DAY,
     as_dates,
@@ -14,27 +25,26 @@ from pmc_smc.data.dates import (
     in_zone,
     is_increasing,
     kind_of_time,
-    on_steady_clock,
     refuse_unread_dates,
     spoken,
     tells_time,
 )
-from pmc_smc.data.spacing import following_dates
-from pmc_smc.data.timeline import (
-    Timeline,
-    as_numbers,
-    read_labels,
-    require_even_rows,
-    require_increasing,
-    usual_gap,
-)
 
 
-def following(past: Timeline, count: int, times: Any = None, index: pd.Index | None = None) -> Timeline:
-    """The `count` rows after the `past.length` so far, of which `past` need hold only the latest.
+def following(
+    past: Timeline,
+    count: int,
+    times: Any = None,
+    index: pd.Index | None = None,
+    series: pd.Index | None = None,
+) -> Timeline:
+    """The `count` rows after the `past.length` so far, of whose labels `past` need hold only the latest.
 
-    `times` is the user's argument, and `index` labels their new data. With neither, the past is continued.
+    `times` is the user's argument, `index` labels their new data, and `series` a panel's series. With neither
+    `times` nor `index`, the past is continued.
     """
+    if past.has_own_times:
+        return _following_each(past, count, times, series)
     given = None if times is None else read_labels(times if np.ndim(times) else [times])
     if given is not None and len(given) != count:
         raise ValueError(f"There are {count} new rows but `times` has {len(given)}. Give one for each.")
@@ -50,12 +60,40 @@ def following(past: Timeline, count: int, times: Any = None, index: pd.Index | N
         continue_index(past.clock, count) if given is None else _like(given, past.origin and past.origin[0])
     )
     if clock is None:
-        clock = pd.Index(later := past.times[-1] + usual_gap(past.times) * np.arange(1, count + 1))
+        clock = pd.Index(later := _continued(past.times, count))
     else:
-        later = _as_times(past, clock)
+        later = _as_times(past, clock, past.times)
     rows = _labelled(past, count, clock if past.labels_are_times else index)
-    is_inferred = given is None and index is None
-    return replace(rows, times=later, start=float(past.times[-1]), clock=clock, is_inferred=is_inferred)
+    start, is_inferred = np.maximum(past.times[-1], past.start), given is None and index is None
+    return replace(rows, times=later, start=start, clock=clock, is_inferred=is_inferred)
+
+
+def _following_each(past: Timeline, count: int, times: Any, series: pd.Index | None) -> Timeline:
+    """Where each series has its own times. One that has fewer new ones stands still after its last."""
+    assert past.times is not None
+    grid = from_start(past.start, past.times)
+    if times is None:
+        later = [_continued(own[1:], count) for own in grid]
+    else:
+        is_one_each = count == 1 and (isinstance(times, Mapping) or np.size(times) == len(grid) > 1)
+        if is_one_each:
+            times = [np.ravel([time]) for time in by_series(times, series, "`times`")]
+        shared = None if has_own_times(times) else read_labels(times if np.ndim(times) else [times])
+        labels = own_labels(times, series) if shared is None else [shared] * len(grid)
+        if len(labels) != len(grid) or max(map(len, labels)) != count:
+            raise ValueError(
+                f"There are {count} new rows of {len(grid)} series. Give `times` for each series, with NaN "
+                "where it has no row."
+            )
+        later = [
+            np.zeros(0) if each.isna().all() else _as_times(past, each, own)
+            for each, own in zip(labels, grid, strict=True)
+        ]
+    return replace(past, times=padded(later, count), start=grid[:, -1], length=count, first=past.length)
+
+
+def _continued(times: np.ndarray, count: int) -> np.ndarray:
+    return times[-1] + usual_gap(times) * np.arange(1, count + 1)
 
 
 def carries_times(past: Timeline, index: pd.Index | None) -> bool:
@@ -70,6 +108,7 @@ def continue_index(index: pd.Index | None, steps: int) -> pd.Index | None:
     """Labels for the next `steps` rows, if these have a sequel."""
     if index is None:
         return None
+    index = index.unique() if index.has_duplicates and index.is_monotonic_increasing else index
     dates = as_dates(index)
     if isinstance(index, pd.RangeIndex):
         first = index[-1] + index.step
@@ -91,7 +130,14 @@ def continue_index(index: pd.Index | None, steps: int) -> pd.Index | None:
 
 def _labelled(past: Timeline, count: int, labels: pd.Index | None) -> Timeline:
     """The new rows as steps, under these labels or under the sequel of the past ones."""
-    rows = replace(past, times=None, start=float(past.length), clock=None, length=count)
+    rows = replace(
+        past,
+        times=None,
+        start=np.maximum(past.length, past.start),
+        clock=None,
+        length=count,
+        first=past.length,
+    )
     if labels is None:
         labels = continue_index(past.index, count)
         return replace(
@@ -99,7 +145,7 @@ def _labelled(past: Timeline, count: int, labels: pd.Index | None) -> Timeline:
         )
     labels, are_steps = _like(labels, past.index), past.times is None and past.is_checked
     if has_labels(past.index) and (past.is_indexed or kind_of_time(labels) == kind_of_time(past.index)):
-        _require_sequel(comparable(past.index), labels, are_steps)
+        _require_sequel(comparable(past.index), labels, are_steps, ties=past.times is not None)
     elif are_steps:
         require_even_rows(labels, "The index of the new rows")
     return replace(rows, index=labels, is_indexed=past.is_indexed or past.times is None)
@@ -115,14 +161,17 @@ def _like(labels: pd.Index, earlier: pd.Index | None) -> pd.Index:
     return in_zone(dates, known.tz)
 
 
-def _require_sequel(earlier: pd.Index, labels: pd.Index, are_steps: bool) -> None:
+def _require_sequel(earlier: pd.Index, labels: pd.Index, are_steps: bool, ties: bool) -> None:
+    earlier, labels = (earlier.unique(), labels.unique()) if ties else (earlier, labels)
     if kind_of_time(earlier) == "text" or not is_increasing(earlier):
         return
     if isinstance(earlier, pd.DatetimeIndex) and isinstance(labels, pd.DatetimeIndex):
         earlier = in_zone(earlier, labels.tz)
     if kind_of_time(labels) == "text":
         refuse_unread_dates(labels, "The index of the new rows")
-    if kind_of_time(labels) != kind_of_time(earlier) or not is_increasing(earlier[-1:].append(labels)):
+    if kind_of_time(labels) != kind_of_time(earlier) or not is_increasing(
+        labels if ties and labels[0] == earlier[-1] else earlier[-1:].append(labels)
+    ):
         raise ValueError(
             f"The new rows' times, from {spoken(labels[0])} on, do not follow the last one, "
             f"{spoken(earlier[-1])}. Give each row once, oldest first, with labels of the same kind."
@@ -132,27 +181,18 @@ def _require_sequel(earlier: pd.Index, labels: pd.Index, are_steps: bool) -> Non
         require_even_rows(joined, "With the new rows, the index", len(earlier))
 
 
-def _as_times(past: Timeline, clock: pd.Index) -> np.ndarray:
-    """Counted from one origin, so that a time does not depend on the batch that brought it."""
-    assert past.times is not None
-    dates = as_dates(clock)
-    if (dates is None) != (past.origin is None):
-        if dates is None:
-            refuse_unread_dates(clock, "times")
-        kinds = ("dates", "numbers") if dates is None else ("numbers", "dates")
-        raise TypeError(
-            "The model's times are {}, but the new ones are {}. Give the same kind.".format(*kinds)
-        )
-    if dates is None or past.origin is None:
-        times = as_numbers(clock, "times")
-    else:
-        first, time = past.origin
-        steady = on_steady_clock(in_zone(first, dates.tz).append(dates))
-        times = time + np.array((steady[1:] - steady[0]) / DAY)
-    require_increasing(pd.Index(np.where(np.isfinite(times), times, np.nan)), clock, "times")
-    if times[0] <= past.times[-1]:
+def _as_times(past: Timeline, clock: pd.Index, earlier: np.ndarray) -> np.ndarray:
+    """A row at the time of the last was sent twice, unless it is the first or rows have had replicates."""
+    times = past.on_clock(clock, "the new times")
+    require_increasing(pd.Index(np.where(np.isfinite(times), times, np.nan)), clock, "times", ties=True)
+    may_tie = times[0] == earlier[-1] and (not past.length or _has_replicates(earlier[past.has_own_times :]))
+    if times[0] <= earlier[-1] and not may_tie:
         raise ValueError(
-            f"The new times, from {spoken(clock[0])} on, do not follow the last one, {past.times[-1]:g}. "
-            "Give increasing times of the same kind as the model's."
+            f"The new times, from {spoken(clock[0])} on, do not follow the last one, {earlier[-1]:g}. "
+            "Give each row once, oldest first, and the replicates of one time together."
         )
     return times
+
+
+def _has_replicates(times: np.ndarray) -> bool:
+    return len(np.unique(times)) < len(times)

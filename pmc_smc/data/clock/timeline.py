@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pmc_smc.data.clock.spacing import find_holidays, find_spacing
 from pmc_smc.data.dates import (
     DAY,
     as_dates,
+    comparable,
     describe_row,
     has_labels,
     in_zone,
@@ -27,19 +29,21 @@ from pmc_smc.data.dates import (
     tells_time,
 )
 from pmc_smc.data.observed import as_pandas
-from pmc_smc.data.spacing import find_holidays, find_spacing
 
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = str(Path(__file__).parents[2])
 _INDEX = "The data's index"
 _LARGEST_ROW_NUMBER = 1_000  # Integers that fall to below this may be the row numbers of a reversed frame.
 
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """The rows' `times` (None for 1..T), the time `start` before them, and the `index` that labels output."""
+    """The rows' `times` (None for 1..T), the time `start` before them, and the `index` that labels output.
+
+    In a panel, `start` may have one entry for each series, and `times` one row.
+    """
 
     times: np.ndarray | None
-    start: float
+    start: Any
     index: pd.Index | None
     clock: pd.Index | None = None  # What `times` were read from. It may be the `index` itself.
     origin: tuple[pd.DatetimeIndex, float] | None = None  # One date and its time, if the clock holds dates.
@@ -47,6 +51,7 @@ class Timeline:
     is_checked: bool = True  # Not so under times="rows".
     is_inferred: bool = False  # The labels were continued from earlier ones.
     length: int = 0  # Of rows that follow others. A model's own are counted by its data.
+    first: int = 0  # How many rows came before.
 
     @property
     def labels_are_times(self) -> bool:
@@ -57,6 +62,44 @@ class Timeline:
         """The labels by which covariates are matched to the rows."""
         return self.index if self.is_indexed or self.clock is None else self.clock
 
+    @property
+    def has_own_times(self) -> bool:
+        return self.times is not None and self.times.ndim == 2
+
+    def row_times(self, n_rows: int) -> np.ndarray:
+        return self.first + np.arange(1.0, n_rows + 1) if self.times is None else self.times
+
+    def grid(self, n_rows: int) -> np.ndarray:
+        """The time of x_0, then of each row. It stands still where a series has not begun or has ended."""
+        return from_start(self.start, self.row_times(n_rows))
+
+    def on_clock(self, labels: pd.Index, subject: str) -> np.ndarray:
+        """Other times, as numbers on the scale of these."""
+        dates = as_dates(labels)
+        if dates is None:
+            refuse_unread_dates(labels, subject)
+        if (dates is None) != (self.origin is None):
+            own, other = ("dates", "numbers") if dates is None else ("numbers", "dates")
+            cure = 'Give the same kind, or build the model with times="index" to count in days.'
+            raise TypeError(f"The model's times are {own}, but {subject} are {other}. {cure}")
+        if dates is None or self.origin is None:
+            return as_numbers(labels, subject)
+        first, time = self.origin
+        dates = dates if first.tz is None else in_zone(dates, first.tz)
+        steady = on_steady_clock(in_zone(first, dates.tz).append(dates))
+        return time + np.array((steady[1:] - steady[0]) / DAY)
+
+    def require_numbered_rows(self, t0: Any) -> None:
+        """Without `times`, `t0` counts in rows, which labels could make it seem not to."""
+        if self.is_indexed and not np.array_equal(self.index, np.arange(len(self.keys)) + 1):  # type: ignore[arg-type]
+            raise ValueError(f"t0={t0!r} has no meaning when labelled rows are steps. Give times= as well.")
+
+
+def from_start(start: Any, times: np.ndarray) -> np.ndarray:
+    grid = np.empty((*np.broadcast_shapes(np.shape(start), times.shape[:-1]), 1 + times.shape[-1]))
+    grid[..., 0], grid[..., 1:] = start, times
+    return np.fmax.accumulate(grid, axis=-1)
+
 
 def read_timeline(times: Any, t0: Any, index: pd.Index | None) -> Timeline:
     """The timeline for the user's `times=` and `t0=`, and the index of the data if it has one."""
@@ -65,11 +108,12 @@ def read_timeline(times: Any, t0: Any, index: pd.Index | None) -> Timeline:
         raise ValueError(f'times={word!r} is not understood. Give one time per row, "rows" or "index".')
     steps = Timeline(None, 0.0, index, is_indexed=has_labels(index), is_checked=word != "rows")
     if times is None or word == "rows":
-        if t0 is not None and t0 != 0:
-            raise ValueError(f"t0={t0!r} has no meaning when rows are steps 1, 2, ... Give times= as well.")
         if times is None and index is not None:
             require_even_rows(index)
-        return steps
+        if t0 is None or t0 == 0:
+            return steps
+        steps.require_numbered_rows(t0)
+        return replace(steps, start=_read_times(pd.Index([1]), t0, "times")[1])
     clock = read_labels(times) if word is None else index
     if clock is None:
         raise ValueError(
@@ -81,7 +125,7 @@ def read_timeline(times: Any, t0: Any, index: pd.Index | None) -> Timeline:
             f"The data have {len(index)} rows but times has {len(clock)}. Give one time per row."
         )
     if index is not None and clock is not index and tells_time(index):
-        require_increasing(index if (dates := as_dates(index)) is None else dates, index, _INDEX)
+        require_increasing(comparable(index), index, _INDEX, ties=True)
     numbers, start = _read_times(clock, t0, "times" if word is None else _INDEX)
     origin = None if (dates := as_dates(clock)) is None else (dates[:1], float(numbers[0]))
     index = clock if index is None else index
@@ -100,24 +144,24 @@ def read_labels(times: Any) -> pd.Index:
 
 def usual_gap(times: np.ndarray) -> Any:
     """The median gap, or the lower of the middle two, so that it is one that occurs. One for a lone time."""
-    gaps = np.sort(np.diff(times))
+    gaps = np.sort(np.diff(np.unique(times)))
     return gaps[(gaps.size - 1) // 2] if gaps.size else 1
 
 
 def _read_times(labels: pd.Index, t0: Any, subject: str) -> tuple[np.ndarray, float]:
-    """Increasing times as numbers, and the time of x_0 on the same scale."""
+    """Times in order as numbers, and the time of x_0 on the same scale."""
     dates = as_dates(labels)
     if dates is not None:
-        require_increasing(dates, labels, subject)
+        require_increasing(dates, labels, subject, ties=True)
         times, start = _days_since(dates, t0), 0.0
     else:
         times = as_numbers(labels, subject)
-        require_increasing(pd.Index(np.where(np.isfinite(times), times, np.nan)), labels, subject)
+        require_increasing(pd.Index(np.where(np.isfinite(times), times, np.nan)), labels, subject, ties=True)
         start = float(times[0] - usual_gap(times)) if t0 is None else _read_start(t0, labels)
-    if not -np.inf < start < times[0]:
+    if not -np.inf < start <= times[0]:
         raise ValueError(
-            f"t0={t0} is not a time before the first observation, {describe_row(0, labels)}. "
-            "The state starts unobserved at t0, so give an earlier one or leave it out."
+            f"t0={t0} is not a time at or before the first row, {describe_row(0, labels)}. "
+            "The state starts at t0, so give an earlier one or leave it out."
         )
     return times, start
 
@@ -159,18 +203,18 @@ def _days_since(dates: pd.DatetimeIndex, t0: Any) -> np.ndarray:
     return days + (lead[1] - lead[0]) / DAY
 
 
-def require_increasing(times: pd.Index, labels: pd.Index, subject: str) -> None:
-    if is_increasing(times):
+def require_increasing(times: pd.Index, labels: pd.Index, subject: str, ties: bool = False) -> None:
+    if is_increasing(times.unique() if ties and times.is_monotonic_increasing else times):
         return
     if times.hasnans:
         row = describe_row(int(times.isna().argmax()), labels)
         raise ValueError(f"{subject} has a missing or infinite time at {row}. Give its time or drop the row.")
-    before = int(np.argmax(times[1:] <= times[:-1]))
+    before = int(np.argmax(times[1:] < times[:-1] if ties else times[1:] <= times[:-1]))
     earlier, later = describe_row(before, labels), describe_row(before + 1, labels)
     if times[before] == times[before + 1]:
         raise ValueError(
             f"{subject} repeats a time: {later} is the same as {earlier}. "
-            "Merge or drop the repeats, or give several series as a panel."
+            'Drop the repeats, give several series as a panel, or pass times="index" if they are replicates.'
         )
     raise ValueError(
         f"{subject} is not in order: {later} is earlier than {earlier}. "
