@@ -45,6 +45,12 @@ class Kernel:
         blocks = (replace(block, proposal=new) for block, new in zip(self.blocks, proposals, strict=True))
         return replace(self, blocks=tuple(blocks))
 
+    def with_root(self, index: int, root: np.ndarray) -> Kernel:
+        """With one block's proposal replaced by a walk of these steps."""
+        return self.with_proposals(
+            [Proposal(root) if i == index else b.proposal for i, b in enumerate(self.blocks)]
+        )
+
     def with_block(self, **changes: Any) -> Kernel:
         """For a kernel of one block."""
         return replace(self, blocks=(replace(self.blocks[0], **changes),))

@@ -14,6 +14,9 @@ _GUARD_DEGREES, _WIDE_STRETCH, _AXIS_STRETCH, _MOST_GUARDED_AXES = 2, 1.5, 3.0, 
 _MOST_COMPONENTS, _EM_PASSES = 5, 7
 _LEAN = 0.6  # 1 would minimise the variance of the importance weights, but noisily.
 _TO_THE_EDGE, _WIDEST = 0.7, 0.3  # Shares of the way to a chart's edge, and of its range.
+_SPANNING_SHARE = (
+    0.5  # Of the guards' weight, for the one that reaches the small modes between the known ones.
+)
 _LARGEST_CHANGE = 3.0  # Of a standard deviation, in one regression.
 
 
@@ -58,8 +61,8 @@ class Mixture:
         """A square root of the covariance that scales the random walk."""
         return self.overall()[1]
 
-    def _guards(self) -> tuple[np.ndarray, np.ndarray]:
-        """The means and roots of the defensive components."""
+    def _guards(self) -> tuple[np.ndarray, ...]:
+        """The weights, means and roots of the defensive components."""
         (mean, root), size = self.overall(), self.means.shape[1]
         sds = np.linalg.norm(root, axis=1)
         correlation, axes = (
@@ -68,13 +71,13 @@ class Mixture:
         )
         stretched = correlation + _AXIS_STRETCH**2 * axes[:, None] * axes[..., None] + 1e-12 * np.eye(size)
         roots = np.concatenate([sds[:, None] * np.linalg.cholesky(stretched), [_WIDE_STRETCH * root]])
-        return np.tile(mean, (len(roots), 1)), roots
+        return np.full(len(roots), 1 / len(roots)), np.tile(mean, (len(roots), 1)), roots
 
     @cached_property
     def students(self) -> tuple[np.ndarray, ...]:
         """Weights, log normalisers, degrees of freedom, means, roots, inverse roots. The wide one is last."""
-        (centres, guards), size = self._guards(), self.means.shape[1]
-        weights = np.append(self.weights * (1 - self.guard), np.full(len(guards), self.guard / len(guards)))
+        (shares, centres, guards), size = self._guards(), self.means.shape[1]
+        weights = np.append(self.weights * (1 - self.guard), self.guard * shares)
         # A fixed, small number of degrees of freedom would miss a Gaussian's shell in many dimensions.
         degrees = np.repeat([min(3 + size, MOST_DEGREES), _GUARD_DEGREES], [len(self.weights), len(guards)])
         means, roots = np.vstack([self.means, centres]), np.concatenate([self.roots, guards])
@@ -127,12 +130,14 @@ class Multimodal(Mixture):
     def walk_root(self) -> np.ndarray:
         return self.modes[np.argmax(self.shares)].walk_root
 
-    def _guards(self) -> tuple[np.ndarray, np.ndarray]:
+    def _guards(self) -> tuple[np.ndarray, ...]:
         """Each mode's own, and one that is wide enough for them all."""
         along_axes = len(self.modes) * self.means.shape[1] <= _MOST_GUARDED_AXES
         own = (replace(mode, guards_axes=along_axes)._guards() for mode in self.modes)
-        means, roots = zip(*own, super()._guards(), strict=True)
-        return np.vstack(means), np.concatenate(roots)
+        weights, means, roots = zip(*own, super()._guards(), strict=True)
+        shares = np.append((1 - _SPANNING_SHARE) * self.shares, _SPANNING_SHARE)
+        weights = tuple(share * each for share, each in zip(shares, weights, strict=True))
+        return np.concatenate(weights), np.vstack(means), np.concatenate(roots)
 
     def owners(self, points: np.ndarray) -> np.ndarray:
         """For each point, the mode that is most likely to propose it."""

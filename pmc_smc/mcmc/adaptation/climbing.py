@@ -18,6 +18,7 @@ STEP_IN_SDS = 3.0  # The length of a step that is accepted a third of the time.
 MOST_WINDOWS = 80
 _VISITS_PER_AXIS = 10  # In a window.
 _SETTLED_STEP = 3.0  # The log of a step's change in a window. A step that is right changes less by chance.
+_STUCK = 0.1  # An axis whose step shrank by more than this has moved at most once in the window.
 _TURNED_STEPS = (0.7, 10.0)  # Limits on the stretch of an axis, since a window's path is short.
 
 
@@ -50,7 +51,7 @@ def climb(
         is_settled = changes[int(0.9 * (size - 1) + 0.5)] < _SETTLED_STEP
         pairs = zip(kernel.blocks, chain.axis_scales, strict=True)
         kernel = kernel.with_proposals(
-            [_turned(b.proposal.root * scales, states.points[:, b.coordinates]) for b, scales in pairs]
+            [_turned(b.proposal.root, scales, states.points[:, b.coordinates]) for b, scales in pairs]
         )
         rise = levels[-1] - levels[0] if is_settled and len(levels) > 1 else np.inf
         result = Climb(kernel, states, Samples.join(windows), Samples.join(trials), noise, rise)
@@ -60,10 +61,14 @@ def climb(
     return result
 
 
-def _turned(root: np.ndarray, points: np.ndarray) -> Proposal:
-    """Axes turned to the principal directions of the last window's path, and stretched where it went far."""
-    if len(root) < 2:
-        return Proposal(root)
-    white = np.linalg.solve(root, (points - points.mean(axis=0)).T)
-    spreads, directions = np.linalg.eigh(white @ white.T / (len(points) - 1))
-    return Proposal(root @ directions * np.clip(2 * np.sqrt(np.abs(spreads)), *_TURNED_STEPS))
+def _turned(root: np.ndarray, scales: np.ndarray, points: np.ndarray) -> Proposal:
+    """Axes turned to the principal directions of the last window's path, and stretched where it went far.
+
+    A stuck axis is left out: its step is still too long, and would spoil every axis that it was mixed with.
+    """
+    root, free = root * scales, scales > _STUCK
+    if free.sum() > 1:
+        white = np.linalg.solve(root, (points - points.mean(axis=0)).T)[free]
+        spreads, directions = np.linalg.eigh(white @ white.T / (len(points) - 1))
+        root[:, free] = root[:, free] @ directions * np.clip(2 * np.sqrt(np.abs(spreads)), *_TURNED_STEPS)
+    return Proposal(root)

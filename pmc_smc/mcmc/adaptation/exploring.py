@@ -5,13 +5,14 @@ nearest one, or the density dips on the straight way there. This is the hill-val
 optimisers. With one mode hardly a start passes it. Each new mode brings new starts, and more patience.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS, Climb, climb
-from pmc_smc.mcmc.adaptation.scanning import Scanner
+from pmc_smc.mcmc.adaptation.scanning import Line, Scanner
 from pmc_smc.mcmc.adaptation.stages import Runner, run_through
 from pmc_smc.mcmc.adaptation.starts import Axes, mirror_images
 from pmc_smc.mcmc.blocks import ALL_SEEDS, Block, Kernel
@@ -20,11 +21,19 @@ from pmc_smc.mcmc.loop.chain_records import Task
 from pmc_smc.mcmc.proposals import Proposal
 from pmc_smc.mcmc.samples import Samples
 
-MOST_MODES = 48
 # Nanoseconds, by the cost model, for draws and again for scans. Cheap filters get more than the fewest.
 _EFFORT = 3e6
 _DRAWS, _SCANNED = (24, 256), (14, 64)  # The fewest and the most: in all, and along each axis.
-_MOST_REFINED = 30_000  # Points in all scans. A periodogram takes about four for each row.
+# Nanoseconds for refining scans, and the fewest and most points. A periodogram takes about five for each row.
+_SCAN_EFFORT, _REFINED = 5e9, (2_000, 40_000)
+_DECISIVE, _REFINED_AGAIN = (
+    15.0,
+    300,
+)  # Nats that no peak of mere noise gains; points to check its side lobes.
+_MOST_PEAKS = 48  # Of one scan, the highest first, that serve as starts.
+_VARIATIONS = 8  # Of each coordinate at an extreme of a scan: enough to come near the best phase.
+_CLEAR_SIGN = 2.0  # Sds from zero. Nearer, the mirror image lies in the same mode.
+_NEIGHBOURS = 3  # Known modes with which a new one is compared.
 _TESTED_SHARE = 0.4  # Of the draws' number: how many starts, the highest first, get a hill-valley test.
 _ON_THE_WAY = np.array([0.5, 0.8])  # From a mode to a start. The second finds a narrow mode by a wide one.
 _BETWEEN_MODES = np.linspace(0.1, 0.9, 5)
@@ -37,6 +46,13 @@ _HOPE = 5.0  # A climb is given up if this many times its latest rise would stil
 
 
 @dataclass(frozen=True)
+class Limits:
+    windows: int  # Of one climb.
+    modes: int  # Once so many are known, only a start that is higher than them all is climbed.
+    finer: int = 3  # Times a rugged axis' last points. On five times the rows, a few still fall on each peak.
+
+
+@dataclass(frozen=True, eq=False)
 class Mode:
     climb: Climb
     coordinates: np.ndarray
@@ -56,6 +72,10 @@ class Mode:
         return np.linalg.qr(np.vstack([self.steps.T / STEP_IN_SDS, centred]), mode="r").T / np.sqrt(2)
 
     @cached_property
+    def sds(self) -> np.ndarray:
+        return np.linalg.norm(self.root, axis=1)
+
+    @cached_property
     def log_mass(self) -> float:
         """By Laplace's approximation, up to a constant."""
         return self.height + float(np.log(np.abs(self.root.diagonal())).sum())
@@ -67,6 +87,10 @@ class Mode:
     def distances(self, points: np.ndarray) -> np.ndarray:
         """From the peak, as a share of the radius that holds most of a Gaussian."""
         return np.linalg.norm((points - self.peak) @ self._whitening, axis=-1) / (1 + np.sqrt(len(self.peak)))
+
+    def separation(self, other: Mode) -> float:
+        """The squared distance between the peaks, in units of both modes' variances."""
+        return float(np.sum((self.peak - other.peak) ** 2 / (self.sds**2 + other.sds**2)))
 
 
 @dataclass
@@ -83,25 +107,42 @@ class Explorer:
     runner: Runner
     index: int  # Of the block.
     modes: list[Mode] = field(default_factory=list)  # The largest first.
+    rugged: list[Line] = field(default_factory=list)  # The latest scans that had many peaks.
 
-    def explore(self, climbed: Climb, kernel: Kernel, most_windows: int) -> None:
+    def explore(self, climbed: Climb, kernel: Kernel, limits: Limits) -> None:
         """Find the modes, given a climb to one, and leave the chain in the largest."""
         block, chain = kernel.blocks[self.index], self.runner.chain
         self._kernel = kernel.alone(replace(block, seeds_refreshed=ALL_SEEDS * bool(block.units)))
-        cost = (1 + chain.run_costs[block.units.start : block.units.stop].sum()) * len(kernel.blocks)
-        self._affordable, self._scanner = _EFFORT / cost, Scanner(self._logliks, _MOST_REFINED)
         rates = chain.target.chart.rates[block.coordinates]
         self._charts = Chart(rates), Chart(0 * rates)
+        cost = (1 + chain.run_costs[block.units.start : block.units.stop].sum()) * len(kernel.blocks)
+        self._affordable = _EFFORT / cost
+        self._scanner = Scanner(self._logliks, self.runner.rng, int(np.clip(_SCAN_EFFORT / cost, *_REFINED)))
+
         earlier, first = self.modes[1:], self._mode(climbed, block)
         self.modes, self._starts, self._patience = [first], list[Start](), _PATIENCE
         self._add_starts(np.array([mode.peak for mode in earlier]), [mode.steps for mode in earlier])
-        self._look_around(first, draws=int(np.clip(self._affordable, *_DRAWS)))
-        home, has_left = chain.position[block.coordinates], False
-        while self._patience > 0 and len(self.modes) < MOST_MODES and (start := self._next_start()):
-            self._climb_from(start, most_windows)
-            has_left = True
-        if has_left:
+        home, scanned, self._has_left = chain.position[block.coordinates], first, False
+        self._scan(first, self._look_around(first, int(np.clip(self._affordable, *_DRAWS))), limits.finer)
+        self._climb_from_starts(limits)
+        while (top := self._highest()).height > scanned.height + self._valley(top):
+            # A periodogram has been made already. Another is needless once one of its peaks stands out.
+            if self.rugged and top.height > first.height + _DECISIVE:
+                self._scanner.spare = min(self._scanner.spare, _REFINED_AGAIN)
+            self._scan(scanned := top, self._axes(top), finer=0)
+            self._climb_from_starts(limits)
+        if self._has_left:
             self.jump(home if self.modes[0] is first else self.modes[0].peak)
+
+    def _highest(self) -> Mode:
+        return max(self.modes, key=lambda mode: mode.height)
+
+    def _climb_from_starts(self, limits: Limits) -> None:
+        while self._patience > 0 and (start := self._next_start()):
+            if len(self.modes) >= limits.modes and start.height < self._highest().height:
+                break
+            self._has_left, self._patience = True, self._patience - 1
+            self._climb_from(start, limits.windows)
 
     def jump(self, point: np.ndarray) -> bool:
         return bool(np.isfinite(self._survey(point[None], Task.JUMP).log_densities[0]))
@@ -118,16 +159,19 @@ class Explorer:
         peak = climbed.states.points[np.argmax(climbed.states.log_densities), block.coordinates]
         heights = self._heights(np.tile(peak, (_REPEATS, 1)))
         finite = heights[np.isfinite(heights)] if np.isfinite(heights).any() else np.array([-1e300])
-        return Mode(climbed, block.coordinates, block.proposal.root, peak, finite.mean(), finite.std())
+        noise = max(finite.std(), climbed.noise[self.index if len(climbed.noise) > 1 else 0])
+        return Mode(climbed, block.coordinates, block.proposal.root, peak, finite.mean(), noise)
 
-    def _add_starts(self, points: np.ndarray, steps: list | None = None, most: int | None = None) -> None:
+    def _add_starts(
+        self, points: np.ndarray, steps: Sequence[np.ndarray] = (), most: int | None = None
+    ) -> None:
         """Keep the `most` highest points of those that lie within no known mode."""
         if not len(points):
             return
         heights = self._heights(points)
         is_new = np.isfinite(heights) & ~self._is_known(points, heights)
         for i in np.flatnonzero(is_new)[np.argsort(-heights[is_new])][:most]:
-            self._starts.append(Start(points[i], heights[i], steps[i] if steps else None))
+            self._starts.append(Start(points[i], heights[i], steps[i] if len(steps) else None))
         self._untested = True
 
     def _is_known(self, points: np.ndarray, heights: np.ndarray) -> np.ndarray:
@@ -137,21 +181,32 @@ class Explorer:
     def _valley(self, mode: Mode) -> float:
         return _VALLEY + _NOISE_MARGIN * mode.noise
 
-    def _look_around(self, mode: Mode, draws: int) -> None:
-        """Add the starts that a mode suggests."""
-        rng, size = self.runner.rng, len(mode.peak)
-        axes = Axes.through(
-            mode.peak,
-            np.linalg.norm(mode.root, axis=1),
-            self._charts[0].rates != 0,
-            lambda points: self._survey(points, Task.SURVEY_PRIOR).log_densities,
-        )
-        tested = int(_TESTED_SHARE * np.clip(self._affordable, *_DRAWS))
-        self._add_starts(np.vstack([mirror_images(mode.peak, rng), axes.draws(draws, rng)]), most=tested)
-        if mode is self.modes[0]:
-            for peaks in self._scanner.peaks(axes, int(np.clip(self._affordable / size, *_SCANNED)), rng):
-                self._patience += int(np.sqrt(len(peaks)))
-                self._add_starts(peaks, most=MOST_MODES)
+    def _axes(self, mode: Mode) -> Axes:
+        def log_prior(points: np.ndarray) -> np.ndarray:
+            return self._survey(points, Task.SURVEY_PRIOR).log_densities
+
+        return Axes.through(mode.peak, mode.sds, self._charts[0].rates != 0, log_prior)
+
+    def _look_around(self, mode: Mode, draws: int) -> Axes:
+        """Add a mode's mirror images to the starts, and draws from the axes through it."""
+        axes, rng = self._axes(mode), self.runner.rng
+        signed = np.flatnonzero((self._charts[0].rates <= 0) & (np.abs(mode.peak) > _CLEAR_SIGN * mode.sds))
+        points = np.vstack([mirror_images(mode.peak, signed, rng), axes.draws(draws, rng)])
+        self._add_starts(points, most=int(_TESTED_SHARE * np.clip(self._affordable, *_DRAWS)))
+        return axes
+
+    def _scan(self, mode: Mode, axes: Axes, finer: int) -> None:
+        """Add the peaks along each axis. One that was rugged starts with `finer` times its last points."""
+        most, count = self._scanner.spare // 2, int(np.clip(self._affordable / len(mode.peak), *_SCANNED))
+        known = {line.axis: line.respaced(min(finer * len(line.values), most)) for line in self.rugged}
+        lines = self._scanner.lines(axes, count, known)
+        self.rugged = [line for line in lines if len(line.extremes)] or self.rugged
+        for line in lines:
+            self._patience += int(np.sqrt(len(line.peaks)))
+            self._add_starts(line.peaks, line.steps(line.peaks, mode.sds), _MOST_PEAKS)
+            for point in line.extremes:
+                varied = axes.variations(point, line.axis, _VARIATIONS, self.runner.rng)
+                self._add_starts(varied, line.steps(varied, mode.sds), most=1)
 
     def _logliks(self, points: np.ndarray) -> np.ndarray:
         surveyed = self._survey(points)
@@ -197,24 +252,34 @@ class Explorer:
         return hoped < min(mode.height for mode in self.modes) or bool(self._is_known(point, height))
 
     def _climb_from(self, start: Start, most_windows: int) -> None:
-        self._patience -= 1
         if not self.jump(start.point):
             return
-        steps = self._nearest(start.point[None])[0].steps if start.steps is None else start.steps
-        kernel = self._kernel.with_proposals([Proposal(steps)])
+        # The nearest mode's own axes would mix a coordinate that is far narrower here into all the others.
+        steps = np.diag(np.linalg.norm(self._nearest(start.point[None])[0].steps, axis=1))
+        kernel = self._kernel.with_proposals([Proposal(steps if start.steps is None else start.steps)])
         climbed = run_through(climb(self.runner, kernel, most_windows, self._is_futile))
         if self._is_futile(climbed):
             return
         mode = self._mode(climbed, climbed.kernel.blocks[0])
-        (nearest,) = self._nearest(mode.peak[None])
-        ways = np.array([chart.between(nearest.peak, mode.peak, _BETWEEN_MODES) for chart in self._charts])
-        if self._heights(ways).min(axis=1).max() > min(mode.height, nearest.height) - self._valley(mode):
-            if mode.height < nearest.height + self._valley(nearest):
-                return
-            if nearest.distances(mode.peak) > 1 or mode.log_mass > nearest.log_mass + self._depth():
-                self.modes = [other for other in self.modes if other is not nearest]  # It had stopped short.
-        self.modes = sorted([*self.modes, mode], key=lambda each: -each.log_mass)
+        joined = self._joined(mode)
+        if any(mode.height < other.height + self._valley(other) for other in joined):
+            return
+        # A lower mode that is joined to this one had stopped short, unless it is a broad base with more mass.
+        kept = [other for other in self.modes if other not in joined or other.log_mass > mode.log_mass]
+        self.modes = sorted([*kept, mode], key=lambda each: -each.log_mass)
         self.modes = [each for each in self.modes if each.log_mass > self.modes[0].log_mass - self._depth()]
-        if any(each is mode for each in self.modes):
+        if mode in self.modes:
             self._patience += 1 + _PATIENCE
-            self._look_around(mode, draws=_DRAWS[0])
+            self._look_around(mode, _DRAWS[0])
+
+    def _joined(self, mode: Mode) -> list[Mode]:
+        """The known modes that no valley parts from this one."""
+        near = sorted(self.modes, key=mode.separation)[:_NEIGHBOURS]
+        peaks, own = np.array([other.peak for other in near]), np.tile(mode.peak, (len(near), 1))
+        ways = np.array([chart.between(peaks, own, _BETWEEN_MODES) for chart in self._charts])
+        passes = self._heights(ways).min(axis=1).max(axis=0)
+        return [
+            other
+            for other, height in zip(near, passes, strict=True)
+            if height > min(mode.height, other.height) - max(self._valley(mode), self._valley(other))
+        ]

@@ -5,11 +5,12 @@ or where a peak is too sharp for its height to be known. So a smooth axis costs 
 of a period gets a whole periodogram, whose highest peak no sample from the prior would have hit.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.mcmc.adaptation.starts import Axes, Heights
+from pmc_smc.mcmc.adaptation.starts import Axes, Heights, along
 
 _LEAST_TURN = 0.5  # Nats. The likelihood must turn back by this much, beyond its noise, to make a peak.
 _NOISE_MARGIN = 3.0  # Times the mean gap between two estimates. Noise alone seldom turns by so much.
@@ -18,32 +19,89 @@ _NOISELESS = 0.05  # If no gap is larger, one estimate serves for two.
 _RESOLVED = 3  # Points from a peak to the next valley.
 _REFINED_AROUND = 6  # Points on each side of an unresolved peak, so that chance does not end the refinement.
 _SHARP = 10.0  # Nats from a peak down to a neighbouring point.
+_RUGGED = 4  # Valleys. Signs and labels make fewer.
+_EXTREMES = 2  # Peaks, and as many troughs.
+_PUSH = (
+    30.0  # Nats. A cycle that costs this much makes peaks of about 8, which stand out of a filter's noise.
+)
+_FLAT_SHARE, _MORE_IF_FLAT = (
+    0.7,
+    2,
+)  # Of an axis' points that lie less far down; and the growth of their number.
 _MOST_HALVINGS = 30
 _FLOOR = -1e300  # In place of -inf, so that differences are numbers.
+
+
+@dataclass(frozen=True)
+class Line:
+    """A scan that has several peaks."""
+
+    axis: int
+    values: np.ndarray  # Of the coordinate, in order.
+    peaks: np.ndarray  # As points, without the centre.
+    # If it is rugged, the points where the likelihood is most extreme. The data respond most there, so a
+    # trough is often a peak once a sign or a phase is changed.
+    extremes: np.ndarray
+
+    def steps(self, points: np.ndarray, sds: np.ndarray) -> list[np.ndarray]:
+        """For a climb from each point: `sds`, but along this axis the scan's own spacing there."""
+        spacings = np.interp(points[:, self.axis], self.values, np.gradient(self.values))
+        return list(map(np.diag, along(sds, self.axis, spacings + np.finfo(float).tiny ** 0.25)))
+
+    def respaced(self, count: int) -> np.ndarray:
+        """So many values, which are dense where this scan had to be."""
+        return np.interp(np.linspace(0, 1, count), np.linspace(0, 1, len(self.values)), self.values)
 
 
 @dataclass
 class Scanner:
     loglik: Heights
+    rng: np.random.Generator
     spare: int  # How many points may still be added to the first ones, over all scans.
 
-    def peaks(self, axes: Axes, count: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """For each axis that has several peaks, the points at which they lie. It starts with `count`."""
-        size = len(axes.centre)
-        centres = [[axes.level_of_centre(axis)] for axis in range(size)]
-        levels = np.sort(np.hstack([(np.arange(count) + rng.random((size, 1))) / count, centres]))
-        heights = self._estimates(np.vstack([axes.points(axis, levels[axis]) for axis in range(size)]))
-        return [
-            axes.points(axis, self._refined(axes, axis, levels[axis], own))
-            for axis, own in enumerate(heights.reshape(levels.shape))
-            if len(_peaks(own, _turns(own, np.full(len(own), _LEAST_TURN)))) > 1
+    def lines(self, axes: Axes, count: int, known: Mapping[int, np.ndarray]) -> list[Line]:
+        """Scan each axis, starting with `count` points and with its values that are `known` to matter."""
+        grids = {axis: self._grid(axes, axis, count) for axis in range(len(axes.centre))}
+        for axis, values in known.items():
+            grids[axis] = np.union1d(grids[axis], axes.levels_of(axis, values))
+            self.spare -= len(values)
+        lines, heights = self._scan(axes, grids)
+
+        # A mode at which a term is switched off, such as a cycle of no amplitude, is flat along that term's
+        # other parameters. They are scanned again with every coordinate pushed out until the data resist.
+        drops = {axis: own.max() - own for axis, own in heights.items()}
+        flat = {axis for axis, own in drops.items() if np.mean(own < _PUSH) > _FLAT_SHARE}
+        flat -= {line.axis for line in lines if len(line.extremes)}
+        if not flat or len(grids) == 1:
+            return lines
+        misses = {axis: np.abs(np.log((1 + own) / _PUSH)) for axis, own in drops.items()}
+        pushed = [axes.quantiles(axis, grids[axis][np.argmin(own)]) for axis, own in misses.items()]
+        grids = {axis: self._grid(axes, axis, _MORE_IF_FLAT * count) for axis in sorted(flat)}
+        for line in self._scan(replace(axes, centre=np.array(pushed)), grids)[0]:
+            if len(line.extremes):
+                lines.append(replace(line, peaks=along(axes.centre, line.axis, line.peaks[:, line.axis])))
+        return lines
+
+    def _grid(self, axes: Axes, axis: int, count: int) -> np.ndarray:
+        return np.union1d((np.arange(count) + self.rng.random()) / count, axes.level_of_centre(axis))
+
+    def _scan(self, axes: Axes, grids: dict[int, np.ndarray]) -> tuple[list[Line], dict[int, np.ndarray]]:
+        """Also gives the log-likelihood on each axis' first grid."""
+        estimates = self._estimates(np.vstack([axes.points(*each) for each in grids.items()]))
+        heights = dict(
+            zip(grids, np.split(estimates, np.cumsum(list(map(len, grids.values())))), strict=False)
+        )
+        lines = [
+            self._refined(axes, axis, grids[axis], own)
+            for axis, own in heights.items()
+            if len(_valleys(own, _turns(own, np.full(len(own), _LEAST_TURN))))
         ]
+        return lines, heights
 
     def _estimates(self, points: np.ndarray) -> np.ndarray:
         return np.fmax(self.loglik(points), _FLOOR)
 
-    def _refined(self, axes: Axes, axis: int, levels: np.ndarray, heights: np.ndarray) -> np.ndarray:
-        """The levels of the peaks, from the heights at the first levels."""
+    def _refined(self, axes: Axes, axis: int, levels: np.ndarray, heights: np.ndarray) -> Line:
         pairs = np.column_stack([heights, self._estimates(axes.points(axis, levels))])
         for remaining in reversed(range(_MOST_HALVINGS)):
             gaps = np.abs(pairs[:, 0] - pairs[:, 1]) * (pairs.min(axis=1) > _FLOOR)
@@ -64,7 +122,13 @@ class Scanner:
             second = first if noise.max() < _NOISELESS else self._estimates(points)
             order, self.spare = np.argsort(levels := np.append(levels, new)), self.spare - len(new)
             levels, pairs = levels[order], np.vstack([pairs, np.column_stack([first, second])])[order]
-        return levels[others]
+        points, valleys = axes.points(axis, levels), _valleys(heights, turns)
+        valleys = valleys[heights[valleys] > _FLOOR]
+        extremes = points[:0]
+        if len(valleys) >= _RUGGED:
+            highest, lowest = others[np.argsort(-heights[others])], valleys[np.argsort(heights[valleys])]
+            extremes = points[np.append(lowest[:_EXTREMES], highest[:_EXTREMES])]
+        return Line(axis, points[:, axis], points[others], extremes)
 
 
 def _crowded(turns: np.ndarray, count: int) -> np.ndarray:
@@ -84,9 +148,13 @@ def _sharp(peaks: np.ndarray, heights: np.ndarray, margins: np.ndarray) -> np.nd
     return beside
 
 
+def _valleys(heights: np.ndarray, turns: np.ndarray) -> np.ndarray:
+    return turns[heights[turns] < heights[turns - 1]]
+
+
 def _peaks(heights: np.ndarray, turns: np.ndarray) -> np.ndarray:
     """The highest point between each two valleys, or a valley and an end."""
-    valleys = turns[heights[turns] < heights[turns - 1]]
+    valleys = _valleys(heights, turns)
     starts = np.append(0, valleys)
     return starts + [np.argmax(stretch) for stretch in np.split(heights, valleys)]
 

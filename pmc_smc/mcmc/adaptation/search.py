@@ -6,20 +6,24 @@ The last stage has all the rows, and explores afresh, because the later rows may
 """
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pmc_smc.mcmc.adaptation.climbing import MOST_WINDOWS, Climb, climb
-from pmc_smc.mcmc.adaptation.exploring import Explorer
+from pmc_smc.mcmc.adaptation.exploring import Explorer, Limits
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage, run_through
 from pmc_smc.mcmc.blocks import Kernel
 from pmc_smc.mcmc.proposals import Proposal
 from pmc_smc.mcmc.starting import find_start
 
 _FEWEST_ROWS, _ROW_GROWTH = 40, 5  # From one stage to the next, a mode narrows by half or a little more.
-_MOST_EARLY_WINDOWS = 15  # On few rows the posterior may be improper, and a climb would never end.
-_MOST_PASSES = 3  # Over a panel's blocks, whose modes depend on one another.
+# On few rows the posterior may be improper, so that a climb would never end, and most modes will fade.
+_ON_FIRST_ROWS = Limits(windows=15, modes=6)
+_ON_ALL_ROWS = Limits(MOST_WINDOWS, modes=48)  # Four labels make 24 modes, and five signs 32.
+_LEAP = 5.0  # Nats that a leap must gain, beyond the density's own spread.
+_NARROWER = 0.1  # The steps after a leap, which are soon lengthened if they can be.
+_MOST_PASSES = 6  # Over a panel's blocks, whose modes depend on one another.
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,9 @@ class Search:
                 for likelihood in chain.likelihoods:
                     stack.enter_context(likelihood.estimator.first_rows(n_rows))
                 if self._resume(*first):
-                    climbed = run_through(climb(self._unbroken, self.kernel, _MOST_EARLY_WINDOWS))
+                    climbed = run_through(climb(self._unbroken, self.kernel, _ON_FIRST_ROWS.windows))
                     self.kernel = climbed.kernel
-                    self.explore(climbed, _MOST_EARLY_WINDOWS)
+                    self.explore(climbed, _ON_FIRST_ROWS)
             roots = (block.proposal.root / np.sqrt(_ROW_GROWTH) for block in self.kernel.blocks)
             self.kernel = self.kernel.with_proposals(list(map(Proposal, roots)))
         if stages and not self._resume(*first):
@@ -77,18 +81,43 @@ class Search:
         self.kernel = climbed.kernel
         return climbed
 
-    def explore(self, climbed: Climb, most_windows: int = MOST_WINDOWS) -> Found:
+    def explore(self, climbed: Climb, limits: Limits = _ON_ALL_ROWS) -> Found:
         """Find each block's modes, and leave the chain in the largest."""
-        for _ in range(_MOST_PASSES):
+        if len(self.kernel.blocks) == 1:
+            (explorer,) = self._explorers
+            explorer.explore(climbed, self.kernel, limits)
+            self.kernel = self.kernel.with_proposals([Proposal(explorer.modes[0].steps)])
+            return Found(explorer.modes[0].climb, self._explorers)
+        for remaining in reversed(range(_MOST_PASSES)):
             for explorer in self._explorers:
-                explorer.explore(climbed, self.kernel, most_windows)
-            largest = {explorer.index: explorer.modes[0] for explorer in self._explorers}
-            steps = (largest[i].steps if i in largest else np.eye(0) for i in range(len(self.kernel.blocks)))
-            self.kernel = self.kernel.with_proposals(list(map(Proposal, steps)))
-            if len(self.kernel.blocks) == 1:
-                return Found(largest[0].climb, self._explorers)
-            if all(any(mode.climb is climbed for mode in each.modes) for each in self._explorers):
+                explorer.explore(climbed, self.kernel, limits)
+                self.kernel = self.kernel.with_root(explorer.index, explorer.modes[0].steps)
+            is_same = all(any(mode.climb is climbed for mode in each.modes) for each in self._explorers)
+            shared, limits = self._explorers[0], replace(limits, finer=1)
+            # Whether a shared period stands out depends on where the series' amplitudes happen to be.
+            is_undecided = shared.rugged and len(shared.modes) > 1
+            if not remaining or (not self._leap(shared, limits) and is_same and not is_undecided):
                 break
-            climbed = run_through(climb(self._unbroken, self.kernel, most_windows))
+            climbed = run_through(climb(self._unbroken, self.kernel, limits.windows))
             self.kernel = climbed.kernel
         return Found(climbed, self._explorers)
+
+    def _leap(self, shared: Explorer, limits: Limits) -> bool:
+        """Try the extremes of a block's rugged scans, with the other blocks climbing to suit each.
+
+        A period that a panel shares fits no better than any other until the series' amplitudes suit it.
+        """
+        chain, blocks = self.runner.chain, list(self.kernel.blocks)
+        del blocks[shared.index]
+        first = best = chain.position.copy(), chain.log_density + _LEAP + np.sqrt(chain.target.size)
+        for point in (point for line in shared.rugged for point in line.extremes):
+            if shared.jump(point):
+                run_through(climb(self._unbroken, replace(self.kernel, blocks=tuple(blocks)), limits.windows))
+                best = (chain.position.copy(), chain.log_density) if chain.log_density > best[1] else best
+        if not np.array_equal(chain.position, best[0]):
+            chain.position[:] = best[0]
+            find_start(chain, chain.choices, self.runner.rng)
+        if best is not first:
+            steps = min((mode.steps for mode in shared.modes), key=lambda root: abs(np.linalg.det(root)))
+            self.kernel = self.kernel.with_root(shared.index, _NARROWER * steps)
+        return best is not first

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import combinations, combinations_with_replacement
+from itertools import combinations, combinations_with_replacement, product
 
 import numpy as np
 
@@ -12,7 +12,8 @@ _KNOTS, _FINE_KNOTS = 33, 513  # Where the prior is evaluated along an axis, and
 _PRIOR_POWER = 0.5  # Flattens the prior, so that a mode in its tail is tried too.
 # How far an axis is followed. A transformed coordinate is a log, and a plain one goes by its own size.
 _LOG_REACH, _PLAIN_REACH = 12.0, 100.0
-_MOST_IMAGES = 600  # All of them, for up to 24 coordinates.
+_MOST_IMAGES = 600  # Enough for every exchange among 30 coordinates.
+_MOST_SIGNS = 7  # With more signs than this, only runs of them are flipped, such as a whole vector's.
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Axes:
             centre[:, None] + sds[:, None] * np.sinh(np.arcsinh(reach / sds)[:, None] * grid)
             for grid in (coarse, fine)
         )
-        priors = log_prior(_along(centre, np.repeat(np.arange(len(centre)), _KNOTS), knots.ravel()))
+        priors = log_prior(along(centre, np.repeat(np.arange(len(centre)), _KNOTS), knots.ravel()))
         priors = priors.reshape(knots.shape)
         # An improper prior may rise without end, so none counts for more than it does at the mode.
         priors = np.fmax(np.minimum(priors - priors[:, _KNOTS // 2, None], 0), -1e3)
@@ -54,29 +55,44 @@ class Axes:
         levels = (rng.permutation(count) + rng.random(count) for _ in self.centre)
         return np.column_stack([self.quantiles(axis, own / count) for axis, own in enumerate(levels)])
 
+    def levels_of(self, axis: int, values: np.ndarray) -> np.ndarray:
+        return np.interp(values, self.values[axis], self.levels[axis])
+
+    def variations(self, point: np.ndarray, held: int, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The point with one coordinate drawn afresh, `count` times for each but `held`."""
+        size = len(point)
+        axes, values = np.tile(np.arange(size), count), self.draws(count, rng).ravel()
+        return along(point, axes[axes != held], values[axes != held])
+
     def level_of_centre(self, axis: int) -> float:
         return self.levels[axis, _FINE_KNOTS // 2]
 
     def points(self, axis: int, levels: np.ndarray) -> np.ndarray:
         """The centre, with one coordinate at each of these quantiles."""
-        return _along(self.centre, axis, self.quantiles(axis, levels))
+        return along(self.centre, axis, self.quantiles(axis, levels))
 
 
-def _along(centre: np.ndarray, axes: np.ndarray | int, values: np.ndarray) -> np.ndarray:
+def along(centre: np.ndarray, axes: np.ndarray | int, values: np.ndarray) -> np.ndarray:
+    """For each value, the centre with one coordinate set to it."""
     points = np.tile(centre, (len(values), 1))
     points[np.arange(len(values)), axes] = values
     return points
 
 
-def mirror_images(point: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The point with a run of its coordinates negated, or with two exchanged.
+def mirror_images(point: np.ndarray, signed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The point with some of its `signed` coordinates negated, or with two coordinates exchanged.
 
     Likelihoods are often blind to a sign or a label. An image need not be exact: a climb mends the rest.
     """
-    size = len(point)
-    images = np.tile(point, (size**2, 1))
-    for image, (first, last) in zip(images, combinations_with_replacement(range(size), 2), strict=False):
-        image[first : last + 1] *= -1
-    for image, (one, other) in zip(images[::-1], combinations(range(size), 2), strict=False):
-        image[one], image[other] = point[other], point[one]
+    count, order = len(signed), np.arange(len(signed))
+    if count <= _MOST_SIGNS:
+        flips = np.array(list(product((False, True), repeat=count))[1:], bool)
+    else:
+        flips = np.array([(a <= order) & (order <= b) for a, b in combinations_with_replacement(order, 2)])
+    negated = np.tile(point, (len(flips), 1))
+    negated[:, signed] *= np.where(flips, -1, 1).reshape(len(flips), count)
+    pairs = np.array(list(combinations(range(len(point)), 2)), int).reshape(-1, 2)
+    exchanged = np.tile(point, (len(pairs), 1))
+    np.put_along_axis(exchanged, pairs, point[pairs[:, ::-1]], axis=1)
+    images = np.vstack([negated, exchanged])
     return images if len(images) <= _MOST_IMAGES else rng.choice(images, _MOST_IMAGES, replace=False)
