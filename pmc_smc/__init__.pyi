@@ -17,9 +17,9 @@ from .plots.history import plot_history as plot_history
 from .plots.particles import plot_particles as plot_particles
 from .plots.states import plot_states as plot_states
 from .variables.exact_model import exact_model as exact_model
-from .variables.named import LGSS as LGSS
-from .variables.named import HiddenMarkov as HiddenMarkov
-from .variables.named import LinearGaussian as LinearGaussian
-from .variables.named import LocalLevel as LocalLevel
-from .variables.named import StochasticVolatility as StochasticVolatility
+from .variables.named.linear import LinearGaussian as LinearGaussian
+from .variables.named.markov import HiddenMarkov as HiddenMarkov
+from .variables.named.scalar import LGSS as LGSS
+from .variables.named.scalar import LocalLevel as LocalLevel
+from .variables.named.scalar import StochasticVolatility as StochasticVolatility
 from .variables.state_space import StateSpace as StateSpace

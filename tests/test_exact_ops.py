@@ -15,7 +15,7 @@ from pmc_smc.model.description import leaves
 from pmc_smc.model.lower import Lowering
 from pmc_smc.symbolic.expr import Source, evaluate
 from pmc_smc.variables.exact_ops import ExactLoglik, forward_loglik, kalman_loglik
-from pmc_smc.variables.stationary import SmallSolve, stationary
+from pmc_smc.variables.named.stationary import SmallSolve, stationary
 
 pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode", "error:Cannot cache")
 

@@ -23,6 +23,7 @@ from pmc_smc.model.parameters import Input
 from pmc_smc.variables.terms import INTERPRETED, Term, find_terms, without_dims
 
 _VALUES_PER_BATCH, _LARGEST_BATCH, _FEWEST_BATCHES = 2**21, 256, 16
+_PARAMETERS_PER_BATCH = 2**23  # A large linear model has about a million in each draw.
 
 
 def select_terms(model: pm.Model | None, var_names: str | Sequence[str] | None) -> list[Term]:
@@ -144,7 +145,8 @@ class Draws:
         return max(1, min(fitting, _LARGEST_BATCH, -(-self.count // _FEWEST_BATCHES)))
 
     def batches(self, term: Term, size: int | None = None) -> Iterator[Batch]:
-        size = size or self.batch_size(term, term.observed.shape[1])
+        most = _PARAMETERS_PER_BATCH // max(1, len(term.observed) * term.spec.description.n_parameters)
+        size = max(1, min(size or self.batch_size(term, term.observed.shape[1]), most))
         evaluate, seeds = self._evaluator(term), self.seeds(term)
         for first in range(0, self.count, size):
             span = slice(first, first + size)

@@ -161,14 +161,8 @@ class ForwardPass:
             return finite.loglik
         result = kalman_filter(**system)
         if report:
-            C, mean, cov = system["C"], result.predicted_mean, result.predicted_cov
-            moments = {
-                "predicted": (mean, cov),
-                "filtered": (result.filtered_mean, result.filtered_cov),
-                "forecast": ((C @ mean[..., None])[..., 0] + system["d"], C @ cov @ C.mT + system["R"]),
-            }
-            for name, (mean, cov) in moments.items():
-                report(name, 0, Normal(mean[rows].T, np.diagonal(cov[rows], axis1=1, axis2=2).T))
+            for name in ("predicted", "filtered", "forecast"):
+                report(name, 0, Normal(*(moment[rows].T for moment in getattr(result, name))))
         return result.loglik
 
     def _report_finite(

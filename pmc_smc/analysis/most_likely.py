@@ -50,7 +50,7 @@ def _decoded(term: Term, point: Mapping[str, Any], advance: Advance) -> np.ndarr
     for series, rows in enumerate(term.observed):
         system = exact.arguments(0, series)
         if exact.is_finite:
-            n_observed = 1 + np.flatnonzero(~np.isnan(rows).all(axis=1)).max(initial=0)
+            n_observed = 1 + int(np.flatnonzero(~np.isnan(rows).all(axis=1)).max(initial=0))
             path = viterbi_path(system["log_emission"], system["P"], system["p0"], spec.substeps, n_observed)
         else:
             path = kalman_sample_path(**system, rng=None)[spec.substeps - 1 :: spec.substeps]

@@ -7,6 +7,7 @@ that is not positive semi-definite.
 
 The kernel returns the log-likelihoods, then the gradients with respect to A, c, Q, C, d, R, m0
 and P0 with one row a series. Without `with_gradient` those have no rows, and memory is O(1) in time.
+If it is `GAINS`, those for A and C are left at zero, which is far cheaper with many states.
 """
 
 import functools
@@ -28,7 +29,7 @@ KALMAN_NDIMS = (3, 4, 3, 4, 4, 3, 4, 2, 3)
 
 
 @helper
-def _check_shapes(
+def check_shapes(
     y: Array, A: Array, c: Array, Q: Array, C: Array, d: Array, R: Array, m0: Array, P0: Array
 ) -> None:
     (series, steps, p), n = y.shape, m0.shape[1]
@@ -57,8 +58,13 @@ def _are_covariances(Q: Array, R: Array, P0: Array) -> bool:
     return are_semidefinite(Q) and are_semidefinite(R) and are_semidefinite(P0[None])
 
 
+@kernel
+def is_valid(A: Array, c: Array, Q: Array, C: Array, d: Array, R: Array, m0: Array, P0: Array) -> bool:
+    return _finite(A, c, Q, C, d, R, m0, P0) and _are_covariances(Q, R, P0)
+
+
 @helper
-def _length(y: Array) -> int:
+def observed_length(y: Array) -> int:
     """The series' length without the missing rows that pad its end."""
     for t in range(len(y), 0, -1):
         for i in range(y.shape[1]):
@@ -83,7 +89,7 @@ def _zero_gradients(series: int, A: Array, c: Array, Q: Array, C: Array, d: Arra
 
 
 @kernel
-def _series(arrays: tuple, s: int) -> tuple:
+def series_of(arrays: tuple, s: int) -> tuple:
     A, c, Q, C, d, R, m0, P0 = arrays
     moves = A[row(A, s)], c[row(c, s)], Q[row(Q, s)]
     return moves + (C[row(C, s)], d[row(d, s)], R[row(R, s)], m0[row(m0, s)], P0[row(P0, s)])  # noqa: RUF005
@@ -106,15 +112,15 @@ def kalman_kernel(scalar: bool) -> Any:
         R: Array,
         m0: Array,
         P0: Array,
-        with_gradient: bool,
+        with_gradient: int,
     ) -> tuple[Array, tuple]:
-        _check_shapes(y, A, c, Q, C, d, R, m0, P0)
+        check_shapes(y, A, c, Q, C, d, R, m0, P0)
         loglik = np.zeros(len(y))
         gradients = _zero_gradients(len(y) if with_gradient else 0, A, c, Q, C, d, R)
         every = poll_interval(y.shape[1] * step_operations(m0.shape[1], y.shape[2]))
         for s in range(len(y)):
             poll(s, every)
-            system, steps = _series((A, c, Q, C, d, R, m0, P0), s), _length(y[s])
+            system, steps = series_of((A, c, Q, C, d, R, m0, P0), s), observed_length(y[s])
             loglik[s] = -math.inf
             if not _finite(*system):
                 continue
@@ -122,11 +128,11 @@ def kalman_kernel(scalar: bool) -> Any:
                 record = np.empty((steps + 1 if with_gradient else 0, 6))
                 loglik[s] = run_scalar_filter(y[s, :steps], *system, record)
                 if with_gradient and loglik[s] > -math.inf:
-                    add_scalar_gradient(record, system[0], system[3], _series(gradients, s))
+                    add_scalar_gradient(record, system[0], system[3], series_of(gradients, s))
             elif _are_covariances(system[2], system[5], system[7]):
                 loglik[s], _, tape = run_filter(y[s, :steps], *system, with_gradient)
                 if with_gradient and loglik[s] > -math.inf:
-                    add_gradient(tape, system[0], system[3], _series(gradients, s))
+                    add_gradient(tape, system[0], system[3], series_of(gradients, s))
         poll_now()
         return loglik, gradients
 

@@ -103,7 +103,11 @@ def _add_block(out: Array, weight: float, matrix: Array, corner: int) -> None:
 
 @kernel
 def add_gradient(tape: Tape, A: Array, C: Array, gradients: tuple[Array, ...]) -> None:
-    """Add one series' gradients with respect to A, c, Q, C, d, R, m0 and P0."""
+    """Add one series' gradients with respect to A, c, Q, C, d, R, m0 and P0.
+
+    Those for A and C cost n^3 a step, and are left out if the tape has no covariances.
+    """
+    has_covs = len(tape.filtered_cov) > 1
     for_A, for_c, for_Q, for_C, for_d, for_R, for_m0, for_P0 = gradients
     p, n = C.shape[1:]
     steps, zero = len(tape.source) - 1, np.int64(0)
@@ -128,27 +132,31 @@ def add_gradient(tape: Tape, A: Array, C: Array, gradients: tuple[Array, ...]) -
             repeated = t < steps - 1 and before == tape.source[t + 2]
             steady = repeated and has_settled(information, held)
             write_total(information, information, zero, held)
-            _cross(information, n, tape.predicted_cov[source], correction_C)
             sandwich(transposed, information, half)
-            _cross(half, zero, tape.filtered_cov[before], correction_A)
+            if has_covs:
+                _cross(held, n, tape.predicted_cov[source], correction_C)
+                _cross(half, zero, tape.filtered_cov[before], correction_A)
 
         unwind_score(tape.innovation[t + 1], loadings, gain, precision, score)
         _add_noise_score(score[n:], for_d[row(for_d, t)], for_R[row(for_R, t)])
         _add_noise_score(score, for_c[row(for_c, t)], for_Q[row(for_Q, t)])
-        _add_outer(for_C[row(for_C, t)], 1.0, score[n:], state)
+        if has_covs:
+            _add_outer(for_C[row(for_C, t)], 1.0, score[n:], state)
         for i in range(n):
             scratch[i] = score[i]
         transform(transposed, score, state)
-        smooth(tape.filtered_mean[t], tape.filtered_cov[before], score, state)
-        _add_outer(for_A[row(for_A, t)], 1.0, scratch, state)
+        if has_covs:
+            smooth(tape.filtered_mean[t], tape.filtered_cov[before], score, state)
+            _add_outer(for_A[row(for_A, t)], 1.0, scratch, state)
 
         # The terms in N are added once for all the steps that share them.
         repeats += 1
         if t == 0 or not (steady and tape.source[t - 1] == before):
             _add_block(for_R[row(for_R, t)], -0.5 * repeats, held, n)
             _add_block(for_Q[row(for_Q, t)], -0.5 * repeats, held, zero)
-            _add_block(for_C[row(for_C, t)], -1.0 * repeats, correction_C, zero)
-            _add_block(for_A[row(for_A, t)], -1.0 * repeats, correction_A, zero)
+            if has_covs:
+                _add_block(for_C[row(for_C, t)], -1.0 * repeats, correction_C, zero)
+                _add_block(for_A[row(for_A, t)], -1.0 * repeats, correction_A, zero)
             repeats = 0
     _add_noise_score(score, for_m0, for_P0)
     _add_block(for_P0, -0.5, information, zero)

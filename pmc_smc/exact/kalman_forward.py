@@ -24,7 +24,9 @@ from pmc_smc.exact.kalman_step import (
     step_operations,
     transform,
     variance_floor,
+    variance_of,
     write_total,
+    write_variances,
 )
 from pmc_smc.exact.short_rows import dot
 from pmc_smc.exact.strided import Array, row
@@ -32,6 +34,8 @@ from pmc_smc.machine.interrupts import poll, poll_interval, poll_now
 from pmc_smc.machine.jit import helper, kernel
 
 LOG_TWO_PI = math.log(2 * math.pi)
+# What a run records. All but the first keep the means and gains; only COVARIANCES takes n^2 numbers a step.
+NOTHING, COVARIANCES, GAINS, VARIANCES = range(4)
 
 
 class Tape(NamedTuple):
@@ -52,6 +56,10 @@ class Tape(NamedTuple):
     rank: Array  # Where this is not 0, the next two hold the parts that sum to `filtered_cov`.
     finite_cov: Array
     diffuse: Array
+    predicted_variance: Array  # These are written at every step.
+    filtered_variance: Array
+    forecast_mean: Array  # Of y_t.
+    forecast_variance: Array
 
 
 @kernel
@@ -85,24 +93,29 @@ def update_mean(
 
 @kernel
 def run_filter(
-    y: Array, A: Array, c: Array, Q: Array, C: Array, d: Array, R: Array, m0: Array, P0: Array, record: bool
+    y: Array, A: Array, c: Array, Q: Array, C: Array, d: Array, R: Array, m0: Array, P0: Array, record: int
 ) -> tuple[float, int, Tape]:
     """Return the log-likelihood, the number of steps that succeeded and, if recorded, the tape."""
     (steps, p), n = y.shape, len(m0)
-    rows = steps + 1 if record else 1
+    rows, keeps_covs = steps + 1 if record else 1, record == COVARIANCES
+    covs, variances = rows if keeps_covs else 1, rows if record == VARIANCES else 0
     tape = Tape(
         np.zeros(rows, np.int64),
         np.zeros((rows, n)),
-        np.empty((rows, n, n)),
+        np.empty((covs, n, n)),
         np.zeros((rows, n)),
-        np.empty((rows, n, n)),
+        np.empty((covs, n, n)),
         np.empty((rows, p, n + p)),
         np.zeros((rows, p)),
         np.zeros((rows, p)),
         np.zeros(rows),
         np.zeros(rows, np.int64),
-        np.empty((rows, n, n)),
-        np.empty((rows, n, n)),
+        np.empty((covs, n, n)),
+        np.empty((covs, n, n)),
+        np.zeros((variances, n)),
+        np.zeros((variances, n)),
+        np.zeros((variances, p)),
+        np.zeros((variances, p)),
     )
     mean, cov, diffuse = np.zeros(n + p), np.zeros((n + p, n + p)), np.zeros((n, n + p))
     sparse, loadings = empty_sparse(n), np.zeros((p, n + p))
@@ -142,9 +155,14 @@ def run_filter(
                 rank = merge_diffuse(cov, diffuse, rank)
             steady = comparable and has_settled(cov, previous)
             comparable = constant and rank == 0
-            write_total(cov, diffuse, rank, previous)
-            if record:
+            if comparable:
+                write_total(cov, diffuse, rank, previous)
+            if keeps_covs:
                 write_total(cov, diffuse, rank, tape.predicted_cov[now])
+            if variances:
+                write_variances(cov, diffuse, rank, tape.predicted_variance[now])
+                for i in range(p):
+                    tape.forecast_variance[now, i] = variance_of(cov, diffuse, rank, loadings[i])
             for i in range(p):
                 floor[i] = variance_floor(cov, diffuse, rank, loadings[i])
             log_scale = 0.0
@@ -157,9 +175,11 @@ def run_filter(
                         return -math.inf, t, tape
                     tape.precision[now, i] = 1 / variance
                     log_scale += LOG_TWO_PI + math.log(variance)
-            if record:
+            if variances:
+                write_variances(cov, diffuse, rank, tape.filtered_variance[now])
+            if keeps_covs:
                 write_total(cov, diffuse, rank, tape.filtered_cov[now])
-            if record and rank:
+            if keeps_covs and rank:
                 tape.rank[now] = rank
                 write_total(cov, diffuse, np.int64(0), tape.finite_cov[now])
                 for k in range(rank):
@@ -169,6 +189,12 @@ def run_filter(
         for i in range(n):
             mean[i] += c[row(c, t), i]
             tape.predicted_mean[now, i] = mean[i]
+        if variances:
+            _copy(tape.predicted_variance[source], tape.predicted_variance[now])
+            _copy(tape.filtered_variance[source], tape.filtered_variance[now])
+            _copy(tape.forecast_variance[source], tape.forecast_variance[now])
+            for i in range(p):
+                tape.forecast_mean[now, i] = dot(loadings[i], mean, n) + d[row(d, t), i]
         squares = update_mean(
             residual, loadings, tape.gain[source], tape.precision[source], mean, tape.innovation[now]
         )

@@ -10,22 +10,39 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmc_smc.exact.diffuse import run_diffuse_filter
 from pmc_smc.exact.kalman_backward import smooth, unwind_score
-from pmc_smc.exact.kalman_forward import Tape, empty_sparse, run_filter, update_mean
+from pmc_smc.exact.kalman_forward import (
+    COVARIANCES,
+    GAINS,
+    VARIANCES,
+    Tape,
+    empty_sparse,
+    run_filter,
+    update_mean,
+)
 from pmc_smc.exact.kalman_step import compress, load, transform
 from pmc_smc.exact.strided import Array, for_any_layout, row
 from pmc_smc.machine.interrupts import poll_now
 from pmc_smc.machine.jit import kernel
+from pmc_smc.machine.limits import require_memory
+
+# Past so many entries of covariances, a path is rebuilt from its start and its noise, which needs none.
+_MOST_RECORDED = 2**22
+_SAME_END = 1e-7  # How far rounding may then move the path's end, as a share of each state's size.
+_SERIES_NDIMS = (2, 3, 2, 3, 3, 2, 3, 1, 2)
 
 
 @dataclass(frozen=True)
 class KalmanResult:
-    """Row t - 1 describes x_t. From an impossible step on, moments are NaN and `loglik` is -inf."""
+    """Row t - 1 describes time t. From an impossible step on, moments are NaN and `loglik` is -inf.
 
-    predicted_mean: Array  # (T, n), given y_1..y_{t-1}
-    predicted_cov: Array  # (T, n, n)
-    filtered_mean: Array  # (T, n), given y_1..y_t
-    filtered_cov: Array  # (T, n, n)
+    They are NaN too while a diffuse start leaves them unknown.
+    """
+
+    predicted: tuple[Array, Array]  # Means and variances of x_t, each (T, n), given y_1..y_{t-1}
+    filtered: tuple[Array, Array]  # Given y_1..y_t
+    forecast: tuple[Array, Array]  # Of y_t, each (T, p), given y_1..y_{t-1}
     loglik: Array  # (T,), log p(y_t | y_1..y_{t-1})
 
 
@@ -43,8 +60,8 @@ def _checked(*arrays: Array) -> list[Array]:
     return [y, *system]
 
 
-def _record(y: Array, *system: Array) -> tuple[int, Tape]:
-    _, done, tape = for_any_layout(run_filter, (2, 3, 2, 3, 3, 2, 3, 1, 2))(y, *system, True)
+def _record(record: int, y: Array, *system: Array) -> tuple[int, Tape]:
+    _, done, tape = for_any_layout(run_filter, _SERIES_NDIMS)(y, *system, record)
     return done if all(np.isfinite(array).all() for array in system) else 0, tape
 
 
@@ -52,35 +69,48 @@ def kalman_filter(
     y: Array, A: Array, c: Array, Q: Array, C: Array, d: Array, R: Array, m0: Array, P0: Array
 ) -> KalmanResult:
     """Filter one series. `y` is (T, p); all but m0 and P0 lead with a time axis of length 1 or T."""
-    done, tape = _record(*_checked(y, A, c, Q, C, d, R, m0, P0))
-    source, loglik = tape.source[1:], tape.loglik[1:]
-    predicted = tape.predicted_mean[1:], tape.predicted_cov[source]
-    filtered = tape.filtered_mean[1:], tape.filtered_cov[source]
-    for moment in (*predicted, *filtered):
-        moment[done:] = np.nan
-    loglik[done:] = -np.inf
-    return KalmanResult(*predicted, *filtered, loglik)
+    arrays, unknown = _checked(y, A, c, Q, C, d, R, m0, P0), (0.0, 0.0, 0.0)
+    if np.isposinf(P0).any():
+        _, done, tape, start = for_any_layout(run_diffuse_filter, _SERIES_NDIMS)(*arrays, True)
+        unknown = start.span.predicted, start.span.filtered, start.span.forecast
+    else:
+        done, tape = _record(VARIANCES, *arrays)
+    means = tape.predicted_mean, tape.filtered_mean, tape.forecast_mean
+    variances = tape.predicted_variance, tape.filtered_variance, tape.forecast_variance
+    for moment in (*means, *variances):
+        moment[1 + done :] = np.nan
+    tape.loglik[1 + done :] = -np.inf
+    predicted, filtered, forecast = (
+        (mean[1:] + nan, variance[1:] + nan)
+        for mean, variance, nan in zip(means, variances, unknown, strict=True)
+    )
+    return KalmanResult(predicted, filtered, forecast, tape.loglik[1:])
 
 
-def draw_noise(cov: Array, count: int, rng: np.random.Generator | None) -> Array:
+def draw_noise(cov: Array, count: int | tuple[int, ...], rng: np.random.Generator | None) -> Array:
     """Draw from N(0, cov[t]), which may be singular, and whose entries may differ widely in scale."""
+    shape = (*np.atleast_1d(count), cov.shape[-1])
     if rng is None:
-        return np.zeros((count, cov.shape[-1]))
-    normal = rng.standard_normal((count, cov.shape[-1]))
-    sd = np.sqrt(np.maximum(np.diagonal(cov, axis1=1, axis2=2), 0))
-    if np.count_nonzero(cov) == np.count_nonzero(sd):
-        return sd * normal
-    unit = np.where(sd > 0, sd, 1)
-    values, vectors = np.linalg.eigh((cov + cov.mT) / (2 * unit[:, :, None] * unit[:, None, :]))
-    roots = np.sqrt(np.where(values > 1e-14, values, 0))
-    return sd * (vectors @ (roots * normal)[..., None])[..., 0]
+        return np.zeros(shape)
+    noise, sd = rng.standard_normal(shape), np.sqrt(np.maximum(np.diagonal(cov, axis1=-2, axis2=-1), 0))
+    if np.count_nonzero(cov) > np.count_nonzero(sd):
+        # Few states of a large model move, and only their block is factorised.
+        moving = np.flatnonzero(sd.reshape(-1, shape[-1]).any(axis=0))
+        block, unit = cov[..., moving[:, None], moving], np.where(sd > 0, sd, 1)[..., moving]
+        values, vectors = np.linalg.eigh((block + block.mT) / (2 * unit[..., None] * unit[..., None, :]))
+        roots = np.sqrt(np.where(values > 1e-14, values, 0))
+        noise[..., moving] = np.matvec(vectors, roots * noise[..., moving])
+    return sd * noise
 
 
 @kernel
 def _correct_simulation(
     tape: Tape, A: Array, C: Array, start: Array, moves: Array, noise: Array
 ) -> tuple[Array, Array]:
-    """Return the path without its diffuse part, and at each time the score for the predicted state."""
+    """Return the path without its diffuse part, and at each time the score for the predicted state.
+
+    If the tape has no covariances, the path lacks the smoothed mean.
+    """
     (steps, n), p = moves.shape, noise.shape[1]
     path, scores, innovation = np.zeros((steps, n)), np.zeros((steps, n)), np.zeros((steps, p))
     sparse, loadings, scratch = empty_sparse(n), np.zeros((p, n + p)), np.zeros(n)
@@ -108,8 +138,9 @@ def _correct_simulation(
         if t == steps - 1 or len(A) > 1:
             compress(A[row(A, t)].T, sparse)
         load(C[row(C, t)], loadings)
-        cov = tape.finite_cov[source] if tape.rank[source] else tape.filtered_cov[source]
-        smooth(tape.filtered_mean[t + 1], cov, score, correction)
+        if len(tape.filtered_cov) > 1:
+            cov = tape.finite_cov[source] if tape.rank[source] else tape.filtered_cov[source]
+            smooth(tape.filtered_mean[t + 1], cov, score, correction)
         unwind_score(innovation[t], loadings, tape.gain[source], tape.precision[source], score)
         for i in range(n):
             path[t, i] += correction[i]
@@ -149,11 +180,36 @@ def kalman_sample_path(
 ) -> Array:
     """Draw x_1..x_T given all the data, as (T, n); with no `rng`, their mean. See `kalman_filter`."""
     y, A, c, Q, C, d, R, m0, P0 = _checked(y, A, c, Q, C, d, R, m0, P0)
-    steps, tape = _record(y, A, c, Q, C, d, R, m0, P0)
-    if steps < len(y):
-        raise ValueError(f"The likelihood is zero at time step {steps + 1}, so there is no path to draw.")
+    if np.isposinf(P0).any():
+        m0, P0 = _draw_flat_entries(rng, y, A, c, Q, C, d, R, m0, P0)
     start = draw_noise(P0[None], 1, rng)[0]
-    moves, noise = draw_noise(Q, steps, rng), draw_noise(R, steps, rng)
-    path, scores = _correct_simulation(tape, A.copy(), C.copy(), start, moves, noise)
-    _add_diffuse_part(path, tape, A, scores, c + moves + (Q @ scores[..., None])[..., 0])
+    moves, noise = draw_noise(Q, len(y), rng), draw_noise(R, len(y), rng)
+    for record in (GAINS, COVARIANCES)[len(y) * P0.size <= _MOST_RECORDED :]:
+        if record == COVARIANCES:
+            require_memory(16 * len(y) * P0.size, f"Smoothing {len(P0):,} states over {len(y):,} steps")
+        steps, tape = _record(record, y, A, c, Q, C, d, R, m0, P0)
+        if steps < len(y):
+            raise ValueError(f"The likelihood is zero at time step {steps + 1}, so there is no path to draw.")
+        path, scores = _correct_simulation(tape, A.copy(), C.copy(), start, moves, noise)
+        drift = c + moves + np.matvec(Q, scores)
+        if record == COVARIANCES:
+            _add_diffuse_part(path, tape, A, scores, drift)
+            break
+        end, state = path[-1] + tape.filtered_mean[-1], m0 + start + P0 @ (scores[0] @ A[0])
+        for t in range(steps):
+            path[t] = state = A[min(t, len(A) - 1)] @ state + drift[t]
+        if np.all(np.abs(state - end) <= _SAME_END * np.abs(path).max(axis=0)):  # Not so if A is explosive.
+            break
     return path
+
+
+def _draw_flat_entries(rng: np.random.Generator | None, *arrays: Array) -> tuple[Array, Array]:
+    """The proper start that is left once the diffuse entries of x_0 are drawn from their posterior."""
+    _, done, _, start = for_any_layout(run_diffuse_filter, _SERIES_NDIMS)(*arrays, False)
+    if done == len(arrays[0]) and not start.span.is_determined:
+        raise ValueError(
+            "The data do not determine every state with a diffuse start, so no path can be drawn. "
+            "Give a finite variance to the states that are redundant or never observed."
+        )
+    noise = draw_noise(np.eye(len(start.root))[None], 1, rng)[0]
+    return start.mean + noise @ start.root, start.cov

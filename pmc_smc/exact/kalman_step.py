@@ -96,7 +96,8 @@ def add_symmetric(matrix: Array, cov: Array, corner: int) -> None:
 @helper
 def add_outer(cov: Array, weight: float, left: Array, right: Array, size: int) -> None:
     for i in range(size):
-        add_scaled(cov[i], weight * left[i], right, size)
+        if left[i] != 0:
+            add_scaled(cov[i], weight * left[i], right, size)
 
 
 @helper
@@ -107,6 +108,28 @@ def write_total(cov: Array, diffuse: Array, rank: int, out: Array) -> None:
             out[i, j] = cov[i, j]
     for k in range(rank):
         add_outer(out, 1.0, diffuse[k], diffuse[k], len(out))
+
+
+@helper
+def write_variances(cov: Array, diffuse: Array, rank: int, out: Array) -> None:
+    """Write the leading part of that sum's diagonal."""
+    for i in range(len(out)):
+        out[i] = cov[i, i]
+    for k in range(rank):
+        for i in range(len(out)):
+            out[i] += diffuse[k, i] ** 2
+
+
+@helper
+def variance_of(cov: Array, diffuse: Array, rank: int, loading: Array) -> float:
+    """The variance of `loading`'x."""
+    total = 0.0
+    for i in range(len(loading)):
+        if loading[i] != 0:
+            total += loading[i] * dot(cov[i], loading, len(loading))
+    for k in range(rank):
+        total += dot(diffuse[k], loading, len(loading)) ** 2
+    return total
 
 
 @helper

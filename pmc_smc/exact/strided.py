@@ -18,9 +18,9 @@ Array = np.ndarray
 
 @functools.cache
 def for_any_layout(function: Any, ndims: tuple[int, ...]) -> Any:
-    """Compile a kernel whose arguments are arrays with these numbers of axes, then one flag."""
+    """Compile a kernel whose arguments are arrays with these numbers of axes, then one small integer."""
     arrays = (types.Array(types.float64, ndim, "A", readonly=True) for ndim in ndims)
-    function.compile((*arrays, types.boolean))
+    function.compile((*arrays, types.int64))
     function.disable_compile()
     return function
 

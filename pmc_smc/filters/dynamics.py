@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pmc_smc.exact.kalman_states import draw_noise
 from pmc_smc.machine.sampler import Sampler
 from pmc_smc.model.description import Description
 from pmc_smc.symbolic.expr import Source
@@ -19,7 +20,7 @@ class Tables:
     data: np.ndarray
     covariates: np.ndarray
 
-    def reader(self, states: np.ndarray, steps: Any) -> Callable[[Source, int], Any]:
+    def reader(self, states: np.ndarray, steps: Any) -> Callable[[Source, Any], Any]:
         """The leaves at `steps`. They must broadcast against `states[0]`."""
         columns = {
             Source.STATE: states,
@@ -30,13 +31,40 @@ class Tables:
         return lambda source, column: columns[source][column]
 
 
+class LinearSampler:
+    """A `Sampler` of N(slope x + intercept, covariance), by the names of a model's `matrices`."""
+
+    def __init__(self, model: Description, slope: str | None, intercept: str, covariance: str) -> None:
+        self._matrices, self._names = model.matrices or {}, (slope, intercept, covariance)
+
+    def __call__(
+        self, read: Callable[[Source, Any], Any], shape: tuple[int, ...], rng: np.random.Generator
+    ) -> np.ndarray:
+        def array(name: str) -> np.ndarray:
+            whole = self._matrices[name]
+            columns = np.moveaxis(read(whole.source, whole.columns), 0, -1)
+            return columns.reshape(*columns.shape[:-1], *whole.shape)
+
+        slope, intercept, covariance = self._names
+        mean, covariances = array(intercept), array(covariance)
+        if slope:
+            mean = mean + np.matvec(array(slope), np.moveaxis(read(Source.STATE, np.s_[:]), 0, -1))
+        return np.moveaxis(mean + draw_noise(covariances, shape, rng), -1, 0)
+
+
 class Dynamics:
     """States come as (state, ...), and results as (state, ...) or (component, ...)."""
 
     def __init__(self, description: Description, rng: np.random.Generator) -> None:
         self.description, self.rng = description, rng
-        self._move = Sampler(description.transition.values)
-        self._observe = description.observation and Sampler(description.observation.values)
+        self._move: Sampler | LinearSampler
+        self._observe: Sampler | LinearSampler | None
+        if description.matrices:
+            self._move = LinearSampler(description, "A", "c", "Q")
+            self._observe = LinearSampler(description, "C", "d", "R")
+        else:
+            self._move = Sampler(description.transition.values)
+            self._observe = Sampler(description.observation.values) if description.observation else None
 
     def move(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
         """One sub-step, into `steps`."""

@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pmc_smc.exact.diffuse import diffuse_kernel
 from pmc_smc.exact.forward import forward_kernel
 from pmc_smc.exact.kalman import kalman_kernel
 from pmc_smc.filters.spec import Spec
 from pmc_smc.machine.limits import require_memory
+from pmc_smc.model.description import Whole
 from pmc_smc.model.structure import AT_THE_START, FiniteSystem
 from pmc_smc.symbolic.expr import Source, evaluate
 
@@ -32,7 +34,11 @@ class ExactValues:
             values, seen = np.split(tables[Source.DATA][:, :, -2 * spec.description.n_observed :], 2, axis=2)
             self._arrays["y"] = np.where(seen, values, np.nan).swapaxes(2, 3)
         for name, entries in vars(spec.derived.exact).items():
-            array = _evaluated(entries, lambda source, column: tables[source][:, :, column])
+            if isinstance(entries, Whole):
+                columns = tables[entries.source][:, :, entries.columns].swapaxes(2, 3)
+                array = columns.reshape(*columns.shape[:3], *entries.shape)
+            else:
+                array = _evaluated(entries, lambda source, column: tables[source][:, :, column])
             self._arrays[name] = array[:, :, 0] if name in AT_THE_START else array
 
     def arguments(self, draw: int, series: int) -> dict[str, np.ndarray]:
@@ -43,7 +49,10 @@ class ExactValues:
         """The log-likelihood of each series."""
         description = self._spec.description
         is_scalar = description.layout.size == description.n_observed == 1
-        kernel = forward_kernel() if self.is_finite else kalman_kernel(scalar=is_scalar)
+        if description.diffuse:
+            kernel = diffuse_kernel()
+        else:
+            kernel = forward_kernel() if self.is_finite else kalman_kernel(scalar=is_scalar)
         return kernel(*(_at(array, draw) for array in self._arrays.values()), False)[0]
 
 

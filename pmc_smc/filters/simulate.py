@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 
+from pmc_smc.filters.dynamics import Dynamics, LinearSampler, Tables
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.particle_filter import LoopSettings, ParticleFilter
 from pmc_smc.symbolic.expr import Source
@@ -38,6 +39,13 @@ def _simulator(spec: Spec, inputs: Inputs) -> tuple[ParticleFilter, np.ndarray]:
 def simulate_observations(spec: Spec, inputs: Inputs, rng: np.random.Generator) -> np.ndarray:
     """One draw of each series, as (series, row, component)."""
     description, observed_steps = spec.description, slice(spec.substeps, None, spec.substeps)
+    if description.diffuse:
+        raise ValueError(
+            "A series with a diffuse start has no distribution to draw from. Give the start a normal one, or "
+            "use sample_states(posterior_predictive=True) and forecast, which condition on the data."
+        )
+    if description.matrices:
+        return _by_matrices(spec, inputs, rng)
     paths, data = simulate_steps(spec, inputs, 1, rng)
     rows = paths[:, observed_steps, :, 0]
     if description.observation is not None:
@@ -54,3 +62,15 @@ def simulate_observations(spec: Spec, inputs: Inputs, rng: np.random.Generator) 
 
     draws = description.draw_observation(read, rows.shape[0] * rows.shape[1], rng)
     return draws.reshape(*rows.shape[:2], -1)
+
+
+def _by_matrices(spec: Spec, inputs: Inputs, rng: np.random.Generator) -> np.ndarray:
+    dynamics, covariates = Dynamics(spec.description, rng), inputs.covariates.transpose(1, 2, 0)
+    tables, rows = Tables(inputs.parameters.T, covariates[:0], covariates), []
+    start = LinearSampler(spec.description, None, "m0", "P0")
+    states = start(tables.reader(np.empty(0), 0), (len(inputs.parameters),), rng)
+    for step in range(1, covariates.shape[1]):
+        states = dynamics.move(states, tables, step)
+        if step % spec.substeps == 0:
+            rows.append(dynamics.observe(states, tables, step))
+    return np.transpose(rows, (2, 0, 1))

@@ -126,6 +126,10 @@ class Spec:
 
     def require_suitable(self) -> None:
         name = self.options.filter
+        if (what := self.description.exact_only) and not self.derived.exact:
+            raise ValueError(f"Only a linear Gaussian model can have {what}.")
+        if what and name != "exact":
+            raise ValueError(f'filter="{name}" cannot take {what}, or use filter="exact".')
         if name != "exact" and self.derived.lacks_observation_noise:
             raise ValueError('`observation` has no noise, so no particle can match it. Use filter="exact".')
         if reason := self.derived.objection(name):

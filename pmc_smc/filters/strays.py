@@ -244,6 +244,8 @@ class CheckedDynamics(Dynamics):
         self._probes, self._substeps, self._rows = _probes(spec.description), spec.substeps, rows
 
     def move(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
+        if self.description.matrices:
+            return super().move(states, tables, steps)
         return self._drawn(self._probes.move, states, tables, steps)
 
     def observe(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:

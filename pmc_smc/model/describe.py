@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pymc as pm
 from pymc.logprob import conditional_logp
 from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Variable
@@ -27,6 +28,7 @@ from pmc_smc.model.description import (
     Description,
     RandomMap,
     StateLayout,
+    Whole,
     leaves,
     observed_leaves,
 )
@@ -35,7 +37,7 @@ from pmc_smc.model.lower import StrayDraw
 from pmc_smc.model.observation import GeneralDraw, lower_observation
 from pmc_smc.model.parameters import Cut, Input, cut_parameters
 from pmc_smc.model.scalar_ops import Unsupported
-from pmc_smc.symbolic.expr import Expr, Source, total, truth, walk, where
+from pmc_smc.symbolic.expr import ZERO, Expr, Source, total, truth, walk, where
 from pmc_smc.symbolic.faults import Invalid
 from pmc_smc.symbolic.matrices import as_array, substituted
 from pmc_smc.symbolic.rounding import less_rounding
@@ -79,7 +81,7 @@ def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variab
     restarted = _restarted_accumulators(setting, layout)
 
     with _blaming("initial"):
-        initial = _valid(binding.random_map(graphs.initial))
+        initial, diffuse = _start(graphs.initial, binding)
     with _blaming("transition"):
         transition = _valid(binding.random_map(graphs.transition, shapes)).given(restarted)
     with _blaming("observation"):
@@ -115,8 +117,65 @@ def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variab
         log_proposal=log_proposal,
         lookahead=lookahead,
         derive_log_transition=partial(_log_density, graphs.transition, binding, layout, restarted),
+        diffuse=diffuse,
     )
     return description, [cut.value for cut in cuts]
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A linear Gaussian model as whole arrays, named as in `LinearSystem`. Those over time are covariates."""
+
+    values: Mapping[str, Variable]
+    is_flat: np.ndarray
+
+    def describe(self, setting: Setting) -> tuple[Description, list[Variable]]:
+        if setting.accumulate:
+            raise ValueError("A linear model of this size takes no `accumulate`. Put zeros in `A` instead.")
+        p, n = shape_of(self.values["C"])[-2:]
+        shapes = {"c": (n,), "m0": (n,), "d": (p,), "C": (p, n), "R": (p, p)}
+        wholes, parameters = {}, dict[str, Input]()
+        for name in self.values:
+            source, shape = Source.COVARIATE, shapes.get(name, (n, n))
+            if name not in setting.covariates:
+                source = Source.PARAMETER
+                parameters[name] = Input(shape, False, sum(known.size for known in parameters.values()))
+            wholes[name] = Whole(source, {**setting.covariates, **parameters}[name].column, shape)
+        blank = RandomMap(as_array(np.zeros(n)))
+        description = Description(
+            layout=StateLayout(None, ((n,),), (False,)),
+            parameters=tuple(parameters.values()),
+            covariates=dict(setting.covariates),
+            initial=blank,
+            transition=blank,
+            log_observation=ZERO,
+            observation_shape=(p,),
+            observation=None,
+            draw_observation=np.empty,
+            counted=(False,) * p,
+            inseparable=(),
+            proposal=None,
+            log_proposal=None,
+            lookahead=None,
+            derive_log_transition=type(None),
+            diffuse=tuple(np.flatnonzero(self.is_flat)),
+            matrices=wholes,
+        )
+        return description, [self.values[name] for name in parameters]
+
+
+def _start(initial: list[Variable], binding: Binding) -> tuple[RandomMap, tuple[int, ...]]:
+    """x_0 with zero in place of each `pm.Flat`, and which states those are."""
+    marks: dict[Variable, np.ndarray] = {}
+    for draw in ancestors(initial):
+        if draw.owner and isinstance(draw.owner.op, pm.Flat.rv_type) and isinstance(draw.type, TensorType):
+            shape = () if binding.n_broadcast else shape_of(draw)
+            marks[draw] = leaves(Source.OTHER, shape, sum(known.size for known in marks.values()))
+    start = _valid(binding.given(marks).random_map(initial))
+    flat = {i: value for i, value in enumerate(start.values) if Source.OTHER in value.sources}
+    if len(set(flat.values())) < len(flat) or any(value.op != "leaf" for value in flat.values()):
+        raise ValueError("a pm.Flat.dist() must be the whole start of one state. Give each state its own")
+    return start.given(dict.fromkeys(flat.values(), 0)), tuple(flat)
 
 
 @contextmanager

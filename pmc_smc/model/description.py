@@ -82,6 +82,19 @@ class RandomMap:
         )
 
 
+@dataclass(frozen=True)
+class Whole:
+    """An array that is a run of columns of the parameters or the covariates, with no expression an entry."""
+
+    source: Source
+    column: int
+    shape: tuple[int, ...]
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.column, self.column + math.prod(self.shape))
+
+
 @dataclass(frozen=True, eq=False)
 class Description:
     layout: StateLayout
@@ -99,6 +112,15 @@ class Description:
     log_proposal: Expr | None
     lookahead: Expr | None
     derive_log_transition: Callable[[], Expr | None]
+    diffuse: tuple[int, ...] = ()  # The states that have a flat prior at time 0. `initial` gives them zero.
+    matrices: dict[str, Whole] | None = None  # If set, these are the model, and the expressions are blanks.
+
+    @property
+    def exact_only(self) -> str | None:
+        """What only the Kalman filter of a whole series can take, if anything; then the cure."""
+        if self.diffuse:
+            return "a diffuse start. Give the start a wide normal distribution instead"
+        return "a linear model of this size. Use fewer states and components" if self.matrices else None
 
     @cached_property
     def log_transition(self) -> Expr | None:
@@ -136,6 +158,11 @@ class Description:
         """The same model, with a state that stays as it is in an idle step."""
         if self.idles:
             return self
+        if self.matrices:
+            raise ValueError(
+                "A linear model of this size needs the same number of moves before every row. "
+                "Give distinct times after `t0`, and `substeps` in place of `max_dt`."
+            )
         return replace(
             self,
             transition=self._staying(self.transition),

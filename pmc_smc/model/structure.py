@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from pmc_smc.model.description import Description, RandomMap
 from pmc_smc.model.draws import noise_of
 from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
-from pmc_smc.symbolic.expr import NOISE, Source, exp, log, split_exponential, where
+from pmc_smc.symbolic.expr import NOISE, Source, as_expr, exp, log, split_exponential, where
 from pmc_smc.symbolic.matrices import as_array, identity, product, substituted, symmetric
 
 STATE = {Source.STATE}
@@ -30,7 +31,10 @@ class Gaussian:
 
 @dataclass(frozen=True)
 class LinearSystem:
-    """x_t = A x + c + N(0, Q), y_t = C x_t + d + N(0, R), x_0 ~ N(m0, P0), in the Kalman kernels' order."""
+    """x_t = A x + c + N(0, Q), y_t = C x_t + d + N(0, R), x_0 ~ N(m0, P0), in the Kalman kernels' order.
+
+    Each is an array of expressions or, in a model that has `matrices`, a `Whole`.
+    """
 
     A: np.ndarray
     c: np.ndarray
@@ -80,9 +84,13 @@ def linear_form(
 
 
 def exact_system(model: Description) -> LinearSystem | FiniteSystem | None:
+    if model.matrices:
+        return LinearSystem(**cast(dict, model.matrices))
     move, seen = linear_form(model, model.transition), linear_form(model, model.observation)
     if move and seen and (start := gaussian_form(model.initial)):
-        return LinearSystem(*move, *seen, start.mean, start.covariance)
+        covariance = start.covariance.copy()
+        covariance[model.diffuse, model.diffuse] = as_expr(np.inf)
+        return LinearSystem(*move, *seen, start.mean, covariance)
     row, first = model.transition.probabilities, model.initial.probabilities
     if row is None:
         return None

@@ -89,7 +89,10 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
         [accumulate] if isinstance(accumulate, str | int) else list(() if accumulate is None else accumulate),
         _model_variable_test(definition, model),
     )
-    description, parameters = describe(arranged.graphs, setting)
+    matrices = definition.matrices if options.filter in ("auto", "exact") else None
+    description, parameters = matrices.describe(setting) if matrices else describe(arranged.graphs, setting)
+    if description.exact_only and options.filter == "auto":
+        options = replace(options, filter="exact")
     is_panel = arranged.n_series is not None
     row_shape = _row_shape(description, request, data, is_panel)
     table, field = place_observed(data, arranged, row_shape, request.axes, aligned)

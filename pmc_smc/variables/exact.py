@@ -11,7 +11,7 @@ from pytensor.raise_op import CheckAndRaise
 
 from pmc_smc.data.clock.steps import count_moves
 from pmc_smc.filters.spec import Spec
-from pmc_smc.model.description import FIRST_OBSERVED_COLUMN
+from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, Whole
 from pmc_smc.model.graphs import evaluate_once
 from pmc_smc.model.parameters import Input
 from pmc_smc.model.structure import AT_THE_START, FiniteSystem
@@ -27,7 +27,7 @@ def exact_loglik(spec: Spec, observed: Variable, times: Variable, *values: Varia
     arrays |= {name: arrays[name][:, 0] for name in AT_THE_START if name in arrays}
     if isinstance(system, FiniteSystem):
         return forward_loglik(**arrays)
-    return kalman_loglik(columns.observed, **arrays)
+    return kalman_loglik(columns.observed, **arrays, is_diffuse=bool(spec.description.diffuse))
 
 
 def _checked_rows(spec: Spec, observed: Variable) -> Variable:
@@ -61,6 +61,12 @@ def _checked_times(spec: Spec, times: Variable) -> Variable:
     return CheckAndRaise(ValueError, problem)(times, fit.all(), *covered)
 
 
+def _unflattened(flat: Variable, shape: tuple[int, ...]) -> Variable:
+    return pt.specify_shape(
+        flat.reshape((flat.shape[0], flat.shape[1], *shape)), (*flat.type.shape[:2], *shape)
+    )
+
+
 class _Columns:
     """The leaves of a system's expressions as tensors, which broadcast against (series, step, leaf)."""
 
@@ -78,8 +84,11 @@ class _Columns:
             Source.COVARIATE: list(zip(description.covariates.values(), values[count:], strict=True)),
         }
 
-    def array(self, entries: np.ndarray) -> Variable:
+    def array(self, entries: np.ndarray | Whole) -> Variable:
         """An array of expressions as (series or 1, step or 1, *shape), with as few Ops as will do."""
+        if isinstance(entries, Whole):
+            value = self._by_step(entries.source, entries.column)[1]
+            return _unflattened(value, entries.shape)
         flat = entries.ravel()
         constants = np.array([entry.value if entry.op == "constant" else 0.0 for entry in flat])
         vectors = SideBySide(flat.tolist(), self._kind, self._read)
@@ -96,8 +105,7 @@ class _Columns:
             joined = pt.zeros_like(leading) + constants
             for positions, values in pieces:
                 joined = joined[:, :, positions].set(values)
-        shape = (joined.shape[0], joined.shape[1], *entries.shape)
-        return pt.specify_shape(joined.reshape(shape), (*joined.type.shape[:2], *entries.shape))
+        return _unflattened(joined, entries.shape)
 
     def _at_last_steps(self, rows: Variable) -> Variable:
         """With NaN along axis 1 for all but the last step of each row."""
@@ -109,6 +117,16 @@ class _Columns:
     def _owner(self, source: Source, column: int) -> tuple[Input, Variable]:
         return next((i, value) for i, value in self.inputs[source] if i.column <= column < i.column + i.size)
 
+    def _by_step(self, source: Source, column: int) -> tuple[Input, Variable]:
+        """The input that holds a column, as (series or 1, step or 1, entry)."""
+        owner, value = self._owner(source, column)
+        value = pt.cast(value, "float64")
+        if source is Source.PARAMETER:
+            value = (value if owner.per_series else value[None])[:, None]
+            return owner, value.flatten(3) if owner.shape else value[..., None]
+        name = next(name for name, known in self.spec.description.covariates.items() if known is owner)
+        return owner, self.spec.covariate_steps(name, value, self.steps, pt)
+
     def _kind(self, leaf: Expr) -> Hashable:
         """Leaves of one kind are read from one tensor."""
         source, column, _ = leaf.value
@@ -118,14 +136,7 @@ class _Columns:
         source, first, _ = leaves[0].value
         if source is Source.DATA:
             return self._data(first)[..., None]
-        owner, value = self._owner(source, first)
-        value = pt.cast(value, "float64")
-        if source is Source.PARAMETER:
-            value = (value if owner.per_series else value[None])[:, None]
-            whole = value.flatten(3) if owner.shape else value[..., None]
-        else:
-            name = next(name for name, known in self.spec.description.covariates.items() if known is owner)
-            whole = self.spec.covariate_steps(name, value, self.steps, pt)
+        owner, whole = self._by_step(source, first)
         columns = [leaf.value[1] - owner.column for leaf in leaves]
         if columns != list(range(columns[0], columns[-1] + 1)):
             return whole[:, :, columns]

@@ -12,12 +12,16 @@ from typing import Any, ClassVar
 import pytensor.tensor as pt
 from pytensor.gradient import grad_not_implemented
 from pytensor.graph import Apply, FunctionGraph, Op, node_rewriter
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import graph_inputs
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.tensor import TensorLike, TensorVariable
 from pytensor.tensor.rewriting.basic import register_specialize
 
+from pmc_smc.exact.diffuse import diffuse_kernel
 from pmc_smc.exact.forward import FORWARD_NDIMS, forward_kernel
 from pmc_smc.exact.kalman import KALMAN_NDIMS, kalman_kernel
+from pmc_smc.exact.kalman_forward import COVARIANCES, GAINS
 from pmc_smc.machine.jit import by_symbol, caller_key
 
 
@@ -31,15 +35,17 @@ def kalman_loglik(
     R: TensorLike,
     m0: TensorLike,
     P0: TensorLike,
+    is_diffuse: bool = False,
 ) -> TensorVariable:
     """The log-likelihood of each of S linear Gaussian series, in which NaN is a missing component.
 
         x_0 ~ N(m0, P0),   x_t = A_t x_{t-1} + c_t + N(0, Q_t),   y_t = C_t x_t + d_t + N(0, R_t)
 
     `y` is (S, T, p). The others lead with axes of length S or 1 and, except m0 and P0, T or 1.
-    Only the symmetric parts of Q, R and P0 count.
+    Only the symmetric parts of Q, R and P0 count. If the start `is_diffuse`, P0's diagonal may hold inf.
     """
-    return KalmanLoglik()(y, A, c, Q, C, d, R, m0, P0)
+    arrays = y, A, c, Q, C, d, R, m0, P0
+    return DiffuseLoglik(with_gradient=True)(*arrays)[0] if is_diffuse else KalmanLoglik()(*arrays)
 
 
 def forward_loglik(log_emission: TensorLike, P: TensorLike, p0: TensorLike) -> TensorVariable:
@@ -58,7 +64,7 @@ class ExactLoglik(Op):
     ndims: ClassVar[dict[str, int]]
     n_data: ClassVar[int]  # How many leading inputs have no gradient.
 
-    def __init__(self, with_gradient: bool = False) -> None:
+    def __init__(self, with_gradient: int = False) -> None:
         self.with_gradient = with_gradient
 
     def kernel(self, node: Apply) -> Any:
@@ -89,10 +95,17 @@ class ExactLoglik(Op):
         if self.with_gradient:
             reason = "The exact likelihood has no second derivatives."
             return [grad_not_implemented(self, i, array, reason) for i, array in enumerate(inputs)]
-        _, *gradients = type(self)(with_gradient=True)(*inputs)
+        return self._summed(inputs, self.gradients(*inputs), cotangents[0])
+
+    @classmethod
+    def gradients(cls, *inputs: Any) -> list[Any]:
+        """Each series' own."""
+        return cls(with_gradient=True)(*inputs)[1:]
+
+    def _summed(self, inputs: Sequence[Any], gradients: Sequence[Any], weights: Any) -> list[Any]:
         data = [grad_not_implemented(self, i, inputs[i]) for i in range(self.n_data)]
         pairs = zip(gradients, inputs[self.n_data :], strict=True)
-        return data + [_sum_over_series(cotangents[0], gradient, array) for gradient, array in pairs]
+        return data + [_sum_over_series(weights, gradient, array) for gradient, array in pairs]
 
 
 class KalmanLoglik(ExactLoglik):
@@ -103,6 +116,42 @@ class KalmanLoglik(ExactLoglik):
         C = node.inputs[4]
         states = C.type.shape[3] or node.inputs[1].type.shape[3]
         return kalman_kernel(scalar=states == 1 and C.type.shape[2] == 1)
+
+    @classmethod
+    def gradients(cls, *inputs: Any) -> list[Any]:
+        return cls(COVARIANCES if _slopes_vary(inputs) else GAINS)(*inputs)[1:]
+
+
+def _slopes_vary(inputs: Sequence[Any]) -> bool:
+    """Whether A or C can need a gradient."""
+    return not all(isinstance(root, Constant) for root in graph_inputs([inputs[1], inputs[4]]))
+
+
+class DiffuseLoglik(KalmanLoglik):
+    """The log-likelihood with a flat prior on some entries b of x_0. Its other outputs serve the gradient.
+
+    That is the mean, over b | y ~ N(m, V), of the gradient given b, and so is linear in V. An ordinary start
+    N(m, V) leaves b the variance V / 2, and N(m, 0) none. So twice the first's gradient less the second's is
+    exact. The gradient of log |det G| is, in the same way, that of an ordinary filter on the used-up values.
+    """
+
+    def kernel(self, node: Apply) -> Any:
+        return diffuse_kernel()
+
+    def _tails(self, input_shapes: Sequence[tuple]) -> list[tuple]:
+        y, *_, m0, P0 = (shape[1:] for shape in input_shapes)
+        return [(), m0, P0, P0, y, P0]
+
+    def pullback(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        (y, A, c, Q, C, d, R, m0, _), (_, mean, narrow, wide, used, undone) = inputs, outputs
+        ordinary = (KalmanLoglik.gradients(y, A, c, Q, C, d, R, mean, cov) for cov in (wide, narrow))
+        gradients = [2 * first - second for first, second in zip(*ordinary, strict=True)]
+        if _slopes_vary(inputs):
+            c, Q, d, R = (pt.zeros_like(array[:1, :1]) for array in (c, Q, d, R))
+            bare = KalmanLoglik.gradients(used, A, c, Q, C, d, R + pt.eye(R.shape[2]), 0 * m0, undone)
+            for slope in (0, 3):
+                gradients[slope] -= 2 * bare[slope]
+        return self._summed(inputs, gradients, cotangents[0])
 
 
 class ForwardLoglik(ExactLoglik):
@@ -127,9 +176,8 @@ def _sum_over_series(weights: TensorVariable, gradient: TensorVariable, array: T
 @node_rewriter([ExactLoglik])
 def reuse_loglik_of_gradient(fgraph: FunctionGraph, node: Apply) -> list[TensorVariable] | None:
     if not node.op.with_gradient:
-        twin = type(node.op)(with_gradient=True)
         for client, _ in fgraph.clients[node.inputs[0]]:
-            if client.op == twin and client.inputs == node.inputs:
+            if type(client.op) is type(node.op) and client.op.with_gradient and client.inputs == node.inputs:
                 return [client.outputs[0]]
     return None
 
@@ -137,15 +185,15 @@ def reuse_loglik_of_gradient(fgraph: FunctionGraph, node: Apply) -> list[TensorV
 @register_funcify_and_cache_key(ExactLoglik)
 def _numba_exact_loglik(op: ExactLoglik, node: Apply, **kwargs: Any) -> tuple[Any, str]:
     kernel = op.kernel(node)
-    call = by_symbol(kernel)
+    call, wanted = by_symbol(kernel), int(op.with_gradient)
 
     # Numba compiles tuple concatenation, but not unpacking inside a tuple.
     def loglik(*arrays: Any) -> Any:
         return call(arrays + (False,))[0]  # noqa: RUF005
 
     def loglik_and_gradients(*arrays: Any) -> Any:
-        value, gradients = call(arrays + (True,))  # noqa: RUF005
+        value, gradients = call(arrays + (wanted,))  # noqa: RUF005
         return (value,) + gradients  # noqa: RUF005
 
     function = loglik_and_gradients if op.with_gradient else loglik
-    return numba_njit(function), caller_key(kernel, Path(__file__), op.with_gradient)
+    return numba_njit(function), caller_key(kernel, Path(__file__), wanted)

@@ -7,6 +7,7 @@ from typing import Any
 from pytensor.graph.basic import Variable
 
 from pmc_smc.data.dims import Dims
+from pmc_smc.model.describe import Matrices
 from pmc_smc.model.graphs import Functions
 
 
@@ -17,6 +18,7 @@ class Definition:
     parameters: Mapping[str, Variable] = field(default_factory=dict)
     scalar: bool = False  # The state and the observation are scalars, so any vector is one value a series.
     covariates: Mapping[str, Variable] = field(default_factory=dict)
+    matrices: Matrices | None = None  # Set for a linear model that is too large to compile.
 
 
 @dataclass(frozen=True)

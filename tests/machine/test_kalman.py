@@ -130,10 +130,12 @@ def test_steady_state_is_entered_and_left(n, p):
     expected, result = peer.filter(), kalman_filter(**system)
     assert_allclose(evaluate(system), expected.llf, rtol=1e-11)
     assert_allclose(result.loglik, expected.llf_obs, atol=1e-9)
-    assert_allclose(result.predicted_mean, expected.predicted_state.T[:-1], atol=1e-9)
-    assert_allclose(result.predicted_cov, expected.predicted_state_cov.T[:-1], atol=1e-9)
-    assert_allclose(result.filtered_mean, expected.filtered_state.T, atol=1e-9)
-    assert_allclose(result.filtered_cov, expected.filtered_state_cov.T, atol=1e-9)
+    for (mean, variance), exact_mean, exact_cov in (
+        (result.predicted, expected.predicted_state[:, :-1], expected.predicted_state_cov[..., :-1]),
+        (result.filtered, expected.filtered_state, expected.filtered_state_cov),
+    ):
+        assert_allclose(mean, exact_mean.T, atol=1e-9)
+        assert_allclose(variance, np.diagonal(exact_cov), atol=1e-9)
     assert_gradient(system)
 
 
@@ -190,7 +192,7 @@ def test_diffuse_start_loses_no_digits(diffuse):
 @pytest.mark.parametrize(("n", "p"), [(1, 1), (3, 2)])
 def test_non_finite_parameter_is_impossible(n, p, name, bad):
     system = with_gaps(random_system(n, p, 8, varying=True))
-    system[name].flat[-1] = bad
+    system[name].flat[-1] = -bad if name == "P0" else bad  # An infinite variance there is a diffuse start.
     value, gradients = evaluate(system, with_gradient=True)
     assert value == kalman_filter(**system).loglik.sum() == -np.inf
     assert not any(gradient.any() for gradient in gradients.values())

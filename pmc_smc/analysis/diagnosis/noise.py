@@ -93,6 +93,8 @@ def noise_and_cost(
     require_replicates(replicates)
     if filters is not None and "exact" in filters:
         raise ValueError("The exact filter has no particles and no noise. Name only particle filters.")
+    if what := term.spec.description.exact_only:
+        raise ValueError(f"No particle filter can take {what}.")
     specs = [term.spec] if filters is None else [term.spec_with(filter=name) for name in filters]
     methods = {str(method): (spec, method) for spec in specs for method in spec.methods()}
     rng, inputs = np.random.default_rng(random_seed), next(draws.batches(term)).inputs(0)
