@@ -1,5 +1,6 @@
 """How a model's rows were laid out and labelled, so that later rows can be read the same way."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -38,6 +39,10 @@ class Field:
 
     def read(self, data: Any, argument: str, rows: Timeline | None = None) -> Labelled:
         """One row or a batch, as (row, *shape). If the `rows` are known, it is matched to them."""
+        is_one = not self.shape and (rows is None or rows.length == 1)
+        if is_one and isinstance(data, float | int | np.integer) and math.isfinite(data):
+            # A stream's usual case, where the checks would cost a good share of the filters' time.
+            return Labelled(np.array([float(data)]), time_axis=0)
         table = read_array(self._as_batch(as_pandas(data), rows), argument, self.aligned)
         given = table.values.shape
         if table.time_axis is None:

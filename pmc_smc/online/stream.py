@@ -4,7 +4,6 @@ Rows are kept with time first: `observed` as (row, series, component), `covariat
 column), `times` as numbers, for each series if they have their own, and `labels` if the first rows had them.
 """
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ import pandas as pd
 from pmc_smc.data.blanks import without_blanks
 from pmc_smc.data.clock.panel import require_started
 from pmc_smc.data.clock.sequel import carries_times
+from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.covariates import named_values
 from pmc_smc.data.dates import has_labels
 from pmc_smc.data.observed import Labelled, require_counts
@@ -37,16 +37,12 @@ def model_rows(problem: Problem) -> Table:
 
 def new_rows(problem: Problem, past: Table, y_new: Any, covariates: Any, times: Any) -> tuple[Problem, Table]:
     """The rows with the new ones, and the problem as it must be to take them."""
-    spec, field, index = problem.spec, problem.reader.layout.observed, None
-    is_number = isinstance(y_new, float | int | np.integer) and not field.shape and math.isfinite(y_new)
-    if is_number and (not any(spec.description.counted) or (y_new >= 0 and y_new % 1 == 0)):
-        # A stream's usual case, where the checks would cost a good share of the filters' time.
-        observed = np.full((1, 1, 1), float(y_new))
-    else:
-        data = field.read(y_new, "`y_new`")
-        observed, index = data.values.reshape(len(data.values), problem.n_series, -1), data.index
+    spec, data = problem.spec, problem.reader.layout.observed.read(y_new, "`y_new`")
+    observed, index = data.values.reshape(len(data.values), problem.n_series, -1), data.index
+    if any(spec.description.counted):
         counts = np.where(spec.description.counted, observed, 0).reshape(data.values.shape)
         require_counts(replace(data, values=counts), "`y_new`")
+    if spec.description.inseparable:
         replace(spec, index=index).require_valid(observed.swapaxes(0, 1))
     own = problem.reader.timeline
     if (
@@ -78,7 +74,10 @@ def _extended(
     is_forecast: bool,
 ) -> tuple[Problem, Table]:
     reader, count, given = problem.reader, len(observed), named_values(covariates)
-    timeline = reader.following(timeline_of(problem, past), count, times, index)
+    if times is None and index is None and not (problem.spec.timed or "labels" in past):
+        timeline = Timeline(None, len(past), None, length=count, first=len(past))  # Nothing to check.
+    else:
+        timeline = reader.following(timeline_of(problem, past), count, times, index)
     needed = ~np.isnan(observed) | is_forecast  # The components that are scored or drawn.
     moves: Any = True
     if problem.spec.timed:

@@ -329,6 +329,7 @@ def test_a_forcing_for_each_series_on_dates_goes_on_or_is_replaced():
             r"2 times and values of shape \(3,\)",
         ),
         (lambda: {"covariates": {"u": smc.Forcing([0, 9], [0, 1], "cubic")}}, "method='cubic'"),
+        (lambda: {"covariates": {"u": smc.Forcing(pt.arange(2), [0, 1])}}, "`times` are fixed"),
         (lambda: {"max_dt": 0}, "max_dt=0"),
         (lambda: {"max_dt": 0.1, "substeps": 2}, "Give one of them"),
         (lambda: {"max_dt": 1e-12, "times": [1, 2]}, "limit"),

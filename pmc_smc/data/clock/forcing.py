@@ -12,7 +12,7 @@ from pmc_smc.data.clock.timeline import Timeline, read_labels, require_increasin
 from pmc_smc.data.dates import comparable, refuse_unread_dates, spoken
 from pmc_smc.data.matching import match_rows
 from pmc_smc.data.observed import Labelled, locate, read_array
-from pmc_smc.model.graphs import evaluate_once, shape_of
+from pmc_smc.model.graphs import shape_of
 
 _METHODS = ("linear", "previous")
 _ROUNDING = 1e-7  # Of the shortest gap. A time that is so near a knot is at it.
@@ -38,7 +38,9 @@ class Forcing:
     def __init__(self, times: Any, values: Any, method: str = "linear") -> None:
         if method not in _METHODS:
             raise ValueError(f"method={method!r} is not known. Choose one of {list(_METHODS)}.")
-        self.times = read_labels(evaluate_once(times) if isinstance(times, Variable) else times)
+        if isinstance(times, Variable):
+            raise TypeError("A Forcing's `times` are fixed. Give numbers or dates; only `values` may vary.")
+        self.times = read_labels(times)
         refuse_unread_dates(comparable(self.times), "The Forcing's `times`")
         require_increasing(comparable(self.times), self.times, "The Forcing's `times`", ties=True)
         if self.times.has_duplicates:
