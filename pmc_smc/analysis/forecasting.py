@@ -80,7 +80,7 @@ def forecast(
             for batch in draws.batches(future, size):
                 _continue(last[batch.span, :, 0], future, batch, dynamics, results)
             predictions[term.name] = results.labelled_observations()
-            predictions[f"{term.name}_state"] = results.labelled_states()
+            predictions |= results.labelled_states()
     return with_groups(idata, {"predictions": predictions})
 
 
@@ -91,4 +91,4 @@ def _continue(last: np.ndarray, future: Future, batch: Batch, dynamics: Dynamics
     states, paths = last.transpose(2, 0, 1), results.states[batch.span].transpose(3, 2, 0, 1)
     for step in range(paths.shape[1] * substeps):
         paths[:, step // substeps] = states = dynamics.move(states, tables, step + 1)
-    results.draw_observations(batch, dynamics, tables, substeps)
+    results.fill_from_states(batch, dynamics, tables, substeps)

@@ -7,11 +7,12 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pmc_smc.analysis.draws import Draws, is_point, select_terms
+from pmc_smc.analysis.draws import Batch, Draws, is_point, select_terms
 from pmc_smc.exact.kalman_states import kalman_sample_path
 from pmc_smc.exact.viterbi import viterbi_path
+from pmc_smc.filters.dynamics import Dynamics
 from pmc_smc.machine.progress import Advance, progress
-from pmc_smc.variables.labels import Labels
+from pmc_smc.variables.labels import Labels, labelled_quantities
 from pmc_smc.variables.terms import Term
 
 
@@ -26,27 +27,32 @@ def most_likely_states(
     """The most likely whole path of the states at a point, in `<name>_state`.
 
     For a hidden Markov model this is the Viterbi path, which need not pass through each row's most likely
-    state. For a linear Gaussian model it is the smoothed mean. Nothing is random, so the seed has no effect.
+    state. For a linear Gaussian model it is the smoothed mean. Derived quantities follow the path.
     """
     if not is_point(point):
         raise TypeError(
             "most_likely_states takes one point, not a trace. "
             'Give one, such as trace.posterior.to_dataset().mean(["chain", "draw"]).'
         )
-    terms, paths = select_terms(model, var_names), {}
+    terms, rng, arrays = select_terms(model, var_names), np.random.default_rng(random_seed), {}
     with progress("Decoding", sum(len(term.observed) for term in terms), progressbar) as advance:
         for term in terms:
-            labels = Labels.of(term, len(terms) > 1)
-            paths[f"{term.name}_state"] = labels.array(_decoded(term, point, advance), labels.state)
-    return xr.Dataset(paths)
+            spec, labels, (batch,) = term.spec, Labels.of(term, len(terms) > 1), Draws(point).batches(term)
+            data = spec.data_table(term.observed, batch.times)
+            paths = _decoded(term, batch, data, advance)
+            arrays[f"{term.name}_state"] = labels.array(paths, labels.state)
+            states, steps = paths.T[:, :, None].astype(float), np.s_[spec.substeps :: spec.substeps]
+            quantities = Dynamics(spec.description, rng).derive(states, batch.tables(data), steps)
+            arrays |= labelled_quantities(term, labels, quantities.transpose(2, 3, 1, 0))
+    return xr.Dataset(arrays)
 
 
-def _decoded(term: Term, point: Mapping[str, Any], advance: Advance) -> np.ndarray:
+def _decoded(term: Term, batch: Batch, data: np.ndarray, advance: Advance) -> np.ndarray:
+    """As (series, row, state)."""
     spec, paths = term.spec, []
     if reason := spec.derived.objection("exact"):
         raise ValueError(f"The most likely path of {term.name!r} {reason}. Use sample_states for its paths.")
-    (batch,) = Draws(point).batches(term)
-    exact = batch.exact_values(spec, spec.data_table(term.observed, batch.times))
+    exact = batch.exact_values(spec, data)
     for series, rows in enumerate(term.observed):
         system = exact.arguments(0, series)
         if exact.is_finite:
@@ -59,6 +65,6 @@ def _decoded(term: Term, point: Mapping[str, Any], advance: Advance) -> np.ndarr
                 f"No path of {term.name!r} can give its data{f' in series {series}' * spec.is_panel}. "
                 "Check the point; filter_states names the row at which the likelihood falls to zero."
             )
-        paths.append(path)
+        paths.append(path.reshape(len(rows), -1))
         advance(1)
     return np.array(paths)

@@ -9,33 +9,40 @@ from pmc_smc.analysis.draws import Batch, Draws
 from pmc_smc.analysis.trace import SAMPLE_DIMS
 from pmc_smc.filters.dynamics import Dynamics, Tables
 from pmc_smc.machine.limits import require_memory
-from pmc_smc.variables.labels import Axes, Labels
+from pmc_smc.variables.labels import Axes, Labels, labelled_quantities
 from pmc_smc.variables.terms import Term
 
 _VALUES_AT_ONCE = 2**20
 
 
 class Results:
-    """`states` and `observations` are (draw, series, row, flat), to be filled a batch at a time."""
+    """`states`, `observations` and `quantities` are (draw, series, row, flat), filled a batch at a time."""
 
     def __init__(self, term: Term, draws: Draws, labels: Labels, with_observations: bool) -> None:
         assert draws.posterior is not None
-        self._description, self._labels = term.spec.description, labels
+        self._term, self._description, self._labels = term, term.spec.description, labels
         self._samples = {dim: draws.posterior[dim].values for dim in SAMPLE_DIMS}
         shape = (draws.count, len(term.observed), len(labels.index))
-        sizes = self._description.layout.size, self._description.n_observed * with_observations
-        require_room(math.prod(shape) * sum(sizes), draws.count, shape[2])
-        self.states, self.observations = (np.empty((*shape, size)) for size in sizes)
-
-    def draw_observations(self, batch: Batch, dynamics: Dynamics, tables: Tables, substeps: int) -> None:
-        """One at each of the batch's states, which must be filled already."""
-        drawn = dynamics.observe(
-            self.states[batch.span].transpose(3, 2, 0, 1), tables, np.s_[substeps::substeps]
+        sizes = (
+            self._description.layout.size,
+            self._description.n_observed * with_observations,
+            self._description.quantity_layout.size,
         )
-        self.observations[batch.span] = drawn.transpose(2, 3, 1, 0)
+        require_room(math.prod(shape) * sum(sizes), draws.count, shape[2])
+        self.states, self.observations, self.quantities = (np.empty((*shape, size)) for size in sizes)
 
-    def labelled_states(self) -> xr.DataArray:
-        return self._labelled(self.states, self._labels.state, all(self._description.layout.integer))
+    def fill_from_states(self, batch: Batch, dynamics: Dynamics, tables: Tables, substeps: int) -> None:
+        """Whatever is wanted at each of the batch's states, which must be filled already."""
+        states = self.states[batch.span].transpose(3, 2, 0, 1)
+        for out, draw in ((self.observations, dynamics.observe), (self.quantities, dynamics.derive)):
+            if out.size:
+                out[batch.span] = draw(states, tables, np.s_[substeps::substeps]).transpose(2, 3, 1, 0)
+
+    def labelled_states(self) -> dict[str, xr.DataArray]:
+        """With the derived quantities, by their names in a trace."""
+        states = self._labelled(self.states, self._labels.state, all(self._description.layout.integer))
+        quantities = labelled_quantities(self._term, self._labels, self.quantities, self._samples)
+        return {f"{self._term.name}_state": states} | quantities
 
     def labelled_observations(self) -> xr.DataArray:
         return self._labelled(self.observations, self._labels.observation, all(self._description.counted))

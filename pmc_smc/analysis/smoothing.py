@@ -40,7 +40,7 @@ def sample_states(
         A Dask client, to share the draws among its workers. It does not change the result.
     """
     terms, draws = select_terms(model, var_names), Draws.of_trace(idata)
-    rng, states, replicates = np.random.default_rng(random_seed), {}, {}
+    rng, states, replicates = np.random.default_rng(random_seed), dict[str, xr.DataArray](), {}
     with progress("Sampling states", draws.count * len(terms), progressbar) as advance:
         paths = Paths(draws, rng, advance, client=client)
         for term in terms:
@@ -49,11 +49,11 @@ def sample_states(
             dynamics = CheckedDynamics(spec, np.random.default_rng(rng.integers(2**63)), term.name)
             draws.require_valid(term)
             paths.fill(term, results.states)
-            if posterior_predictive:
+            if posterior_predictive or spec.description.quantities:
                 for batch in draws.batches(term):
                     tables = batch.tables(spec.data_table(term.observed, batch.times))
-                    results.draw_observations(batch, dynamics, tables, spec.substeps)
-            states[f"{term.name}_state"] = results.labelled_states()
+                    results.fill_from_states(batch, dynamics, tables, spec.substeps)
+            states |= results.labelled_states()
             if posterior_predictive:
                 replicates[term.name] = _like_observed(results.labelled_observations(), term.name, idata)
     groups = {"states": states} | ({"posterior_predictive": replicates} if replicates else {})

@@ -44,6 +44,8 @@ def without_blanks(
     needed = np.array([read_when(flags) for flags in patterns])[places.reshape(seen.shape[:2])]
     needed |= np.expand_dims(moves, -1) & read_by(list(description.transition.values))
     needed[0] |= read_by(list(description.initial.values))
+    needed |= read_by(list(description.quantities.values if description.quantities else ()))
+    needed |= bool(description.matrices)
     needed = needed if covariate.per_series else needed.any(axis=1)
     require_complete(table, name, needed.reshape(table.values.shape))
     filled = pd.DataFrame(table.values.reshape(len(seen), -1)).ffill().bfill().fillna(1.0)

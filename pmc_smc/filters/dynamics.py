@@ -57,6 +57,7 @@ class Dynamics:
 
     def __init__(self, description: Description, rng: np.random.Generator) -> None:
         self.description, self.rng = description, rng
+        self._derive = Sampler(description.quantities.values if description.quantities else ())
         self._move: Sampler | LinearSampler
         self._observe: Sampler | LinearSampler | None
         if description.matrices:
@@ -69,6 +70,12 @@ class Dynamics:
     def move(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
         """One sub-step, into `steps`."""
         return self._move(tables.reader(states, steps), states.shape[1:], self.rng)
+
+    def derive(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
+        """The quantities of `derived=`, laid out flat."""
+        if not self.description.quantities:
+            return np.empty((0, *states.shape[1:]))
+        return self._derive(tables.reader(states, steps), states.shape[1:], self.rng)
 
     def observe(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
         read, shape = tables.reader(states, steps), states.shape[1:]

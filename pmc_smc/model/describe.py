@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pymc.logprob import conditional_logp
 from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Variable
@@ -37,12 +38,12 @@ from pmc_smc.model.lower import StrayDraw
 from pmc_smc.model.observation import GeneralDraw, lower_observation
 from pmc_smc.model.parameters import Cut, Input, cut_parameters
 from pmc_smc.model.scalar_ops import Unsupported
-from pmc_smc.symbolic.expr import ZERO, Expr, Source, total, truth, walk, where
+from pmc_smc.symbolic.expr import Expr, Source, total, truth, walk, where
 from pmc_smc.symbolic.faults import Invalid
 from pmc_smc.symbolic.matrices import as_array, substituted
 from pmc_smc.symbolic.rounding import less_rounding
 
-_FUNCTIONS = ("initial", "transition", "observation", "proposal", "lookahead")
+_FUNCTIONS = ("initial", "transition", "observation", "proposal", "lookahead", "derived")
 _PASS_NAN_ON = {"add", "subtract", "multiply", "divide", "negative", "exp", "draw_poisson", "draw_binomial"}
 
 
@@ -100,6 +101,8 @@ def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variab
     if graphs.lookahead:
         with _blaming("lookahead"):
             lookahead = _lookahead(graphs.lookahead[0], binding, observed)
+    with _blaming("derived"):
+        quantities, quantity_layout = _quantities(graphs, binding)
 
     description = Description(
         layout=layout,
@@ -117,6 +120,8 @@ def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variab
         log_proposal=log_proposal,
         lookahead=lookahead,
         derive_log_transition=partial(_log_density, graphs.transition, binding, layout, restarted),
+        quantities=quantities,
+        quantity_layout=quantity_layout,
         diffuse=diffuse,
     )
     return description, [cut.value for cut in cuts]
@@ -127,41 +132,47 @@ class Matrices:
     """A linear Gaussian model as whole arrays, named as in `LinearSystem`. Those over time are covariates."""
 
     values: Mapping[str, Variable]
+    over_time: Collection[str]
     is_flat: np.ndarray
 
-    def describe(self, setting: Setting) -> tuple[Description, list[Variable]]:
+    def describe(self, graphs: Graphs, setting: Setting) -> tuple[Description, list[Variable]]:
+        """As `describe`, which sees a blank model of the same size, and any derived quantities."""
         if setting.accumulate:
             raise ValueError("A linear model of this size takes no `accumulate`. Put zeros in `A` instead.")
         p, n = shape_of(self.values["C"])[-2:]
-        shapes = {"c": (n,), "m0": (n,), "d": (p,), "C": (p, n), "R": (p, p)}
-        wholes, parameters = {}, dict[str, Input]()
-        for name in self.values:
-            source, shape = Source.COVARIATE, shapes.get(name, (n, n))
-            if name not in setting.covariates:
-                source = Source.PARAMETER
-                parameters[name] = Input(shape, False, sum(known.size for known in parameters.values()))
-            wholes[name] = Whole(source, {**setting.covariates, **parameters}[name].column, shape)
-        blank = RandomMap(as_array(np.zeros(n)))
-        description = Description(
-            layout=StateLayout(None, ((n,),), (False,)),
-            parameters=tuple(parameters.values()),
-            covariates=dict(setting.covariates),
-            initial=blank,
-            transition=blank,
-            log_observation=ZERO,
-            observation_shape=(p,),
-            observation=None,
-            draw_observation=np.empty,
-            counted=(False,) * p,
-            inseparable=(),
-            proposal=None,
-            log_proposal=None,
-            lookahead=None,
-            derive_log_transition=type(None),
-            diffuse=tuple(np.flatnonzero(self.is_flat)),
-            matrices=wholes,
+        zeros, noise = [pt.constant(np.zeros(n))], [pm.Normal.dist(shape=p)]
+        graphs = replace(
+            graphs, initial=zeros, transition=zeros, observation=noise, proposal=[], lookahead=[]
         )
-        return description, [self.values[name] for name in parameters]
+        blank, values = describe(graphs, setting)
+        shapes = {"c": (n,), "m0": (n,), "d": (p,), "C": (p, n), "R": (p, p)}
+        wholes, parameters = {}, list(blank.parameters)
+        for name, value in self.values.items():
+            shape = shapes.get(name, (n, n))
+            if name in self.over_time:
+                wholes[name] = Whole(Source.COVARIATE, setting.covariates[name].column, shape)
+            else:
+                wholes[name] = Whole(Source.PARAMETER, sum(known.size for known in parameters), shape)
+                parameters.append(Input(shape, False, wholes[name].column))
+                values.append(value)
+        diffuse = tuple(np.flatnonzero(self.is_flat))
+        return replace(
+            blank, parameters=tuple(parameters), observation=None, diffuse=diffuse, matrices=wholes
+        ), values
+
+
+def _quantities(graphs: Graphs, binding: Binding) -> tuple[RandomMap | None, StateLayout]:
+    shapes = tuple(map(shape_of, graphs.derived))
+    if binding.n_broadcast:
+        if not set(shapes) <= {(), (binding.n_broadcast,)}:
+            raise ValueError(
+                "each quantity must be one value a series, as parameters are broadcast. Use more keys"
+            )
+        shapes = ((),) * len(shapes)
+    integer = tuple("float" not in quantity.dtype for quantity in graphs.derived)
+    return binding.random_map(graphs.derived) if shapes else None, StateLayout(
+        graphs.derived_names, shapes, integer
+    )
 
 
 def _start(initial: list[Variable], binding: Binding) -> tuple[RandomMap, tuple[int, ...]]:

@@ -8,7 +8,7 @@ time passes: see `data/clock/steps.py`.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -112,6 +112,8 @@ class Description:
     log_proposal: Expr | None
     lookahead: Expr | None
     derive_log_transition: Callable[[], Expr | None]
+    quantities: RandomMap | None = None  # Those of `derived=`, laid out like a dict of states.
+    quantity_layout: StateLayout = field(default=StateLayout((), (), ()))
     diffuse: tuple[int, ...] = ()  # The states that have a flat prior at time 0. `initial` gives them zero.
     matrices: dict[str, Whole] | None = None  # If set, these are the model, and the expressions are blanks.
 

@@ -26,6 +26,7 @@ class Functions:
     observation: Callable[..., Any]
     proposal: Callable[..., Any] | None = None
     lookahead: Callable[..., Any] | None = None
+    derived: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Graphs:
     observation_shape: tuple[int, ...]
     proposal: list[Variable]
     lookahead: list[Variable]
+    derived_names: tuple[str, ...]
+    derived: list[Variable]
 
 
 def evaluate_once(variable: Variable) -> np.ndarray:
@@ -175,9 +178,9 @@ def trace(functions: Functions, arguments: dict[str, Variable]) -> Graphs:
             break
         whole = kept
 
-    result = called(
-        "observation", {name: placeholders.get(name + AT_ROWS, now) for name, now in arguments.items()}
-    )
+    at_rows = {name: placeholders.get(name + AT_ROWS, now) for name, now in arguments.items()}
+    derived = {} if functions.derived is None else _quantities(called("derived", at_rows))
+    result = called("observation", at_rows)
     observation_names = tuple(result) if isinstance(result, Mapping) else None
     several = isinstance(result, Mapping | list | tuple)
     parts = list(result.values()) if isinstance(result, Mapping) else list(result) if several else [result]
@@ -202,4 +205,22 @@ def trace(functions: Functions, arguments: dict[str, Variable]) -> Graphs:
         shape,
         proposal,
         lookahead,
+        tuple(derived),
+        list(derived.values()),
     )
+
+
+def _quantities(result: Any) -> dict[str, Variable]:
+    if not isinstance(result, Mapping):
+        raise TypeError('`derived` must name its quantities. Return a dict, such as {"Rt": pt.exp(x)}.')
+    for name in result:
+        if (
+            not isinstance(name, str)
+            or name in ("state", "state_dim", "time", "series", "component")
+            or "/" in name
+        ):
+            raise ValueError(
+                f"`derived` has the key {name!r}, which cannot follow the variable's name in a trace. "
+                "Use other text, with no slash."
+            )
+    return {name: _tensor(value, "derived") for name, value in result.items()}

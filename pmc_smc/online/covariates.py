@@ -241,6 +241,7 @@ def _rewritten(old: Description, replacements: dict[Expr, Expr]) -> Description:
         "proposal",
         "log_proposal",
         "lookahead",
+        "quantities",
     )
     return replace(
         old,

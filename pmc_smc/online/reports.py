@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmc_smc.filters.dynamics import Tables
+from pmc_smc.filters.dynamics import Dynamics, Tables
 from pmc_smc.filters.strays import CheckedDynamics
 from pmc_smc.online.history import QUANTILES, STATISTICS, SUMMARIES, by_name
 from pmc_smc.online.parameters import Columns
@@ -18,11 +18,11 @@ from pmc_smc.online.population.learning import Learning, State
 from pmc_smc.online.states import draw_states, state_moments
 from pmc_smc.online.table import Table
 from pmc_smc.online.timing import index_of
-from pmc_smc.variables.labels import TIME_DIM, Axes
+from pmc_smc.variables.labels import TIME_DIM, Axes, labelled_quantities
 
 DEFAULT_DRAWS = 2_000
 _CHAINS = 4
-_DRAWING, _FORECASTING = 1, 2
+_DRAWING, _FORECASTING, _DERIVING = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,10 @@ class Report:
             self._now, states, labels.state, self._samples, problem.spec.description.layout.integer
         )
         groups = {"posterior": posterior, "states": xr.Dataset({f"{name}_state": current})}
+        if len(rows) and problem.spec.description.quantities:
+            dynamics = Dynamics(problem.spec.description, self.learning.generator(len(rows), _DERIVING))
+            tables, last = self._tables(rows, len(rows) - 1), states.transpose(2, 0, 1)[:, None]
+            groups["states"].update(self._quantities(self._now, dynamics.derive(last, tables, np.s_[-1:])))
         if len(rows):
             observed = self._over(index_of(rows), rows["observed"].swapaxes(0, 1), labels.observation, {})
             groups["observed_data"] = xr.Dataset({name: observed})
@@ -120,15 +124,12 @@ class Report:
 
     def forecast(self, rows: Table) -> xr.Dataset:
         """Over those of `rows` that the cloud has not seen."""
-        problem, cloud, (chosen, states) = self.learning.problem, self.state.cloud, self._draws
+        problem, cloud, states = self.learning.problem, self.state.cloud, self._draws[1]
         description, substeps, labels = problem.spec.description, problem.spec.substeps, problem.labels
         dynamics = CheckedDynamics(
             problem.spec, self.learning.generator(cloud.n_rows, _FORECASTING), "the forecast"
         )
-        over_steps = (
-            table.transpose(1, 2, 0)[:, :, None] for table in problem.tables(rows, cloud.n_rows, len(rows))
-        )
-        tables = Tables(cloud.members.parameters[chosen].transpose(2, 0, 1), *over_steps)
+        tables = self._tables(rows, cloud.n_rows)
         states = states.transpose(2, 0, 1)
         paths = np.empty((len(states), len(rows) - cloud.n_rows, *states.shape[1:]))
         for step in range(paths.shape[1] * substeps):
@@ -144,4 +145,17 @@ class Report:
                 key: self._over(index, values.transpose(2, 3, 1, 0), last, self._samples, whole)
                 for key, (values, last, whole) in parts.items()
             }
+            | self._quantities(index, dynamics.derive(paths, tables, np.s_[substeps::substeps]))
+        )
+
+    def _tables(self, rows: Table, first: int) -> Tables:
+        """For the drawn members, over the rows from `first` on."""
+        over_steps = self.learning.problem.tables(rows, first, len(rows))
+        parameters = self.state.cloud.members.parameters[self._draws[0]]
+        return Tables(parameters.transpose(2, 0, 1), *(t.transpose(1, 2, 0)[:, :, None] for t in over_steps))
+
+    def _quantities(self, index: pd.Index, values: np.ndarray) -> dict[str, xr.DataArray]:
+        problem = self.learning.problem
+        return labelled_quantities(
+            problem.term, problem.labels.at(index), values.transpose(2, 3, 1, 0), self._samples
         )

@@ -90,7 +90,7 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
         _model_variable_test(definition, model),
     )
     matrices = definition.matrices if options.filter in ("auto", "exact") else None
-    description, parameters = matrices.describe(setting) if matrices else describe(arranged.graphs, setting)
+    description, parameters = (matrices.describe if matrices else describe)(arranged.graphs, setting)
     if description.exact_only and options.filter == "auto":
         options = replace(options, filter="exact")
     is_panel = arranged.n_series is not None

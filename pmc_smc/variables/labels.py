@@ -71,6 +71,21 @@ class Labels:
         return xr.DataArray(values.reshape(shape), coords, tuple(axes), attrs={TIME_DIM: self.time})
 
 
+def labelled_quantities(
+    term: Term, labels: Labels, values: np.ndarray, first: Mapping[str, Any] | None = None
+) -> dict[str, xr.DataArray]:
+    """Each quantity of `derived=` under its name in a trace, from `values` as (..., series, row, flat)."""
+    layout, arrays = term.spec.description.quantity_layout, {}
+    if not layout.names:
+        return {}
+    for key, part, is_integer in zip(layout.names, layout.split(values), layout.integer, strict=True):
+        name, shape = f"{term.name}_{key}", part.shape[values.ndim - 1 :]
+        axes = _state_axes(f"{name}_dim", StateLayout(None, (shape,), ()))
+        is_whole = is_integer and np.isfinite(part).all()
+        arrays[name] = labels.array(part.astype(int) if is_whole else part, axes, first)
+    return arrays
+
+
 def as_one_dataset(results: Mapping[str, xr.Dataset]) -> xr.Dataset:
     """The results for each variable, whose names are prefixed if there are several."""
     if len(results) == 1:

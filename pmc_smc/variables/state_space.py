@@ -23,7 +23,7 @@ from pmc_smc.variables.build import Built, build
 from pmc_smc.variables.ops import NO_SEED, SeedRV, StateSpaceRV
 from pmc_smc.variables.request import Definition, Request
 
-_GUIDES = ("proposal", "lookahead")
+_OPTIONAL_FUNCTIONS = ("proposal", "lookahead", "derived")
 _OPTIONS = tuple(field.name for field in fields(FilterOptions))
 _REQUESTS = tuple(field.name for field in fields(Request) if field.name not in ("name", "shape"))
 _LONG_SERIES, _SEED_BLOCKS = 2_000, 16
@@ -66,6 +66,9 @@ class StateSpace:
         The moves between observations, or else the longest that one may be. `dt` is the length of one.
     accumulate
         States that restart from zero after each observation time.
+    derived
+        Takes the arguments that `observation` does, and gives a dict of quantities. Each becomes
+        `<name>_<key>`, beside `<name>_state`, in smoothed states and forecasts.
     proposal, lookahead
         Functions of the state and the coming observation `y`, for the guided and auxiliary filters.
     filter
@@ -122,15 +125,17 @@ class StateSpace:
         kwargs.setdefault("filter", cls.default_filter)
         options = FilterOptions(**taken(_OPTIONS))
         shape = shape if shape is None or isinstance(shape, tuple) else tuple(convert_shape(shape))
-        request, guides = Request(name, shape=shape, **taken(_REQUESTS)), taken(_GUIDES)
+        request, functions = Request(name, shape=shape, **taken(_REQUESTS)), taken(_OPTIONAL_FUNCTIONS)
         try:
             (signature := inspect.signature(cls._define)).bind(*args, **kwargs)
         except TypeError as error:
-            known = [*signature.parameters, *_GUIDES, *_OPTIONS, *_REQUESTS, "shape", "dims"]
+            known = [*signature.parameters, *_OPTIONAL_FUNCTIONS, *_OPTIONS, *_REQUESTS, "shape", "dims"]
             keywords = ", ".join(keyword for keyword in known if keyword != "axes")
             raise TypeError(f"{cls.__name__}: {error}. It takes {keywords}.") from None
         definition = cls._define(*args, **kwargs)
-        return build(replace(definition, functions=replace(definition.functions, **guides)), options, request)
+        return build(
+            replace(definition, functions=replace(definition.functions, **functions)), options, request
+        )
 
 
 def _labelled_dims(

@@ -76,13 +76,8 @@ class LinearGaussian(StateSpace):
         functions, matrices = Functions(start, normal("A", "c", "Q"), normal("C", "d", "R")), None
         if max(n, p) > _MOST_WRITTEN_OUT:
             whole = given | {"P0": given["P0"] + np.diag(np.where(is_flat, np.inf, 0))}
-            matrices = Matrices(
-                {
-                    name: pt.broadcast_to(value, expected[name]) if not value.ndim else value
-                    for name, value in whole.items()
-                },
-                is_flat,
-            )
+            whole |= {name: pt.full(expected[name], whole[name]) for name in "cd" if not whole[name].ndim}
+            matrices = Matrices(whole, set(varying), is_flat)
         return Definition(functions, given, covariates=varying, matrices=matrices)
 
 
