@@ -16,7 +16,7 @@ from pmc_smc.exact.strided import Array, row
 from pmc_smc.machine.interrupts import poll, poll_interval
 from pmc_smc.machine.jit import helper, inlined, kernel
 
-_CANCELLED = 1e-10  # A sum this far below its terms is rounding, whatever their units.
+CANCELLED = 1e-10  # A sum this far below its terms is rounding, whatever their units.
 
 
 class Span(NamedTuple):
@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 @inlined
 def _unless_rounding(total: float, size: float) -> float:
-    return total if abs(total) > _CANCELLED * size else 0.0
+    return total if abs(total) > CANCELLED * size else 0.0
 
 
 @helper

@@ -38,7 +38,7 @@ def outline(problem: Problem) -> dict[str, object]:
 def take_probes(problem: Problem, state: State) -> xr.Dataset:
     rng = np.random.default_rng(0)
     chosen = systematic(state.cloud.weights.shares, _PROBES, rng)
-    states = draw_states(problem, state.cloud, chosen, rng)[:, 0].T
+    states = np.nan_to_num(draw_states(problem, state.cloud, chosen, rng)[:, 0].T)  # NaN while still diffuse.
     moved = Dynamics(problem.spec.description, rng).move(states, _tables(problem, state, chosen), -1)
     probes = xr.Dataset(
         {"member": ("probe", chosen), "state": (("row", "probe"), states), "moved": (("row", "probe"), moved)}

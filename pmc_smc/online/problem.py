@@ -50,8 +50,8 @@ class Problem:
     def __init__(self, model: pm.Model | None) -> None:
         self.model = model = pm.modelcontext(model).root
         self.term = term = _only_term(model)
-        if what := term.spec.description.exact_only:
-            raise NotImplementedError(f"SMC2 cannot take {what}, or use pm.sample().")
+        if term.spec.description.matrices:
+            raise NotImplementedError("SMC2 cannot take a linear model of this size. Use pm.sample().")
         self.is_observed = term.rv in model.observed_RVs
         self.n_series, n_rows, _ = term.observed.shape
         self.parameters, self.labels, self.reader = Parameters(term), Labels.of(term), RowReader(term)

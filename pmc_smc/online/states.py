@@ -3,8 +3,9 @@
 import numpy as np
 from scipy.special import softmax
 
+from pmc_smc.exact.diffuse_span import CANCELLED
 from pmc_smc.exact.kalman_states import draw_noise
-from pmc_smc.filters.programs.exact import unpack_gaussian
+from pmc_smc.filters.programs.exact import unpack_gaussian, unpack_regression
 from pmc_smc.model.structure import FiniteSystem, LinearSystem
 from pmc_smc.online.population.cloud import Cloud
 from pmc_smc.online.problem import Problem
@@ -20,7 +21,20 @@ def _atoms(problem: Problem, filters: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _gaussians(problem: Problem, filters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return unpack_gaussian(problem.parts(filters).states[..., 0], problem.spec.description.layout.size)
+    """Means and covariances. A mean is NaN while a diffuse start leaves its state unknown."""
+    flat, description = problem.parts(filters).states[..., 0], problem.spec.description
+    means, covariances = unpack_gaussian(flat, description.layout.size)
+    if not (n_flat := len(description.diffuse)):
+        return means, covariances
+    responses, triangle = unpack_regression(flat, description.layout.size, n_flat)
+    is_open = (np.diagonal(triangle, axis1=-2, axis2=-1) == 0)[..., None]
+    inverse = np.linalg.inv(triangle[..., :-1] + is_open * np.eye(n_flat)).mT
+    effects = inverse @ responses
+    is_unknown = (is_open & (np.abs(effects) > CANCELLED * (np.abs(inverse) @ np.abs(responses)))).any(
+        axis=-2
+    )
+    means = np.where(is_unknown, np.nan, means - np.vecmat(triangle[..., -1], effects))
+    return means, covariances + effects.mT @ effects
 
 
 def state_moments(problem: Problem, cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:

@@ -136,6 +136,30 @@ def test_harmonics_that_the_first_rows_hardly_tell_apart():
     )
 
 
+def test_online_learning_has_the_same_evidence_and_states(tmp_path):
+    y = np.random.default_rng(0).normal(size=(9, 2))
+    y[0, 0] = y[1] = y[4, 1] = np.nan
+    A, C = [[0.9, 0, 1], [0, 0.5, 0], [0, 0, 1.1]], [[1, 1, 0], [-0.7, 0.5, 0]]
+    system = A, np.diag([0.3, 0.5, 0]), C, [[0.4, 0.2], [0.2, 0.6]], 0, np.diag([np.inf, 0.8, np.inf])
+    first = model_of(smc.LinearGaussian, *system, observed=y[:2])
+    learner = smc.SMC2(first, random_seed=1)
+    assert learner.filtered_state["filtered_mean"].isnull().values.tolist() == [True, False, True]
+    learner.save(tmp_path / "learner.nc")
+    learner = smc.SMC2.load(tmp_path / "learner.nc", first)
+    learner.update(y[2:])
+    expected = smc.filter_states({}, model=model_of(smc.LinearGaussian, *system, observed=y))
+    assert learner.log_evidence == pytest.approx(expected["loglik"].sum())
+    for name in ("filtered_mean", "filtered_sd"):
+        assert_allclose(learner.filtered_state[name], expected[name][-1])
+
+
+@pytest.mark.parametrize("variances", [[1.0, 0.3, 0.1], [0.0, 0.3, 0.0]])
+def test_online_learning_uses_up_the_same_rows_of_a_season(variances):
+    y, _, system = structural(4, 16, variances)
+    model = model_of(smc.LinearGaussian, *system, 0, np.inf, observed=y)
+    assert smc.SMC2(model, random_seed=1).log_evidence == pytest.approx(exact(model))
+
+
 def test_what_a_diffuse_start_cannot_do_is_refused():
     walk = random_walk(initial=pm.Flat.dist(), observed=NILE[:5])
     for change, message in (
@@ -145,8 +169,6 @@ def test_what_a_diffuse_start_cannot_do_is_refused():
     ):
         with pytest.raises(ValueError, match=message):
             model_of(**walk | change)
-    with pytest.raises(NotImplementedError, match="SMC2 cannot take a diffuse start"):
-        smc.SMC2(model_of(**walk))
     with pytest.raises(ValueError, match="no distribution to draw from"):
         draw(model_of(**walk)["y"])
     twins = model_of(smc.LinearGaussian, np.eye(2), np.eye(2), [[1, 1]], 1, 0, np.inf, observed=NILE[:5])
