@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,8 @@ class Covariate:
     shape: tuple[int, ...]
     is_integer: bool
     time_axis: int | None = None  # Where its container says which it is.
-    labels: tuple[pd.Index | None, ...] = ()  # Of its other axes.
-    names_series: bool = False  # The first of those has the data's labels, and is now in their order.
+    dims: Dims = field(default_factory=Dims)
+    names_series: bool = False  # Its first other axis has the data's labels, and is now in their order.
     table: Labelled | None = None  # Its values, unless they are computed.
     knots: Knots | None = None  # For a `Forcing`, which has these in place of the data's rows.
 
@@ -73,9 +73,16 @@ def read_covariates(
 def _of_table(table: Labelled, is_integer: bool, argument: str, columns: pd.Index | None) -> Covariate:
     if names_series := _shares_labels(table.columns, columns):
         table = Field((), (columns,)).matched(table.rows_first(), argument)
-    values, labels = table.values, (table.columns, table.components)
+    values, labels = table.values, [table.columns, table.components]
+    labels.insert(table.time_axis or 0, table.index)
     return Covariate(
-        pt.constant(values), values.shape, is_integer, table.time_axis, labels, names_series, table
+        pt.constant(values),
+        values.shape,
+        is_integer,
+        table.time_axis,
+        Dims(tuple(labels)),
+        names_series,
+        table,
     )
 
 
@@ -97,7 +104,9 @@ def _of_variable(
     """`pm.set_data` may change its values and labels, so they are checked but not put in order."""
     for source in dict.fromkeys([value, *data_in([value], model)]):
         dims, subject = Dims.of(source, model), f"{source.name!r}, in {argument},"
-        orders = [row_order(dims.along(dims.time_axis), replace(rows, is_indexed=False), subject)]
+        own = dims.along(dims.time_axis)
+        is_over_time = own is not None and (source is value or len(own) in shape_of(value))
+        orders = [row_order(own, replace(rows, is_indexed=False), subject)] if is_over_time else []
         orders += [
             column_order(labels, columns, subject)
             for labels in dims.labels
@@ -109,16 +118,9 @@ def _of_variable(
                 "Give it the same dims as the series."
             )
     dims, is_known = Dims.of(value, model), isinstance(value, Constant | SharedVariable)
-    labels = () if dims.time_axis is None else dims.besides(dims.time_axis)
-    return Covariate(
-        value,
-        shape_of(value),
-        "int" in value.dtype,
-        dims.time_axis,
-        labels,
-        _shares_labels(next(iter(labels), None), columns),
-        read_array(evaluate_once(value), argument) if is_known else None,
-    )
+    names_series = _shares_labels(dims.along(0 if dims.time_axis else 1), columns)
+    table = read_array(evaluate_once(value), argument) if is_known else None
+    return Covariate(value, shape_of(value), "int" in value.dtype, dims.time_axis, dims, names_series, table)
 
 
 def _shares_labels(own: pd.Index | None, columns: pd.Index | None) -> bool:

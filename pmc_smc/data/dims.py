@@ -17,6 +17,7 @@ class Dims:
 
     labels: tuple[pd.Index | None, ...] = ()
     time_axis: int | None = None
+    of_variable: bool = False  # They are another variable's, and not the series' own.
 
     @classmethod
     def named(cls, dims: Sequence[str | None], model: pm.Model) -> Dims:
@@ -31,7 +32,11 @@ class Dims:
     def of(cls, variable: Variable, model: pm.Model | None) -> Dims:
         if model is None or model.root.named_vars.get(variable.name) is not variable:
             return cls()
-        return cls.named(model.root.named_vars_to_dims.get(variable.name) or (), model)
+        dims = model.root.named_vars_to_dims.get(variable.name) or ()
+        # A regressor for each month makes a dim of that name too, so only dates or "time" are believed.
+        temporal = [axis for axis, dim in enumerate(dims) if _is_dated(dim, model) or dim == "time"]
+        axis = temporal[0] if len(temporal) == 1 else 0 if len(dims) == 1 else None
+        return cls(cls.named(dims, model).labels, axis, of_variable=True)
 
     def along(self, axis: int | None) -> pd.Index | None:
         return self.labels[axis] if axis is not None and axis < len(self.labels) else None
@@ -44,10 +49,12 @@ def _has_plain_coords(dim: str | None, model: pm.Model) -> bool:
     return bool(labels := model.coords.get(dim)) and not isinstance(labels[0], tuple)
 
 
+def _is_dated(dim: str | None, model: pm.Model) -> bool:
+    return bool(labels := model.coords.get(dim)) and as_dates(pd.Index(labels[:1])) is not None
+
+
 def is_time(dim: str | None, model: pm.Model) -> bool:
-    labels = model.coords.get(dim)
-    dated = bool(labels) and as_dates(pd.Index(labels[:1])) is not None
-    return dated or names_time(dim)
+    return _is_dated(dim, model) or names_time(dim)
 
 
 def data_in(expressions: Sequence[Variable], model: pm.Model | None) -> list[Variable]:

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from pmc_smc.data.clock.forcing import Knots
+from pmc_smc.data.clock.sequel import continue_index
 from pmc_smc.data.clock.timeline import Timeline
-from pmc_smc.data.dates import is_temporal
+from pmc_smc.data.dates import is_temporal, tells_time
 from pmc_smc.data.matching import column_order, match_rows
 from pmc_smc.data.observed import Labelled, as_pandas, read_array
 
@@ -22,6 +23,7 @@ class Field:
     shape: tuple[int, ...]  # With the series first, if it has a value for each.
     labels: tuple[pd.Index | None, ...] = ()  # Of the first axes of `shape`.
     by_series: bool = False
+    index: pd.Index | None = field(default=None, kw_only=True)  # Of the rows that the model has.
     aligned: bool = field(default=True, kw_only=True)  # See `read_array`.
     time_axis: int | None = 0  # Where an array without labels has its rows. None if the model saw none.
 
@@ -53,7 +55,9 @@ class Field:
         if is_shared:
             values = np.repeat(table.values[:, None], self.shape[0], axis=1)
             table = Labelled(values, table.index, None, 0, table.columns)
-        table = self.matched(table if rows is None else match_rows(table, rows, argument), argument)
+        table = self.matched(
+            table if rows is None else match_rows(table, self._keyed(rows), argument), argument
+        )
         count, row = len(table.values), table.values.shape[1:]
         if row != self.shape and {row, self.shape} != {(), (1,)}:
             raise ValueError(
@@ -66,6 +70,13 @@ class Field:
                 f"Give only those, in shape {self.batch_shape(rows.length)}."
             )
         return replace(table, values=table.values.reshape(count, *self.shape))
+
+    def _keyed(self, rows: Timeline) -> Timeline:
+        """Where the data have no labels, a covariate's new rows must still follow its own."""
+        is_next = self.index is not None and rows.first == len(self.index) and tells_time(self.index)
+        if not is_next or rows.is_indexed or rows.times is not None or not rows.is_checked:
+            return rows
+        return replace(rows, clock=continue_index(self.index, rows.length), is_inferred=True)
 
     def batch_shape(self, count: int) -> tuple[int, ...]:
         axis = self.time_axis or 0

@@ -110,23 +110,19 @@ def require_counts(labelled: Labelled, argument: str) -> None:
 
 
 def refuse_clock_columns(table: Labelled, argument: str) -> None:
-    """A column of years or of row numbers would be fitted as one more series."""
-    if (
-        table.columns is None
-        or len(table.columns) < 2
-        or table.values.ndim != 2
-        or len(table.rows_first().values) < 2
-    ):
+    """A column of years or of row numbers would be fitted as one more series. `table` has its rows first."""
+    values = table.values
+    if table.columns is None or values.ndim != 2 or min(values.shape) < 2:
         return
-    values = table.rows_first().values
     gaps = np.diff(values, axis=0)
     is_sorted = ((gaps >= 0).all(axis=0) | (gaps <= 0).all(axis=0)) & gaps.any(axis=0)
-    # Whole numbers that nearly always step by one are a count of rows, or of months that wrap round.
+    # Numbers that nearly always step by one count rows, or months that wrap round.
     counts = (np.mean(gaps == 1, axis=0) > 0.5) | (np.mean(gaps == -1, axis=0) > 0.5)
     is_even = is_sorted & (gaps == gaps[0]).all(axis=0) & (values % 1 == 0).all(axis=0)
-    is_even &= len(values) >= _FEWEST_COUNTED_ROWS and not is_even.all()
-    for name, is_clock, is_count in zip(table.columns, is_sorted | counts, is_even, strict=True):
-        if is_count or (is_clock and mentions_time(name)):
+    is_plainly_even = is_even & (len(values) >= _FEWEST_COUNTED_ROWS and not is_even.all())
+    for column, name in enumerate(table.columns):
+        by_name = (names_time(name) and is_sorted[column]) or (mentions_time(name) and counts[column])
+        if by_name or is_plainly_even[column]:
             raise ValueError(
                 f"{argument} has a column {name!r} that counts time, and would be fitted as data. Make it "
                 f"the index with .set_index({name!r}), or leave it out. If it is data, pass .to_numpy()."

@@ -80,12 +80,13 @@ def place_covariates(
 
 
 def _field(name: str, covariate: Covariate, placed: Placed, time_axis: int, observed: Field) -> Field:
+    index, others = covariate.dims.along(time_axis), covariate.dims.besides(time_axis)
     if not placed.per_series:
-        return Field(placed.shape, covariate.labels[: len(placed.shape)], time_axis=time_axis)
-    own, *others = covariate.labels or [None]
+        return Field(placed.shape, others[: len(placed.shape)], time_axis=time_axis, index=index)
+    own = next(iter(others), None)
     if is_frame := covariate.table is not None and covariate.table.columns is not None:
         column_order(own, observed.labels[0], f"covariate {name!r}")  # It may name none of the series.
-    labels = (observed.labels[0] if has_labels(observed.labels[0]) or own is None else own, *others)
+    labels = (observed.labels[0] if has_labels(observed.labels[0]) or own is None else own, *others[1:])
     shape = observed.shape[:1] + placed.shape
     bare_axis = None if is_frame and time_axis == 0 else time_axis
-    return Field(shape, labels[: len(shape)], True, bare_axis, aligned=observed.aligned)
+    return Field(shape, labels[: len(shape)], True, bare_axis, aligned=observed.aligned, index=index)

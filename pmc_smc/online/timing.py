@@ -72,6 +72,12 @@ def time_columns(past: Table, rows: Timeline) -> Rows:
     if "labels" in past or (not len(past) and rows.index is not None and not rows.is_inferred):
         labels = steps if rows.index is None else plain_labels(rows.index)
         is_text = "labels" in past and past["labels"].dtype.kind in "UO"
+        last = past["labels"][-1:] if "labels" in past else labels
+        if not is_text and (labels.dtype.kind in "iuf") != (last.dtype.kind in "iuf"):
+            raise ValueError(
+                f"The new rows' labels, from {labels[0]} on, do not follow the last one, {last[-1]}. "
+                "Give labels of the same kind, or none."
+            )
         columns["labels"] = labels.astype(str) if is_text else labels
     return columns
 

@@ -77,8 +77,11 @@ class RowReader:
             if _is_rearranged(value, data):
                 return self.layout.covariates[name]
         dims, shape = Dims.of(data, self.model), shape_of(data)
-        axis = shape.index(self.n_rows) if dims.time_axis is None else dims.time_axis
-        return Field(shape[:axis] + shape[axis + 1 :], dims.besides(axis), time_axis=axis)
+        is_named = dims.time_axis is not None and shape[dims.time_axis] == self.n_rows
+        axis = dims.time_axis or 0 if is_named else shape.index(self.n_rows)
+        return Field(
+            shape[:axis] + shape[axis + 1 :], dims.besides(axis), time_axis=axis, index=dims.along(axis)
+        )
 
     def read_covariates(self, given: Mapping[str, Any], rows: Timeline) -> NewCovariates:
         """The covariates of the `rows`: each as it is given, or through the `pm.Data` that it comes from."""

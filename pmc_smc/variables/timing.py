@@ -25,7 +25,10 @@ def read_times(request: Request, times: Any, data: Labelled | None, series: Any)
     index, coords = None if data is None else data.index, request.axes.along(request.axes.time_axis)
     if has_labels(index) or not isinstance(times, str | None) or coords is None:
         return read_panel_timeline(times, request.t0, index, series)
-    return replace(read_panel_timeline(times, request.t0, coords, series), is_indexed=is_temporal(coords))
+    timeline = read_panel_timeline(times, request.t0, coords, series)
+    if request.axes.of_variable and times != "index":  # They match covariates, but do not label results.
+        return replace(timeline, index=None, clock=coords, is_indexed=False)
+    return replace(timeline, is_indexed=is_temporal(coords))
 
 
 def require_fitting_times(name: str, timeline: Timeline, arranged: Arrangement, n_rows: int) -> Timeline:

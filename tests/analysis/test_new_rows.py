@@ -103,6 +103,20 @@ def test_new_covariates_with_other_labels_are_refused(kind, table, message):
             read()
 
 
+@pytest.mark.parametrize("dims", [("obs", "site"), ("obs", "month")])
+@pytest.mark.parametrize("is_product", [False, True])
+@pytest.mark.parametrize("rows", [DAYS[:4], list("abcd")])
+def test_the_dims_of_data_match_its_new_rows_when_the_series_has_no_labels(dims, is_product, rows):
+    with pm.Model(coords=dict(zip(dims, (rows, RAIN.columns), strict=True))) as model:
+        data, y = pm.Data("X", RAIN[:4].to_numpy(), dims=dims), (RAIN @ EFFECT).to_numpy()
+        signal, u = (lambda u: u, data @ EFFECT) if is_product else (lambda u: u @ EFFECT, data)
+        echo(signal, covariates={"u": u}, observed=pm.Data("data", y[:4], dims="obs"))
+    assert "y" not in model.named_vars_to_dims
+    table = SHUFFLED if isinstance(rows, pd.Index) else SHUFFLED[2::-1]
+    for forecast in forecasts(model, 3, covariates={"X": table}):
+        np.testing.assert_allclose(forecast(), y[4:])
+
+
 def test_a_square_array_is_not_guessed_at():
     for forecast in forecasts(build("panel")[0], 2, covariates={"u": RAIN[4:6].to_numpy()}):
         with pytest.raises(ValueError, match="unclear which axis is time"):

@@ -240,7 +240,12 @@ def require_even_rows(index: pd.Index, subject: str = _INDEX, first: int = 1) ->
             )
         return
     refuse_unread_dates(index, subject)
-    if tells_time(index) or _runs_backwards(index):
+    if not tells_time(index) and _runs_backwards(index):
+        raise ValueError(
+            f"{subject} is not in order: it falls from {index[0]} to {index[-1]}. If the rows are newest "
+            'first, use .sort_index(). If the labels count backwards, as ages do, pass times="rows".'
+        )
+    if tells_time(index):
         times = as_numbers(index, subject)
         require_increasing(pd.Index(times), index, subject)
         gaps = np.diff(times) / usual_gap(times)
