@@ -62,7 +62,7 @@ def filter_states(
     rng, results = np.random.default_rng(random_seed), {}
     n_runs = kept.count * sum(len(term.observed) for term in terms)
     with progress("Filtering", n_runs, progressbar) as advance:
-        for term in terms:
+        for term in map(Term.drawing_lags, terms):
             labels = Labels.of(term, len(terms) > 1)
             kept.require_valid(term)
             results[term.name] = summarise(term, kept, labels, levels, options, rng, advance)
@@ -101,7 +101,8 @@ def summarise(
     (n_series, n_rows, n_observed), n_states = term.observed.shape, spec.description.layout.size
     sizes = {"predicted": n_states, "filtered": n_states, "forecast": n_observed}
     mixtures = {name: Mixture((size, n_series, n_rows), draws.count, levels) for name, size in sizes.items()}
-    n_values = len(spec.derived.exact.p0) if isinstance(spec.derived.exact, FiniteSystem) else 0
+    exact = term.declared.derived.exact
+    n_values = len(exact.p0) if isinstance(exact, FiniteSystem) else 0
     chances = {
         name: Mixture((n_values, n_series, n_rows), draws.count, levels[:0])
         for name in ("predicted", "filtered")
@@ -111,7 +112,7 @@ def summarise(
     def report(draw: int, series: int, name: str, first_row: int, part: Cloud | Normal) -> None:
         mixtures[name].add(draw, series, first_row, part, rng)
         if name in chances and isinstance(part, Cloud):
-            indicators = part.values == np.arange(n_values)[:, None, None]
+            indicators = part.values[:1] == np.arange(n_values)[:, None, None]
             chances[name].add(draw, series, first_row, Cloud(indicators.astype(float), part.weights), rng)
 
     totals = {name: np.zeros((n_series, n_rows)) for name in ("loglik", "ess", "resampled")}

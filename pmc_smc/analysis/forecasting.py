@@ -19,6 +19,7 @@ from pmc_smc.analysis.results import Results, require_room
 from pmc_smc.analysis.trace import with_groups
 from pmc_smc.filters.choice import require_count
 from pmc_smc.filters.dynamics import Dynamics
+from pmc_smc.filters.simulate import run_onwards
 from pmc_smc.filters.strays import CheckedDynamics
 from pmc_smc.machine.progress import progress
 from pmc_smc.variables.labels import Labels
@@ -59,6 +60,7 @@ def forecast(
     """
     require_count(steps, "steps")
     terms, draws = select_terms(model, var_names), Draws.of_trace(idata)
+    terms = [term.drawing_lags() for term in terms]
     require_room(2 * draws.count * steps, draws.count, steps)
     require_fitted_past(idata, terms)
     ahead, rng, predictions = (
@@ -70,12 +72,13 @@ def forecast(
         ends = Paths(draws, rng, advance, last_row_only=True)
         for term, future in zip(terms, ahead, strict=True):
             labels = Labels.of(term, len(terms) > 1).at(future.index)
-            results = Results(term, draws, labels, with_observations=True)
+            results = Results(future, draws, labels, with_observations=True)
             dynamics = CheckedDynamics(
                 future.spec, np.random.default_rng(rng.integers(2**63)), "the forecast"
             )
             draws.require_valid(term)
-            ends.fill(term, last := np.empty_like(results.states[:, :, :1]))
+            last = np.empty((draws.count, len(term.observed), 1, term.spec.description.layout.size))
+            ends.fill(term, last)
             size = max(draws.batch_size(term, steps), _FEWEST_MOVED_AT_ONCE // len(term.observed))
             for batch in draws.batches(future, size):
                 _continue(last[batch.span, :, 0], future, batch, dynamics, results)
@@ -86,9 +89,9 @@ def forecast(
 
 def _continue(last: np.ndarray, future: Future, batch: Batch, dynamics: Dynamics, results: Results) -> None:
     """Simulate a batch onwards from its `last` states, (draw, series, state)."""
-    substeps = future.spec.substeps
     tables = batch.tables(future.spec.data_table(future.observed, batch.times))
-    states, paths = last.transpose(2, 0, 1), results.states[batch.span].transpose(3, 2, 0, 1)
-    for step in range(paths.shape[1] * substeps):
-        paths[:, step // substeps] = states = dynamics.move(states, tables, step + 1)
-    results.fill_from_states(batch, dynamics, tables, substeps)
+    paths = results.states[batch.span].transpose(3, 2, 0, 1)
+    drawn = run_onwards(dynamics, last.transpose(2, 0, 1), tables, paths)
+    results.observations[batch.span], results.quantities[batch.span] = (
+        d.transpose(2, 3, 1, 0) for d in drawn
+    )

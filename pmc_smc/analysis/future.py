@@ -38,7 +38,9 @@ class Future(Term):
 
     @cached_property
     def spec(self) -> Spec:
-        past = super().spec
+        past, fitted = self.declared, Term(self.model, self.rv)
+        if presample := fitted.spec.presample:
+            past = replace(past, presample=presample.after(fitted.observed))
         layout = replace(past.layout, knots=past.layout.knots | dict(self.knots))
         return replace(past, timed=True, layout=layout).suited_to(self.times)
 

@@ -44,6 +44,10 @@ def sample_states(
     with progress("Sampling states", draws.count * len(terms), progressbar) as advance:
         paths = Paths(draws, rng, advance, client=client)
         for term in terms:
+            if (lags := term.spec.description.lags) and (
+                posterior_predictive or term.spec.description.quantities or lags.in_moves.any()
+            ):
+                term = term.drawing_lags()
             spec = term.spec
             results = Results(term, draws, Labels.of(term, len(terms) > 1), posterior_predictive)
             dynamics = CheckedDynamics(spec, np.random.default_rng(rng.integers(2**63)), term.name)

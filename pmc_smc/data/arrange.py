@@ -14,7 +14,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pmc_smc.data.covariates import Covariate
-from pmc_smc.model.graphs import AT_ROWS, Functions, Graphs, shape_of, trace
+from pmc_smc.data.presample import GivenPresample
+from pmc_smc.model.graphs import AT_ROWS, PAST, Functions, Graphs, shape_of, trace
 from pmc_smc.model.parameters import Input
 
 _FEWEST_STEPS_TAKEN_ON_TRUST = 6
@@ -37,6 +38,7 @@ class Arrangement:
     n_series: int | None  # None for a single series.
     broadcast: bool = False  # The functions are written for all series at once.
     turned: bool = False  # The data came with their first two axes the other way round.
+    presample_axes: tuple[int, bool] = (0, False)  # Its time axis, and whether another holds the series.
 
     def with_forcings_split(self) -> Arrangement:
         """A `Forcing` is one covariate for `observation` and one for the other functions, if read."""
@@ -71,14 +73,15 @@ class Arranger:
     covariates: Mapping[str, Covariate]
     timed: bool
     scalar: bool  # The state and the observation are scalars, so any vector is one value a series.
+    presample: GivenPresample | None = None
 
     def without_data(self, n_rows: int, n_series: int | None) -> Arrangement:
         if not n_series:
             covariates = self._place(n_rows)
-            graphs = self._trace(covariates)
+            graphs = self._trace(covariates, axes := self._presample_axes(None, False, None))
             by_series = _grown_shape(graphs) or (graphs.observation_shape if self.scalar else ())
             if not by_series:
-                return Arrangement(graphs, covariates, None)
+                return Arrangement(graphs, covariates, None, presample_axes=axes)
             n_series = by_series[0]
         return self._panel((n_series, n_rows), any_row=True)
 
@@ -109,7 +112,8 @@ class Arranger:
 
     def _single(self, shape: tuple[int, ...], turned: bool = False) -> Arrangement:
         covariates = self._place(shape[0])
-        graphs, row = self._trace(covariates), shape[1:]
+        row, axes = shape[1:], self._presample_axes(None, turned, shape[1:])
+        graphs = self._trace(covariates, axes)
         # With flat data a state that grows is a mistake, and the compiler names the function at fault.
         fits = not row if _grown_shape(graphs) else _same_row(row, graphs.observation_shape)
         if not fits or (self.scalar and row not in ((), (1,))):
@@ -117,12 +121,13 @@ class Arranger:
                 f"`observed` has shape {shape}, but `observation` gives shape {graphs.observation_shape} "
                 f"at each time. Give data of shape {(shape[0], *graphs.observation_shape)}."
             )
-        return Arrangement(graphs, covariates, None, turned=turned)
+        return Arrangement(graphs, covariates, None, turned=turned, presample_axes=axes)
 
     def _panel(self, shape: tuple[int, ...], turned: bool = False, any_row: bool = False) -> Arrangement:
         (n_series, n_rows), row = shape[:2], shape[2:]
         covariates = self._place(n_rows, n_series, turned)
-        graphs = self._trace(covariates)
+        axes = self._presample_axes(n_series, turned, None if any_row else row)
+        graphs = self._trace(covariates, axes)
         shapes = {shape_of(variable) for variable in (*graphs.initial, *graphs.transition)}
         all_at_once = (n_series,) in (graphs.observation_shape, _grown_shape(graphs))
         one_each = len(graphs.observation) == 1 and graphs.observation_shape in ((), (n_series,))
@@ -134,7 +139,7 @@ class Arranger:
                 f"For a panel of {n_series} series, `observation` must give shape {row} at each time, "
                 f"not {graphs.observation_shape}."
             )
-        return Arrangement(graphs, covariates, n_series, broadcast, turned)
+        return Arrangement(graphs, covariates, n_series, broadcast, turned, axes)
 
     def _place(self, n_rows: int, n_series: int | None = None, turned: bool = False) -> dict[str, Placed]:
         placed = {}
@@ -158,7 +163,15 @@ class Arranger:
                 )
         return placed
 
-    def _trace(self, covariates: Mapping[str, Placed]) -> Graphs:
+    def _presample_axes(self, n_series: int | None, turned: bool, row: tuple | None) -> tuple[int, bool]:
+        if self.presample is None:
+            return 0, False
+        axes = self.presample.axes(n_series, turned, row)
+        if problem := self.presample.misfit(*axes, n_series, row):
+            raise _Misfit(problem)
+        return axes
+
+    def _trace(self, covariates: Mapping[str, Placed], presample_axes: tuple[int, bool]) -> Graphs:
         arguments = {
             "t": pt.dscalar() if self.timed else pt.lscalar(),
             "dt": pt.dscalar(),
@@ -171,7 +184,17 @@ class Arranger:
             arguments[name] = pt.tensor(dtype=dtype, shape=placed.shape)
             if self.covariates[name].knots:
                 arguments[name + AT_ROWS] = arguments[name].type()
-        return trace(self.functions, arguments)
+        if self.presample is None:
+            return trace(self.functions, arguments)
+        if PAST in covariates:
+            raise ValueError("A covariate is named 'y_past', as the lags are. Give it another name.")
+        # Lags are integers, and can serve as indices, if all that they could hold is one.
+        for dtype in ("int64", "float64")[not self.presample.is_whole :]:
+            past = pt.tensor(dtype=dtype, shape=self.presample.shape(*presample_axes))
+            graphs = trace(self.functions, arguments | {PAST: past})
+            if all("float" not in part.dtype for part in graphs.observation):
+                break
+        return graphs
 
 
 def _fits(readings: list[Callable[[], Arrangement]], most: int) -> list[Arrangement]:

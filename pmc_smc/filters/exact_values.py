@@ -10,7 +10,7 @@ from pmc_smc.exact.forward import forward_kernel
 from pmc_smc.exact.kalman import kalman_kernel
 from pmc_smc.filters.spec import Spec
 from pmc_smc.machine.limits import require_memory
-from pmc_smc.model.description import Whole
+from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, Whole
 from pmc_smc.model.structure import AT_THE_START, FiniteSystem
 from pmc_smc.symbolic.expr import Source, evaluate
 
@@ -31,7 +31,10 @@ class ExactValues:
         }
         self._arrays = {}
         if not self.is_finite:
-            values, seen = np.split(tables[Source.DATA][:, :, -2 * spec.description.n_observed :], 2, axis=2)
+            size = spec.description.n_observed
+            values, seen, _ = np.split(
+                tables[Source.DATA][:, :, FIRST_OBSERVED_COLUMN:], [size, 2 * size], axis=2
+            )
             self._arrays["y"] = np.where(seen, values, np.nan).swapaxes(2, 3)
         for name, entries in vars(spec.derived.exact).items():
             if isinstance(entries, Whole):

@@ -1,12 +1,16 @@
 """Draw states and observations from a model, through the filter loop with nothing to weigh."""
 
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from pmc_smc.filters.dynamics import Dynamics, LinearSampler, Tables
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.particle_filter import LoopSettings, ParticleFilter
+from pmc_smc.machine.sampler import Sampler
 from pmc_smc.symbolic.expr import Source
 
 
@@ -44,12 +48,12 @@ def simulate_observations(spec: Spec, inputs: Inputs, rng: np.random.Generator) 
             "A series with a diffuse start has no distribution to draw from. Give the start a normal one, or "
             "use sample_states(posterior_predictive=True) and forecast, which condition on the data."
         )
-    if description.matrices:
-        return _by_matrices(spec, inputs, rng)
+    if description.matrices or (description.lags and description.observation is None):
+        return _row_by_row(spec, inputs, rng)
     paths, data = simulate_steps(spec, inputs, 1, rng)
     rows = paths[:, observed_steps, :, 0]
     if description.observation is not None:
-        return rows[..., description.layout.size :]
+        return rows[..., description.layout.size :][..., : description.n_observed]
     tables = {
         Source.STATE: rows.transpose(0, 2, 1),
         Source.PARAMETER: inputs.parameters[..., None],
@@ -64,13 +68,62 @@ def simulate_observations(spec: Spec, inputs: Inputs, rng: np.random.Generator) 
     return draws.reshape(*rows.shape[:2], -1)
 
 
-def _by_matrices(spec: Spec, inputs: Inputs, rng: np.random.Generator) -> np.ndarray:
-    dynamics, covariates = Dynamics(spec.description, rng), inputs.covariates.transpose(1, 2, 0)
-    tables, rows = Tables(inputs.parameters.T, covariates[:0], covariates), []
-    start = LinearSampler(spec.description, None, "m0", "P0")
-    states = start(tables.reader(np.empty(0), 0), (len(inputs.parameters),), rng)
-    for step in range(1, covariates.shape[1]):
-        states = dynamics.move(states, tables, step)
-        if step % spec.substeps == 0:
-            rows.append(dynamics.observe(states, tables, step))
-    return np.transpose(rows, (2, 0, 1))
+def _row_by_row(spec: Spec, inputs: Inputs, rng: np.random.Generator) -> np.ndarray:
+    """For a model in whole matrices, or lags of an observation that only PyTensor can draw."""
+    model, n_series, n_rows = spec.description, len(inputs.parameters), inputs.times.shape[-1] - 1
+    if (presample := spec.presample) and model.lags:
+        rows = inputs.parameters[:, model.lags.presample.column :]
+        presample = replace(presample, rows=rows.reshape(n_series, *model.lags.leaves.shape))
+    data = spec.data_table(np.full((n_series, n_rows, model.n_observed), np.nan), inputs.times, presample)
+    tables = Tables(inputs.parameters.T, data.transpose(1, 2, 0), inputs.covariates.transpose(1, 2, 0))
+    initial = LinearSampler(model, None, "m0", "P0") if model.matrices else Sampler(model.initial.values)
+    start = initial(tables.reader(np.empty(0), 0), (n_series,), rng)
+    return run_onwards(Dynamics(model, rng), start, tables, np.empty((len(start), n_rows, n_series)))[0].T
+
+
+def run_onwards(
+    dynamics: Dynamics, states: np.ndarray, tables: Tables, paths: np.ndarray
+) -> list[np.ndarray]:
+    """Fill `paths`, (state, row, ...), from `states`, and return their observations and quantities.
+
+    The first lags are those that the states carry, or else those in the tables.
+    """
+    model, (size, n_rows) = dynamics.description, paths.shape[:2]
+    substeps, states, carried = (tables.data.shape[1] - 1) // n_rows, states[:size], states[size:]
+    if lags := model.lags:
+        window = np.ones((*lags.kept.shape, *states.shape[1:]))
+        if len(carried):
+            window[lags.kept] = carried
+        else:
+            window[:-1] = tables.data[lags.first_column :, 0].reshape(
+                *lags.leaves.shape, *tables.data.shape[2:]
+            )
+        tables = fed = _Fed(**vars(tables), first_column=lags.first_column, lags=window[:-1])
+    drawn, at_rows = [], (dynamics.observe, dynamics.derive)
+    for row in range(n_rows):
+        for step in range(row * substeps + 1, (row + 1) * substeps + 1):
+            paths[:, row] = states = dynamics.move(states, tables, step)
+        if lags:
+            drawn.append([draw(states, tables, step) for draw in at_rows])
+            shifted = np.concatenate([drawn[-1][0][None], fed.lags[:-1]])
+            np.copyto(fed.lags, shifted, where=tables.data[lags.first_column - 1, step] > 0)
+    if lags:
+        return [np.stack(rows, axis=1) for rows in zip(*drawn, strict=True)]
+    return [draw(paths, tables, np.s_[substeps::substeps]) for draw in at_rows]
+
+
+@dataclass(frozen=True)
+class _Fed(Tables):
+    """Tables in which each path has its own `lags`, as (lag, component, ...)."""
+
+    first_column: int
+    lags: np.ndarray
+
+    def reader(self, states: np.ndarray, steps: Any) -> Callable[[Source, Any], Any]:
+        read, lags = super().reader(states, steps), self.lags.reshape(-1, *self.lags.shape[2:])
+
+        def fed(source: Source, column: int) -> Any:
+            is_lag = source is Source.DATA and column >= self.first_column
+            return lags[column - self.first_column] if is_lag else read(source, column)
+
+        return fed

@@ -11,6 +11,7 @@ import pandas as pd
 from pmc_smc.data.clock.steps import Steps, count_moves
 from pmc_smc.data.layout import Layout
 from pmc_smc.data.observed import Labelled, require_counts
+from pmc_smc.data.presample import Presample
 from pmc_smc.filters.catalogue import FILTERS
 from pmc_smc.filters.choice import Choice, FilterOptions, Method
 from pmc_smc.filters.programs import plain
@@ -19,6 +20,7 @@ from pmc_smc.machine.particles.job import Noise, Scheme, coarse
 from pmc_smc.machine.particles.particle_filter import LoopSettings
 from pmc_smc.machine.program import Program
 from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, IS_START, STEP_START, TIME, Description
+from pmc_smc.model.past.carrying import carrying
 from pmc_smc.model.structure import FiniteSystem, LinearSystem, exact_system, gaussian_form
 from pmc_smc.symbolic.expr import ZERO, walk
 
@@ -77,7 +79,13 @@ class Derived:
 
     @cached_property
     def simulator(self) -> Program:
-        return plain.simulator(self.description)
+        feeds_back = self.description.lags and self.description.observation
+        return plain.simulator((self.carrying if feeds_back else self).description)
+
+    @cached_property
+    def carrying(self) -> Derived:
+        """That of the model which carries its lags in the state."""
+        return self if self.description.layout.hidden else Derived(carrying(self.description))
 
     def objection(self, name: str) -> str | None:
         """Why the named filter does not suit the model, if it does not."""
@@ -111,6 +119,7 @@ class Spec:
     timed: bool  # Whether its times are other than 0, 1, 2, ...
     layout: Layout
     max_dt: float | None = None  # If given, `substeps` is as many as the longest gap takes.
+    presample: Presample | None = None  # Its values are set in `variables/past.py`.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -277,22 +286,27 @@ class Spec:
         table[..., 0] = table[..., 1]
         return table
 
-    def data_table(self, observed: np.ndarray, times: np.ndarray) -> np.ndarray:
+    def data_table(
+        self, observed: np.ndarray, times: np.ndarray, presample: Presample | None = None
+    ) -> np.ndarray:
         """The `DATA` columns, as (series, column, step), from observations as (series, row, component)."""
         n_series, n_rows, size = observed.shape
         self.require_valid(observed)
         at_rows, seen = np.s_[self.substeps :: self.substeps], ~np.isnan(observed)
-        table = np.zeros((n_series, FIRST_OBSERVED_COLUMN + 2 * size, len(self.row_of_step(n_rows))))
+        table = np.zeros((n_series, self.description.n_data, len(self.row_of_step(n_rows))))
         steps = self.steps(times)
         for column, values in enumerate(vars(steps).values()):
             table[:, column, 1:] = values
         for leaf in (TIME, INTERVAL, STEP_START):
             table[:, leaf.value[1], 0] = table[:, leaf.value[1], 1]
         table[:, IS_START.value[1], 0] = 1
-        values, flags = np.split(table[:, FIRST_OBSERVED_COLUMN:], 2, axis=1)
+        values, flags, past = np.split(table[:, FIRST_OBSERVED_COLUMN:], [size, 2 * size], axis=1)
         values[:] = 1.0
         values[..., at_rows] = np.where(seen, observed, 1.0).transpose(0, 2, 1)
         flags[..., at_rows] = seen.transpose(0, 2, 1)
+        if presample := presample or self.presample:
+            past[..., 1:] = presample.columns(observed, self.substeps).transpose(0, 2, 1)
+            past[:, 1:, 0] = past[:, 1:, 1]
         return table
 
     def require_exposure(self, seen: np.ndarray, times: np.ndarray) -> None:

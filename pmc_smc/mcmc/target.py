@@ -22,6 +22,7 @@ from pmc_smc.model.graphs import as_tensor, evaluate_once, shape_of
 from pmc_smc.model.parameters import Input
 from pmc_smc.variables.misuse import require_plain_summands
 from pmc_smc.variables.ops import ParticleLoglik, estimator_for
+from pmc_smc.variables.past import for_data
 from pmc_smc.variables.terms import flat_function
 
 _COMPILED = ("_built", "prior")
@@ -153,6 +154,7 @@ class Target:
         for node in self.nodes:
             spec, (seed, observed, times, *values) = node.op.spec, node.inputs
             description, panel = spec.description, spec.as_panel(evaluate_once(observed))
+            spec = for_data(spec, panel, values)
             (n_series, n_rows, _), count = panel.shape, len(description.parameters)
             varying = not set(graph_inputs(values[count:])).isdisjoint(variables)
             blank = [np.zeros((n_series,) * p.per_series + p.shape) for p in description.parameters]

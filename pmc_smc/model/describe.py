@@ -30,13 +30,15 @@ from pmc_smc.model.description import (
     RandomMap,
     StateLayout,
     Whole,
+    lag_leaves,
     leaves,
     observed_leaves,
 )
-from pmc_smc.model.graphs import AT_ROWS, Graphs, shape_of
+from pmc_smc.model.graphs import AT_ROWS, PAST, Graphs, shape_of
 from pmc_smc.model.lower import StrayDraw
 from pmc_smc.model.observation import GeneralDraw, lower_observation
 from pmc_smc.model.parameters import Cut, Input, cut_parameters
+from pmc_smc.model.past.reach import require_enough_lags
 from pmc_smc.model.scalar_ops import Unsupported
 from pmc_smc.symbolic.expr import Expr, Source, total, truth, walk, where
 from pmc_smc.symbolic.faults import Invalid
@@ -240,6 +242,10 @@ def _bind(graphs: Graphs, setting: Setting, layout: StateLayout, observed: np.nd
     named = {"t": as_array(TIME), "dt": as_array(setting.even_interval or INTERVAL), "y": observed}
     if f"time{AT_ROWS}" in graphs.arguments:
         named |= {"time": as_array(STEP_START), f"time{AT_ROWS}": as_array(TIME)}
+    if PAST in graphs.arguments and PAST not in setting.covariates:
+        require_enough_lags(graphs, setting.broadcast)
+        shape = graphs.arguments[PAST].type.shape
+        named[PAST] = lag_leaves(shape[0], math.prod(shape[1:])).reshape(shape)
     for name, covariate in setting.covariates.items():
         named[name] = leaves(Source.COVARIATE, covariate.shape, covariate.column)
     values = {graphs.arguments[name]: value for name, value in named.items()}

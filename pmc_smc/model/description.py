@@ -16,7 +16,8 @@ import numpy as np
 
 from pmc_smc.model.draws import NoiseSupply, noise_of
 from pmc_smc.model.parameters import Input
-from pmc_smc.symbolic.expr import NOISE, Expr, Source, equal, every, leaf, truth, walk, where
+from pmc_smc.model.past.lags import Lags
+from pmc_smc.symbolic.expr import NOISE, Expr, Source, equal, evaluate, every, leaf, truth, walk, where
 from pmc_smc.symbolic.matrices import as_array, elementwise, substituted
 
 FIRST_OBSERVED_COLUMN = 6
@@ -35,6 +36,11 @@ def observed_leaves(size: int) -> tuple[np.ndarray, np.ndarray]:
     return leaves(Source.DATA, size, FIRST_OBSERVED_COLUMN), as_array([truth(flag) for flag in seen])
 
 
+def lag_leaves(n_lags: int, size: int) -> np.ndarray:
+    """`y_past`, as (lag, component). See `Lags`."""
+    return leaves(Source.DATA, (n_lags, size), FIRST_OBSERVED_COLUMN + 2 * size + 1)
+
+
 @dataclass(frozen=True)
 class StateLayout:
     """How named and vector states lie in a flat vector. `names` is None unless `initial` was a dict."""
@@ -42,10 +48,11 @@ class StateLayout:
     names: tuple[str, ...] | None
     shapes: tuple[tuple[int, ...], ...]
     integer: tuple[bool, ...]
+    hidden: int = 0  # How many more entries follow, which hold past observations and are never reported.
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self.shapes))
+        return sum(map(math.prod, self.shapes)) + self.hidden
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
         """One array a component, from an array whose last axis is the flat state."""
@@ -112,6 +119,7 @@ class Description:
     log_proposal: Expr | None
     lookahead: Expr | None
     derive_log_transition: Callable[[], Expr | None]
+    lags: Lags | None = None
     quantities: RandomMap | None = None  # Those of `derived=`, laid out like a dict of states.
     quantity_layout: StateLayout = field(default=StateLayout((), (), ()))
     diffuse: tuple[int, ...] = ()  # The states that have a flat prior at time 0. `initial` gives them zero.
@@ -143,7 +151,7 @@ class Description:
 
     @property
     def n_data(self) -> int:
-        return FIRST_OBSERVED_COLUMN + 2 * self.n_observed
+        return FIRST_OBSERVED_COLUMN + 2 * self.n_observed + (1 + self.lags.leaves.size if self.lags else 0)
 
     @property
     def uses_time(self) -> bool:
@@ -192,6 +200,34 @@ class Description:
             chances = elementwise(where, IDLE, as_array(certain), chances)
         return replace(move, values=elementwise(where, IDLE, self.states, move.values), probabilities=chances)
 
+    def given(self, replacements: dict[Expr, Any]) -> Description:
+        """The same model, with other expressions in place of some leaves."""
+        parts = {name: part for name, part in vars(self).items() if isinstance(part, RandomMap | Expr)}
+        parts.pop("log_transition", None)  # It is a cached property.
+        return replace(
+            self,
+            draw_observation=partial(_draw_given, self.draw_observation, replacements),
+            derive_log_transition=partial(_log_transition_given, self, replacements),
+            **{name: _given(part, replacements) for name, part in parts.items()},
+        )
+
     def at(self, expressions: Any, state: np.ndarray) -> np.ndarray:
         """`expressions` with `state` in place of the `STATE` leaves."""
         return substituted(expressions, dict(zip(self.states, state, strict=True)))
+
+
+def _given(part: RandomMap | Expr | None, replacements: dict[Expr, Any]) -> Any:
+    if isinstance(part, RandomMap):
+        return part.given(replacements)
+    return None if part is None else substituted(part, replacements).item()
+
+
+def _log_transition_given(model: Description, replacements: dict[Expr, Any]) -> Expr | None:
+    return _given(model.log_transition, replacements)
+
+
+def _draw_given(draw: Callable, replacements: dict[Expr, Any], read: Callable, *arguments: Any) -> np.ndarray:
+    def read_old(source: Source, column: int) -> Any:
+        return evaluate([replacements.get(leaf(source, column), leaf(source, column))], read)[0]
+
+    return draw(read_old, *arguments)

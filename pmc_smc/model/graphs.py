@@ -15,6 +15,7 @@ from pytensor.graph.traversal import explicit_graph_inputs
 RESERVED_ARGUMENTS = ("t", "dt", "series", "y")
 # Ends the name of what `observation` gets in place of an argument that varies within a row.
 AT_ROWS = " at the row"
+PAST = "y_past"
 
 
 @dataclass(frozen=True)
@@ -70,14 +71,14 @@ def as_tensor(value: Any) -> Variable:
     """Numbers, variables or nested lists of both."""
     if isinstance(value, Variable):
         return pt.as_tensor_variable(value, allow_xtensor_conversion=True)
-    if isinstance(value, list | tuple) and _holds_variables(value):
+    if isinstance(value, list | tuple) and holds_variables(value):
         return pt.stack([as_tensor(member) for member in value])
     return pt.constant(np.asarray(value) + 0)  # Python floats would become single precision.
 
 
-def _holds_variables(value: Any) -> bool:
+def holds_variables(value: Any) -> bool:
     return (
-        any(map(_holds_variables, value)) if isinstance(value, list | tuple) else isinstance(value, Variable)
+        any(map(holds_variables, value)) if isinstance(value, list | tuple) else isinstance(value, Variable)
     )
 
 
@@ -108,6 +109,11 @@ def _wanted(
             named.update(offered)
         elif parameter.name in offered:
             named[parameter.name] = offered[parameter.name]
+        elif parameter.name == PAST and parameter.default is parameter.empty:
+            raise ValueError(
+                f"`{argument}` takes `y_past`, but there is no `presample`. Give the k rows before the "
+                "first, oldest first, as in presample=y[:k], observed=y[k:]."
+            )
         elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
             raise TypeError(
                 f"`{argument}` takes an argument '{parameter.name}', but only {list(offered)} are on offer. "

@@ -83,6 +83,9 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
 def load(path: Path, problem: Problem) -> tuple[Settings, State]:
     tree = _read(path)
     stored = json.loads(tree.attrs["model"])
+    rows = Table(_as_arrays(tree["rows"]), tree["rows"].sizes.get("row", 0))
+    if stored["series"] == outline(problem)["series"]:
+        problem = problem.allowing_for(rows)
     for part, own in outline(problem).items():
         if stored[part] != own:
             raise _another_model(path, f"{part} ({stored[part]} there, {own} here)")
@@ -91,7 +94,6 @@ def load(path: Path, problem: Problem) -> tuple[Settings, State]:
     position = columns.join([tree["position"][name].values for name in columns.shapes], log_weights.shape)
     filters = FilterParts(*(tree["filters"][name].values for name in FilterParts._fields))
     members = Members(position, *problem.inputs(position), filters.joined(), loglik, loglik)
-    rows = Table(_as_arrays(tree["rows"]), tree["rows"].sizes.get("row", 0))
     attributes = {name: tree.attrs[name].item() for name in _CLOUD_ATTRIBUTES}
     cloud = Cloud(members, log_weights, filters.states.shape[-1], len(rows), **attributes)
     state = State(cloud, rows, _history(tree, problem))

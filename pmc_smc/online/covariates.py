@@ -5,7 +5,7 @@ variables become parameters, and the formula for one row moves into the descript
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,12 +15,12 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
-from pmc_smc.model.description import Description, RandomMap, leaves
+from pmc_smc.model.description import Description, leaves
 from pmc_smc.model.graphs import evaluate_once, shape_of
 from pmc_smc.model.lower import Lowering, Unsupported
 from pmc_smc.model.parameters import Input
-from pmc_smc.symbolic.expr import Expr, Source, at_least, evaluate, leaf
-from pmc_smc.symbolic.matrices import as_array, product, substituted
+from pmc_smc.symbolic.expr import Expr, Source, at_least
+from pmc_smc.symbolic.matrices import as_array, product
 from pmc_smc.variables.new_rows import NewCovariates, replaced
 
 _MOST_FORCED_PARAMETERS = 500  # Each is a term in the compiled step.
@@ -93,7 +93,7 @@ class Covariates:
             replacements |= zip(leaves(Source.COVARIATE, old.size, old.column), new.flat, strict=True)
         if self._formulas or self._weighed:
             layout = {"parameters": tuple(self._parameters), "covariates": self.inputs}
-            description = replace(_rewritten(description, replacements), **layout)  # type: ignore[arg-type]
+            description = replace(description.given(replacements), **layout)  # type: ignore[arg-type]
         self.description = description
 
     def _add(self, name: str, values: np.ndarray, shape: tuple[int, ...], per_series: bool) -> np.ndarray:
@@ -219,33 +219,3 @@ class Covariates:
             f"Covariate {name!r} is an expression of model variables. Give the same expression on the new "
             "rows, or the new rows of the pm.Data that it is computed from."
         )
-
-
-def _rewritten(old: Description, replacements: dict[Expr, Expr]) -> Description:
-    def rewrite(part: Any) -> Any:
-        if isinstance(part, RandomMap):
-            return part.given(replacements)
-        return None if part is None else substituted(part, replacements).item()
-
-    def draw_observation(read: Callable[[Source, int], Any], *arguments: Any) -> np.ndarray:
-        def read_old(source: Source, column: int) -> Any:
-            return evaluate([replacements.get(leaf(source, column), leaf(source, column))], read)[0]
-
-        return old.draw_observation(read_old, *arguments)
-
-    names = (
-        "initial",
-        "transition",
-        "log_observation",
-        "observation",
-        "proposal",
-        "log_proposal",
-        "lookahead",
-        "quantities",
-    )
-    return replace(
-        old,
-        draw_observation=draw_observation,
-        derive_log_transition=lambda: rewrite(old.log_transition),
-        **{name: rewrite(getattr(old, name)) for name in names},
-    )

@@ -80,7 +80,8 @@ def _tables(problem: Problem, state: State, members: np.ndarray) -> Tables:
     covariates = np.ones(sum(known.size for known in description.covariates.values()))
     if len(rows):
         observed, covariates = np.nan_to_num(rows["observed"][-1, 0], nan=1.0), rows["covariates"][-1, 0]
-    data = problem.spec.data_table(observed[None, None], np.array([0.0, problem.spec.max_dt or 1.0]))[0]
+    panel = np.tile(observed, (problem.n_series, 1, 1))
+    data = problem.spec.data_table(panel, np.array([0.0, problem.spec.max_dt or 1.0]))[0]
     return Tables(state.cloud.members.parameters[members, 0].T, data, covariates[:, None])
 
 

@@ -71,9 +71,7 @@ class SMC2:
             raise ValueError(f"draws={draws} is too few to fit proposals to. Give at least {_FEWEST_DRAWS}.")
         require_memory(1_000 * draws, f"draws={draws:,}")
         workers, problem = _workers(cores, client), Problem(model)
-        if n_particles is None:
-            default = min(_FIRST_PARTICLES, max_particles) if problem.size else _FIXED_PARTICLES
-            n_particles = problem.spec.options.n_particles or default
+        n_particles = _first_count(problem, max_particles) if n_particles is None else n_particles
         require_count(n_particles, "n_particles")
         seed = int(np.random.default_rng(random_seed).integers(2**63))
         learning = Learning(problem, Settings(method, max_particles, seed), workers)
@@ -98,9 +96,14 @@ class SMC2:
         return now if problem is now.problem else Learning(problem, now.settings, now.workers)
 
     def _take_in(self, problem: Problem, rows: Table) -> None:
-        learning, count = self._learning(problem), len(rows) - self.n_observations
+        learning, state = self._learning(problem.allowing_for(rows, self.n_observations)), self._state
+        if learning.problem is not problem:  # The first missing lag changes the state, so the rows run again.
+            count = _first_count(learning.problem, learning.settings.max_particles)
+            count = count if problem.exact and not learning.problem.exact else self.n_particles
+            state = learning.start(len(state.cloud.log_weights), count)
+        count = len(rows) - state.cloud.n_rows
         with progress("Learning", count, self.progressbar and count > 1) as advance:
-            state = learning.extend(self._state, rows, advance)
+            state = learning.extend(state, rows, advance)
         self._report = Report(learning, state)  # The one write, so an update happens whole or not at all.
 
     @property
@@ -175,7 +178,7 @@ class SMC2:
         workers, problem, learner = _workers(cores, client), Problem(model), cls.__new__(cls)
         settings, state = checkpoint.load(Path(path), problem)
         state = replace(state, rows=on_local_clock(problem, state.rows))
-        problem = problem.suited_to(state.rows)
+        problem = problem.suited_to(state.rows).allowing_for(state.rows)
         for knots in problem.spec.layout.knots.values() if len(state.rows) else ():
             knots.require_cover(problem.clock(state.rows, 0, len(state.rows)))
         learner._report = Report(Learning(problem, settings, workers), state)
@@ -186,6 +189,12 @@ class SMC2:
         remark = ", approximate" * (self._report.learning.settings.method != "smc2")
         evidence = f"log evidence {self.log_evidence:.2f} +- {self.log_evidence_error:.2f}"
         return f"<SMC2 of {self._problem.term.name!r}: {self.n_observations} rows, {evidence}{remark}>"
+
+
+def _first_count(problem: Problem, most: int) -> int:
+    return problem.spec.options.n_particles or (
+        min(_FIRST_PARTICLES, most) if problem.size else _FIXED_PARTICLES
+    )
 
 
 def _workers(cores: int | None, client: Any) -> Workers:

@@ -9,6 +9,7 @@ import numpy as np
 import pymc as pm
 
 from pmc_smc.data.clock.timeline import from_start
+from pmc_smc.data.presample import Presample
 from pmc_smc.filters.choice import Method
 from pmc_smc.filters.programs.exact import exact_program
 from pmc_smc.filters.spec import Derived, Spec
@@ -22,6 +23,7 @@ from pmc_smc.online.table import Table
 from pmc_smc.symbolic.expr import Source, walk
 from pmc_smc.variables.labels import Labels
 from pmc_smc.variables.new_rows import NewCovariates, RowReader
+from pmc_smc.variables.past import carrying_lags, for_data
 from pmc_smc.variables.terms import Term, is_state_space
 
 _TIME, _INTERVAL, _STEP_START = (leaf.value[1] for leaf in (TIME, INTERVAL, STEP_START))  # Their columns.
@@ -31,7 +33,7 @@ _TIME, _INTERVAL, _STEP_START = (leaf.value[1] for leaf in (TIME, INTERVAL, STEP
 class _Unobserved(Term):
     @functools.cached_property
     def observed(self) -> np.ndarray:
-        return np.full((*value_of(self.rv.owner.inputs[2]), self.spec.description.n_observed), np.nan)
+        return np.full((*value_of(self.rv.owner.inputs[2]), self.declared.description.n_observed), np.nan)
 
 
 def _only_term(model: pm.Model) -> Term:
@@ -60,11 +62,15 @@ class Problem:
         times, *values = term.arguments
         self.grid = value_of(times) if term.spec.timed else np.arange(n_rows + 1.0)  # With the time of x_0.
         self.times = np.atleast_2d(self.grid).min(axis=0)  # Of the earliest series.
-        self.covariates = Covariates(
-            term.spec.description, values[count:], model, n_rows, term.spec.layout.knots
+        # Whether lags are missing is left to `allowing_for`, which sees the rows as they come.
+        spec = for_data(term.declared, term.observed[:, :0], values, insist=False)
+        spec, self._carries = (
+            replace(term.declared, presample=spec.presample),
+            bool(spec.description.layout.hidden),
         )
+        self.covariates = Covariates(spec.description, values[count:], model, n_rows, term.spec.layout.knots)
         self.forced = self.covariates.forced
-        spec, description = term.spec, self.covariates.description
+        description = self.covariates.description
         if description is not spec.description:
             spec = replace(spec, derived=Derived(description))
         if all(method.kind.fits for method in spec.methods()):  # They cannot take in one row at a time.
@@ -88,9 +94,10 @@ class Problem:
                 )
 
     def _use(self, spec: Spec) -> None:
-        self.spec = spec
+        self.declared = spec  # With its lags as data.
+        self.spec = spec = carrying_lags(spec) if self._carries else spec
         # Each step of the one row is then like those of any other, but for its time and length.
-        is_plain = spec.max_dt is None and not spec.layout.knots and self.grid.ndim == 1
+        is_plain = spec.max_dt is None and not (spec.layout.knots or spec.presample) and self.grid.ndim == 1
         self._one_row = None
         if is_plain:
             ones = np.ones((self.n_series, 1, spec.description.n_observed))
@@ -105,7 +112,29 @@ class Problem:
         """This problem, or a copy with the steps that the rows from `first` on need."""
         if not self.spec.timed or first == len(rows):
             return self
-        return self._with(self.spec.suited_to(self.clock(rows, first, len(rows))), self.forced)
+        return self._with(self.declared.suited_to(self.clock(rows, first, len(rows))), self.forced)
+
+    def allowing_for(self, rows: Table, first: int = 0) -> Problem:
+        """This problem or, if a lag is missing from row `first` on, a copy whose states carry the lags."""
+        if self._carries or first == len(rows) or not (lags := self.spec.description.lags):
+            return self
+        presample = self._presample(rows, first)
+        if not (
+            presample and presample.missing(rows["observed"][first:].swapaxes(0, 1), lags.components).any()
+        ):
+            return self
+        changed = copy.copy(self)
+        changed._carries = True
+        changed._use(self.declared)
+        return changed
+
+    def _presample(self, rows: Table, first: int) -> Presample | None:
+        """That of the rows from `first` on."""
+        if not (presample := self.spec.presample):
+            return None
+        if rows["times"].ndim == 1:  # A series may start after the model's own rows.
+            presample = replace(presample, waiting=rows["times"].searchsorted(self.grid[..., :1].ravel()))
+        return presample.after(rows["observed"][:first].swapaxes(0, 1))
 
     def forced_by(self, new: NewCovariates, past: Table | None) -> Problem:
         """With the `new` forcings from where they begin. They may not change the rows of a `past`."""
@@ -116,7 +145,7 @@ class Problem:
             axis = int(self.covariates.inputs[name].per_series)
             knots[name], n_kept = new.knots[name].after(knots[name])
             forced[name] = np.concatenate([forced[name].take(range(n_kept), axis), values], axis)
-        changed = self._with(replace(self.spec, layout=replace(self.spec.layout, knots=knots)), forced)
+        changed = self._with(replace(self.declared, layout=replace(self.spec.layout, knots=knots)), forced)
         if not past:
             return changed
         before, after = (each.tables(past, 0, len(past))[1] for each in (self, changed))
@@ -128,7 +157,7 @@ class Problem:
         return changed
 
     def _with(self, spec: Spec, forced: dict[str, np.ndarray]) -> Problem:
-        if spec is self.spec:
+        if spec is self.declared:
             return self
         changed = copy.copy(self)
         changed.forced = forced
@@ -176,13 +205,17 @@ class Problem:
             data[:, _STEP_START] = times[0] + np.maximum(np.arange(-1, self.spec.substeps), 0) * length
             data[:, FIRST_OBSERVED_COLUMN : -observed.shape[2], -1] = observed[0]
             return data, covariates.take(row_of_step, axis=0).transpose(1, 2, 0)
-        return self._tables(observed, covariates, times)
+        return self._tables(observed, covariates, times, self._presample(rows, first))
 
     def _tables(
-        self, observed: np.ndarray, covariates: np.ndarray, times: np.ndarray
+        self,
+        observed: np.ndarray,
+        covariates: np.ndarray,
+        times: np.ndarray,
+        presample: Presample | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         values = self.covariates.split(covariates) | self.forced
-        data = self.spec.data_table(observed.swapaxes(0, 1), times)
+        data = self.spec.data_table(observed.swapaxes(0, 1), times, presample)
         return data, self.spec.covariate_table(self.n_series, times, list(values.values()))
 
     def window(self, method: Method, rows: Table, first: int, stop: int) -> Window:

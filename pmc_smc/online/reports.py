@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from pmc_smc.filters.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulate import run_onwards
 from pmc_smc.filters.strays import CheckedDynamics
 from pmc_smc.online.history import QUANTILES, STATISTICS, SUMMARIES, by_name
 from pmc_smc.online.parameters import Columns
@@ -125,16 +126,14 @@ class Report:
     def forecast(self, rows: Table) -> xr.Dataset:
         """Over those of `rows` that the cloud has not seen."""
         problem, cloud, states = self.learning.problem, self.state.cloud, self._draws[1]
-        description, substeps, labels = problem.spec.description, problem.spec.substeps, problem.labels
+        description, labels = problem.declared.description, problem.labels
         dynamics = CheckedDynamics(
-            problem.spec, self.learning.generator(cloud.n_rows, _FORECASTING), "the forecast"
+            problem.declared, self.learning.generator(cloud.n_rows, _FORECASTING), "the forecast"
         )
         tables = self._tables(rows, cloud.n_rows)
         states = states.transpose(2, 0, 1)
-        paths = np.empty((len(states), len(rows) - cloud.n_rows, *states.shape[1:]))
-        for step in range(paths.shape[1] * substeps):
-            paths[:, step // substeps] = states = dynamics.move(states, tables, step + 1)
-        observed = dynamics.observe(paths, tables, np.s_[substeps::substeps])
+        paths = np.empty((description.layout.size, len(rows) - cloud.n_rows, *states.shape[1:]))
+        observed, quantities = run_onwards(dynamics, states, tables, paths)
         index, name = index_of(rows, cloud.n_rows), problem.term.name
         parts = {
             name: (observed, labels.observation, description.counted),
@@ -145,7 +144,7 @@ class Report:
                 key: self._over(index, values.transpose(2, 3, 1, 0), last, self._samples, whole)
                 for key, (values, last, whole) in parts.items()
             }
-            | self._quantities(index, dynamics.derive(paths, tables, np.s_[substeps::substeps]))
+            | self._quantities(index, quantities)
         )
 
     def _tables(self, rows: Table, first: int) -> Tables:

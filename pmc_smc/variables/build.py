@@ -22,6 +22,7 @@ from pmc_smc.data.dates import has_labels
 from pmc_smc.data.dims import Dims
 from pmc_smc.data.observed import Labelled, read_array
 from pmc_smc.data.placing import place_covariates, place_observed
+from pmc_smc.data.presample import GivenPresample
 from pmc_smc.filters.choice import FilterOptions, require_count
 from pmc_smc.filters.spec import Derived, Spec
 from pmc_smc.filters.strays import require_valid_times
@@ -29,6 +30,8 @@ from pmc_smc.machine.limits import MAX_STEPS
 from pmc_smc.model.describe import Setting, describe
 from pmc_smc.model.description import Description
 from pmc_smc.model.graphs import evaluate_once, shape_of
+from pmc_smc.model.past.reach import telling_its_length
+from pmc_smc.variables.past import for_data, with_presample
 from pmc_smc.variables.request import Definition, Request
 from pmc_smc.variables.timing import (
     count_substeps,
@@ -65,11 +68,19 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
     if data:
         _require_fitting_parameters(definition, data, model)
 
+    presample = None if request.presample is None else GivenPresample.read(request.presample)
+    shape = presample.table.values.shape if presample else None
     arranger = Arranger(
-        request.name, definition.functions, covariates, timeline.times is not None, definition.scalar
+        request.name,
+        definition.functions,
+        covariates,
+        timeline.times is not None,
+        definition.scalar,
+        presample,
     )
     known = set(model.named_vars) if model else set()
-    arranged, rows = _arrange(arranger, request, data, timeline)
+    with telling_its_length(shape):
+        arranged, rows = _arrange(arranger, request, data, timeline)
     if model and (created := sorted(set(model.named_vars) - known)):
         raise ValueError(f"The functions created the model variables {created}. Use `.dist()` inside them.")
     n_series, n_rows = arranged.n_series or 1, int(_current(rows))
@@ -90,7 +101,8 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
         _model_variable_test(definition, model),
     )
     matrices = definition.matrices if options.filter in ("auto", "exact") else None
-    description, parameters = (matrices.describe if matrices else describe)(arranged.graphs, setting)
+    with telling_its_length(shape):
+        description, parameters = (matrices.describe if matrices else describe)(arranged.graphs, setting)
     if description.exact_only and options.filter == "auto":
         options = replace(options, filter="exact")
     is_panel = arranged.n_series is not None
@@ -100,6 +112,9 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
     spec = Spec(
         Derived(description), options, substeps, is_panel, row_shape, timeline.index, timed, layout, max_dt
     )
+    if presample:
+        spec, value = with_presample(spec, presample, arranged, n_rows)
+        parameters.append(value)
     spec = spec.suited_to(grid)
     spec.require_suitable()
     spec.row_of_step(n_rows)  # Refuses a series that is past the limit.
@@ -107,6 +122,9 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
 
     observed, columns = _observed(spec, request, table, arranged) if table else (None, None)
     values = [times_input(request, timeline, rows) if timed else pt.zeros((0,)), *parameters, *placed]
+    if observed is not None and presample:
+        suited = for_data(spec, spec.as_panel(_current(observed)), parameters, insist=request.names_filter)
+        spec = replace(spec, options=suited.options)
     if observed is not None and description.uses_time:
         require_valid_times(spec, spec.data_table(spec.as_panel(_current(observed)), grid))
     lengths = pt.stack([pt.cast(length, "int64") for length in (n_series, rows)])

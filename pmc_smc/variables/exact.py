@@ -1,6 +1,7 @@
 """The exact likelihood as a PyTensor graph: the system's expressions, fed to the Kalman or forward Op."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 import pytensor.tensor as pt
@@ -30,13 +31,17 @@ def exact_loglik(spec: Spec, observed: Variable, times: Variable, *values: Varia
     return kalman_loglik(columns.observed, **arrays, is_diffuse=bool(spec.description.diffuse))
 
 
+def is_known(observed: Variable) -> bool:
+    return all(isinstance(root, Constant | SharedVariable) for root in graph_inputs([observed]))
+
+
 def _checked_rows(spec: Spec, observed: Variable) -> Variable:
     """The observations as (series, row, component).
 
     Known values are checked now, with the row named. Counts that `pm.set_data` can still swap under a
     compiled function are checked again in the graph.
     """
-    if all(isinstance(root, Constant | SharedVariable) for root in graph_inputs([observed])):
+    if is_known(observed):
         spec.require_valid(spec.as_panel(evaluate_once(observed)))
     panel = observed if spec.is_panel else observed[None]
     rows = panel.flatten(3) if spec.row_shape else panel[..., None]
@@ -45,6 +50,24 @@ def _checked_rows(spec: Spec, observed: Variable) -> Variable:
     wrong = ((rows < 0) | (rows > pt.floor(rows))) & np.array(spec.description.counted)
     problem = "`observed` must hold counts, but now has a fractional or negative value. Give whole numbers."
     return CheckAndRaise(ValueError, problem)(rows, ~wrong.any())
+
+
+def _lag_columns(spec: Spec, observed: Variable, rows: Variable, values: tuple[Variable, ...]) -> Variable:
+    """`Presample.columns`, in a form that follows `pm.set_data`."""
+    presample, lags = spec.presample, spec.description.lags
+    assert presample is not None and lags is not None
+    value = values[spec.description.parameters.index(lags.presample)]
+    if isinstance(observed, Constant) and isinstance(value, Constant):
+        return pt.constant(presample.columns(spec.as_panel(observed.data), spec.substeps))
+    if not spec.description.layout.hidden:
+        problem = (
+            "A row that serves as a lag is missing, and this function was compiled for data with none. "
+            "Compile it again, with the data as `observed`."
+        )
+        rows = CheckAndRaise(ValueError, problem)(
+            rows, ~presample.bears_on_the_data(rows, lags.components, pt).any()
+        )
+    return replace(presample, rows=pt.atleast_3d(value)).columns(rows, spec.substeps, pt)
 
 
 def _checked_times(spec: Spec, times: Variable) -> Variable:
@@ -78,6 +101,8 @@ class _Columns:
         self.steps = spec.steps(times, pt)
         if isinstance(times, Constant):
             self.steps = spec.steps(times.data).mapped(pt.constant)
+        self.n_plain = FIRST_OBSERVED_COLUMN + 2 * description.n_observed  # The `DATA` columns before lags.
+        self.past = _lag_columns(spec, observed, rows, values) if description.lags else None
         count = len(description.parameters)
         self.inputs = {
             Source.PARAMETER: list(zip(description.parameters, values[:count], strict=True)),
@@ -130,10 +155,14 @@ class _Columns:
     def _kind(self, leaf: Expr) -> Hashable:
         """Leaves of one kind are read from one tensor."""
         source, column, _ = leaf.value
-        return source, column if source is Source.DATA else self._owner(source, column)[0].column
+        return source, min(column, self.n_plain) if source is Source.DATA else self._owner(source, column)[
+            0
+        ].column
 
     def _read(self, leaves: Bundle) -> Variable:
         source, first, _ = leaves[0].value
+        if self.past is not None and source is Source.DATA and first >= self.n_plain:
+            return self.past[:, :, [leaf.value[1] - self.n_plain for leaf in leaves]]
         if source is Source.DATA:
             return self._data(first)[..., None]
         owner, whole = self._by_step(source, first)

@@ -1,5 +1,6 @@
 """The dimensions and coordinates of results: the model's own where it has them, and plain ones otherwise."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -68,6 +69,9 @@ class Labels:
         zone = {} if self.zone is None else {"time_zone": str(self.zone)}
         coords = {dim: (dim, np.asarray(at), zone if dim == self.time else {}) for dim, at in axes.items()}
         shape = [len(labels) for labels in axes.values()]
+        n_last = math.prod(map(len, (last or {}).values()))
+        if values.size > math.prod(shape):  # Hidden states are left out.
+            values = values.reshape(math.prod(shape) // n_last, -1)[:, :n_last].copy()
         return xr.DataArray(values.reshape(shape), coords, tuple(axes), attrs={TIME_DIM: self.time})
 
 

@@ -24,8 +24,10 @@ from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.simulate import simulate_observations
 from pmc_smc.filters.spec import Spec
 from pmc_smc.machine.jit import source_stamp
-from pmc_smc.variables.exact import exact_loglik
+from pmc_smc.model.graphs import evaluate_once
+from pmc_smc.variables.exact import exact_loglik, is_known
 from pmc_smc.variables.misuse import USE_PMH, Estimate, mark_as_whole
+from pmc_smc.variables.past import for_data
 from pmc_smc.variables.pymc_hooks import print_as, register_logp, register_resizing, register_support_point
 
 NO_SEED = pt.zeros((0,))
@@ -125,7 +127,8 @@ class ParticleLoglik(_PythonOp, Estimate):
     def compute(self, seed: np.ndarray, observed: np.ndarray, *values: Any) -> np.ndarray:  # type: ignore[override]
         panel = self.spec.as_panel(observed)
         inputs, seeds = self.spec.inputs(*panel.shape[:2], *values), np.reshape(seed, (len(panel), -1))
-        return estimator_for(self.spec, panel, inputs.times, seeds.shape[1]).loglik(inputs, seeds)
+        spec = for_data(self.spec, panel, values[1:])
+        return estimator_for(spec, panel, inputs.times, seeds.shape[1]).loglik(inputs, seeds)
 
     def pullback(self, inputs: list[Variable], outputs: Any, cotangents: Any) -> list[Variable]:
         return [grad_undefined(self, i, variable, USE_PMH) for i, variable in enumerate(inputs)]
@@ -195,6 +198,9 @@ def _refuse_unobserved(op: StateSpaceRV, rv: Variable, *inputs: Variable) -> Var
 @register_logp(StateSpaceRV)
 def _log_likelihood(op: StateSpaceRV, values: list[Variable], *inputs: Variable, **kwargs: Any) -> Variable:
     spec, (observed,), (_, seed, _, *arguments) = op.spec, values, inputs
+    if spec.presample:
+        known = spec.as_panel(evaluate_once(observed)) if is_known(observed) else np.ones((1, 1, 1))
+        spec = for_data(spec, known, arguments[1:])
     if seed.type.shape != (0,):
         _refuse_fixed(seed)
         import_module("pmc_smc.mcmc.pmh")  # It registers itself with pm.sample, which asks for this first.

@@ -28,6 +28,7 @@ class Request:
     name: str
     observed: Any = None
     covariates: Any = None
+    presample: Any = None
     times: Any = None
     t0: Any = None
     substeps: int = 1
@@ -37,3 +38,4 @@ class Request:
     steps: Any = None
     size: Any = None
     axes: Dims = field(default_factory=Dims)  # What the model knows of `dims`.
+    names_filter: bool = False  # Whether the user chose it.

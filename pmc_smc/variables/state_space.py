@@ -25,7 +25,9 @@ from pmc_smc.variables.request import Definition, Request
 
 _OPTIONAL_FUNCTIONS = ("proposal", "lookahead", "derived")
 _OPTIONS = tuple(field.name for field in fields(FilterOptions))
-_REQUESTS = tuple(field.name for field in fields(Request) if field.name not in ("name", "shape"))
+_REQUESTS = tuple(
+    field.name for field in fields(Request) if field.name not in ("name", "shape", "names_filter")
+)
 _LONG_SERIES, _SEED_BLOCKS = 2_000, 16
 
 
@@ -40,7 +42,8 @@ class StateSpace:
 
     `initial` is x_0, at `t0`. For t = 1..T the state moves, then y_t is observed.
     Each function takes the state first. Further arguments are matched by name: the keys of
-    `covariates`, `t`, `time`, `dt`, and in a panel `series`. They may close over any model variable.
+    `covariates`, `t`, `time`, `dt`, `y_past`, and in a panel `series`. They may close over any model
+    variable.
 
     Parameters
     ----------
@@ -58,6 +61,10 @@ class StateSpace:
     covariates
         A dict or DataFrame of arrays, `pm.Data` or expressions. Row t serves the move into x_t and y_t.
         A `Forcing` has times of its own.
+    presample
+        The k rows before the first, oldest first, laid out like `observed`. `y_past` then holds the last k
+        observations, newest first. Simulation and forecasts feed their draws back, and a missing one is
+        integrated over.
     times, t0
         Irregular times of the rows ("index" for the data's own, "rows" to ignore it), and the time of x_0,
         which is one usual gap before the first row by default. A row at `t0` observes x_0, and rows at one
@@ -122,10 +129,14 @@ class StateSpace:
         def taken(names: Sequence[str]) -> dict[str, Any]:
             return {name: kwargs.pop(name) for name in names if name in kwargs}
 
+        names_filter = "filter" in kwargs
         kwargs.setdefault("filter", cls.default_filter)
         options = FilterOptions(**taken(_OPTIONS))
         shape = shape if shape is None or isinstance(shape, tuple) else tuple(convert_shape(shape))
-        request, functions = Request(name, shape=shape, **taken(_REQUESTS)), taken(_OPTIONAL_FUNCTIONS)
+        request, functions = (
+            Request(name, shape=shape, names_filter=names_filter, **taken(_REQUESTS)),
+            taken(_OPTIONAL_FUNCTIONS),
+        )
         try:
             (signature := inspect.signature(cls._define)).bind(*args, **kwargs)
         except TypeError as error:

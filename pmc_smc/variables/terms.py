@@ -23,6 +23,7 @@ from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.model.flat_function import FlatFunction
 from pmc_smc.model.graphs import as_tensor, evaluate_once
 from pmc_smc.variables.ops import NO_SEED, SeedRV, StateSpaceRV
+from pmc_smc.variables.past import carrying_lags, for_data
 
 # These graphs are a few Ops, run far less often than compiling them would repay.
 INTERPRETED = Mode(linker="py", optimizer="minimum_compile")
@@ -40,8 +41,20 @@ class Term:
         return self.rv.name
 
     @property
-    def spec(self) -> Spec:
+    def declared(self) -> Spec:
+        """As the model was built, whatever its data are now."""
         return self.rv.owner.op.spec
+
+    @cached_property
+    def spec(self) -> Spec:
+        return for_data(self.declared, self.observed, self.arguments[1:])
+
+    def drawing_lags(self) -> Term:
+        """This term or, to predict with, one that also draws the missing lags that no observation follows."""
+        presample, lags = self.spec.presample, self.spec.description.lags
+        if presample and lags and presample.missing(self.observed, lags.components).any():
+            return _DrawingLags(self.model, self.rv)
+        return self
 
     def spec_with(self, **options: Any) -> Spec:
         """The spec, with those of the filter's options replaced that are not None."""
@@ -64,7 +77,7 @@ class Term:
     @cached_property
     def observed(self) -> np.ndarray:
         """The data, as (series, row, component)."""
-        return self.spec.as_panel(extract_obs_data(self.model.rvs_to_values[self.rv]))
+        return self.declared.as_panel(extract_obs_data(self.model.rvs_to_values[self.rv]))
 
     @cached_property
     def parents(self) -> list[Variable]:
@@ -103,6 +116,12 @@ class Term:
 
     def inputs_at(self, point: Mapping[str, Any]) -> Inputs:
         return self.spec.inputs(*self.observed.shape[:2], *self.values_at(point))
+
+
+class _DrawingLags(Term):
+    @cached_property
+    def spec(self) -> Spec:
+        return carrying_lags(super().spec)
 
 
 def is_state_space(variable: Variable) -> bool:

@@ -28,6 +28,8 @@ def backward(model: Description, forward: Program, *, conditional: bool = False)
         _log_move(on_log_scale(model)[0] if forward.logged_states else model),
         forward.routines["move"],
     )
+    if model.layout.hidden:  # A shift of lags is no Gaussian move, and its density is on the natural scale.
+        density = None if forward.logged_states else model.log_transition
     routines = {}
     if density is not None:
         routines["look"] = looking(LOG_WEIGHT + substituted(density, on_path).item())

@@ -105,7 +105,9 @@ def bootstrap(model: Description) -> Program:
 def simulator(model: Description) -> Program:
     """No weights. Where the observation can be drawn here, it follows the state in extra rows."""
     states = model.transition.values
-    drawn = list(model.at(_after(states, model.observation.values), states)) if model.observation else []
+    drawn = []
+    if model.observation and not model.layout.hidden:  # Hidden states begin with the observation.
+        drawn = list(model.at(_after(states, model.observation.values), states))
     start = as_array([*model.initial.values, *[0] * len(drawn)])
     targets = leaves(Source.STATE, len(start))
     routines = {

@@ -1,0 +1,1 @@
+"""Models that read their own past observations, through `y_past`."""
