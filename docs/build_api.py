@@ -11,6 +11,8 @@ import pmc_smc as smc
 PAGE = Path(__file__).with_name("api.md")
 _TITLES = {
     "variables": "Models",
+    "data": "Covariates",
+    "model": "Processes",
     "mcmc": "Sampling",
     "online": "Online learning",
     "analysis": "Analysis",

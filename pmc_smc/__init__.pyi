@@ -9,6 +9,9 @@ from .analysis.smoothing import sample_states as sample_states
 from .data.clock.forcing import Forcing as Forcing
 from .mcmc.cluster import sample_on_cluster as sample_on_cluster
 from .mcmc.pmh import PMH as PMH
+from .model.processes.compartments import euler_multinomial as euler_multinomial
+from .model.processes.jumps import gillespie as gillespie
+from .model.processes.ode import ode as ode
 from .online.learner import SMC2 as SMC2
 from .plots.comparison import plot_comparison as plot_comparison
 from .plots.filter import plot_filter as plot_filter

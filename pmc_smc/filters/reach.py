@@ -11,6 +11,7 @@ from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.programs.surviving import far_move
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.machine.particles.particle_filter import Recording
+from pmc_smc.machine.sampler import Sampler
 from pmc_smc.symbolic.calculus import depends_on
 from pmc_smc.symbolic.expr import Expr, Source, evaluate
 
@@ -98,7 +99,7 @@ def require_near(
     description, substeps = estimator.spec.description, estimator.spec.substeps
     if not depends_on(description.transition.values, {Source.UNIFORM}):  # Normal noise makes no leaps.
         return
-    moves = [far_move(description.transition.values, side) for side in (-1, 1)]
+    moves = [Sampler(far_move(description.transition.values, side)) for side in (-1, 1)]
     for series, choice in enumerate(choices):
         parts = _recorded(estimator, inputs, choice, series, rng.random())
         states = np.concatenate([part.states for part in parts]).swapaxes(0, 1)
@@ -109,11 +110,13 @@ def require_near(
             (own,) = _evaluated([description.log_observation], tables, states[:, steps], steps)
             is_flat = (np.ptp(own, axis=1) < _FLAT) & (own.max(axis=1) < -_FAR)
         steps, own, is_far = steps[is_flat], own[is_flat].max(axis=1), np.zeros(is_flat.sum(), bool)
+        if not len(steps):
+            continue
         # A move may take a step for each state to reach the one that is observed.
         for move, lead in itertools.product(moves, range(1, 1 + min(len(states), _LONGEST_LEAD))):
             moved = states[:, np.maximum(steps - lead, 0)]
             for before in reversed(range(lead)):
-                moved = _evaluated(move, tables, moved, np.maximum(steps - before, 1))
+                moved = move(tables.reader(moved, np.maximum(steps - before, 1)), moved.shape[1:], rng)
             (reached,) = _evaluated([description.log_observation], tables, moved, steps)
             is_far |= (reached > own[:, None] + _FAR).any(axis=1)
         if is_far.any():

@@ -75,7 +75,7 @@ class _Probes:
             _Probe("transition", model.transition.values),
         )
         self.weigh = _Probe("observation", [model.log_observation])
-        self.observe = model.observation and _Probe("observation", model.observation.values)
+        self.observe = _Probe("observation", model.observation.values) if model.observation else None
 
     @cached_property
     def may_stray(self) -> bool:
@@ -153,7 +153,7 @@ class _Survey:
         numbers = probe(tables.reader(np.empty(0), 0), (self.n_particles,), self.rng)[1]
         if numbers.any():
             fault = probe.kinds[numbers.max() - 1]
-            yield Strays(probe.function, fault, series, None, np.mean(numbers > 0), numbers.all())
+            yield Strays(probe.function, fault, series, None, np.mean(numbers > 0), bool(numbers.all()))
 
     def _ahead(
         self, states: np.ndarray, log_weights: np.ndarray, tables: Tables, steps: np.ndarray, series: int

@@ -1,7 +1,7 @@
-"""Exact variates by rejection, each a function of one uniform `u` in (0, 1).
+"""Exact variates, one at a time, each a function of one uniform `u` in (0, 1).
 
-They draw on a private stream of uniforms, keyed by the bits of `u`. Invalid parameters give NaN. The
-public functions are plain Python, to be compiled with `native`.
+Counts are quantiles. The others are drawn by rejection, on a private stream of uniforms that is keyed by the
+bits of `u`. Invalid parameters give NaN. The public functions are plain Python, to be compiled with `native`.
 """
 
 import math
@@ -9,13 +9,51 @@ import math
 import numpy as np
 
 from pmc_smc.machine.jit import helper, inlined
+from pmc_smc.machine.simd.maths import STREAM_STEP
 
-_STREAM_STEP = np.uint64(0x9E3779B97F4A7C15)
+type Ratio = tuple[float, float, float, float, float, float]
+"""P(k + 1) / P(k) = (a - b k) (c - d k) / ((k + 1) (e + f k))."""
+
+_STREAM_STEP = np.uint64(STREAM_STEP)
+_REACH = 10.0  # So many sds and so many counts from its mean, a count has no mass left in double precision.
 
 
-def large_count(u: float, n: float, p: float, mean: float) -> float:
-    """A Binomial(n, p) count for p <= 0.5 and a mean of 10 or more. Poisson is n = inf, p = 0."""
-    return _count_by_rejection(u, n, p, mean) if 10.0 <= mean < math.inf else math.nan
+def count_quantile(u: float, n: float, p: float, mean: float) -> float:
+    """A Binomial(n, p) count. Poisson is n = inf, p = 0."""
+    if not 0.0 <= mean < math.inf:
+        return math.nan
+    return _quantile(u, mean, mean * (1.0 - p), 0.0, n, (mean, p, 1.0, 0.0, 1.0 - p, 0.0))
+
+
+def hypergeometric(u: float, good: float, bad: float, n: float) -> float:
+    """How many good items are among n that are taken without replacement."""
+    size = good + bad
+    if not (good >= 0.0 and bad >= 0.0 and 0.0 <= n <= size < math.inf):
+        return math.nan
+    low, high = max(0.0, n - bad), min(n, good)
+    if low == high:
+        return low
+    mean = n * good / size
+    variance = mean * bad / size * (size - n) / (size - 1.0)
+    return _quantile(u, mean, variance, low, high, (good, 1.0, n, 1.0, bad - n + 1.0, 1.0))
+
+
+def von_mises(u: float, concentration: float) -> float:
+    """An angle about zero, by Best and Fisher's (1979) wrapped Cauchy envelope, 1 / (r - cos(angle)).
+
+    It is written in the tangent of half the angle, where nothing cancels at any concentration.
+    """
+    if not 0.0 <= concentration < math.inf:
+        return 0.0 if concentration > 0.0 else math.nan
+    least = 0.5 + 0.25 / (math.hypot(concentration, 0.5) + concentration)  # concentration (r - 1)
+    scale, stream = math.sqrt(least / (least + 2.0 * concentration)), _open_stream(u)
+    while True:
+        stream, position = _next_uniform(stream)
+        stream, height = _next_uniform(stream)
+        tangent = scale * math.tan(math.pi * (position - 0.5))
+        depth = least + 2.0 * concentration * tangent * tangent / (1.0 + tangent * tangent)
+        if height <= depth * math.exp(1.0 - depth):
+            return 2.0 * math.atan(tangent)
 
 
 def gamma(u: float, shape: float) -> float:
@@ -51,61 +89,23 @@ def student(u: float, degrees: float) -> float:
 
 
 @helper
-def _count_by_rejection(u: float, n: float, p: float, mean: float) -> float:
-    """Hörmann's (1993) transformed rejection with a squeeze, BTRS."""
-    sd = math.sqrt(mean * (1.0 - p))
-    width = 1.15 + 2.53 * sd
-    tails = -0.0873 + 0.0248 * width + 0.01 * p
-    # Proposals are distances from the mode, as a sum with a mean of 1e15 would be rounded.
-    mode = np.floor(mean + p)
-    centre = (mean - mode) + 0.5
-    stream = _open_stream(u)
-    while True:
-        stream, position = _next_uniform(stream)
-        stream, height = _next_uniform(stream)
-        position -= 0.5
-        margin = 0.5 - abs(position)
-        stretch = tails / margin
-        distance = np.floor((2.0 * stretch + width) * position + centre)
-        count = mode + distance
-        if margin >= 0.07 and height * width <= 0.92 * width - 4.2:
-            return count
-        if 0.0 <= count <= n:
-            hat = (2.83 + 5.1 / width) * sd / (stretch / margin + width)
-            if height * hat <= _mass_over_mode(distance, mode, n, p, mean):
-                return count
+def _quantile(u: float, mean: float, variance: float, low: float, high: float, ratio: Ratio) -> float:
+    """Of a count from `low` to `high`, by adding up its masses twice: for their total, and then to `u`."""
+    reach = _REACH * (math.sqrt(variance) + 1.0)
+    first, last = max(low, np.floor(mean - reach)), min(high, np.ceil(mean + reach))
+    return _add_masses(first, last, u * _add_masses(first, last, math.inf, ratio)[1], ratio)[0]
 
 
 @inlined
-def _mass_over_mode(distance: float, mode: float, n: float, p: float, mean: float) -> float:
-    """P(mode + distance) / P(mode)."""
-    if abs(distance) <= 32.0 and mode < 1e9:  # Few factors, whose products cannot overflow.
-        k = mode + min(distance, 0.0)
-        above = below = 1.0
-        for _ in range(int(abs(distance))):
-            above *= mean - k * p
-            k += 1.0
-            below *= k * (1.0 - p)
-        return above / below if distance > 0.0 else below / above
-    slope = math.log((mean - (mode - 1.0) * p) / ((mode + 1.0) * (1.0 - p)))
-    log_ratio = distance * slope - _log_gamma_bend(mode + 1.0, distance)
-    if n < math.inf:
-        log_ratio -= _log_gamma_bend(n - mode + 1.0, -distance)
-    return math.exp(log_ratio)
-
-
-@inlined
-def _log_gamma_bend(x: float, step: float) -> float:
-    """lgamma(x + step) - lgamma(x) - step log(x), by Stirling's series with its large terms cancelled."""
-    moved = x + step
-    return (moved - 0.5) * math.log1p(step / x) - step + (_stirling_tail(moved) - _stirling_tail(x))
-
-
-@inlined
-def _stirling_tail(x: float) -> float:
-    inverse = 1.0 / x
-    square = inverse * inverse
-    return inverse * (1 / 12 - square * (1 / 360 - square * (1 / 1260)))
+def _add_masses(k: float, last: float, target: float, ratio: Ratio) -> tuple[float, float]:
+    """The count at which their sum reaches `target`, and that sum, in units of the first mass."""
+    a, b, c, d, e, f = ratio
+    mass = total = 1.0
+    while total < target and k < last:
+        mass *= (a - b * k) * (c - d * k) / ((k + 1.0) * (e + f * k))
+        total += mass
+        k += 1.0
+    return k, total
 
 
 @helper

@@ -9,6 +9,7 @@ from pytensor.tensor import special
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.inverse import MatrixInverse
+from pytensor.tensor.linalg.products import Expm
 from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
@@ -19,6 +20,7 @@ from pytensor.tensor.sort import SortOp
 from pmc_smc.model.scalar_ops import Unsupported, log_add_exp
 from pmc_smc.symbolic import matrices
 from pmc_smc.symbolic.expr import Expr, apply, as_expr, equal, exp, finite_or, fold, log, total, where
+from pmc_smc.symbolic.loops import parts
 from pmc_smc.symbolic.matrices import as_array, elementwise
 
 MAX_ENTRIES = 10_000
@@ -99,6 +101,14 @@ def _solve_by_factor(op: Any, factor: np.ndarray, right: np.ndarray) -> np.ndarr
     return matrices.solve_triangular(lower.T, matrices.solve_triangular(lower, right), lower=False)
 
 
+def _exponentiate(op: Expm, matrix: np.ndarray) -> np.ndarray:
+    if len(matrix) ** 3 > MAX_ENTRIES:
+        raise Unsupported(
+            f"the exponential of a matrix of {len(matrix)} rows (the limit is {int(np.cbrt(MAX_ENTRIES))})"
+        )
+    return as_array(parts(Expr("expm", tuple(matrix.flat)), matrix.size)).reshape(matrix.shape)
+
+
 def _cumulate(op: Any, x: np.ndarray) -> np.ndarray:
     return (np.cumsum if op.mode == "add" else np.cumprod)(x, axis=op.axis)
 
@@ -111,6 +121,7 @@ WHOLE_ARRAY: dict[type, Callable[..., np.ndarray]] = {
     Solve: _solve,
     MatrixInverse: lambda op, a: matrices.solve(a, matrices.identity(len(a)))[0],
     Det: lambda op, a: as_array(matrices.solve(a, a[:, :0])[1]),
+    Expm: _exponentiate,
     CumOp: _cumulate,
     SortOp: lambda op, x: along(x, op.axis, _sort, True),
     Argmax: lambda op, x: along(x, op.axis, _argmax),

@@ -148,5 +148,5 @@ def with_limits(distributions: Sequence[Variable], counts_only: bool = False) ->
         law = variable.owner and variable.owner.op
         if by_class(_POINT_MASSES, law) and not (counts_only and "float" in law.dtype):
             ops[law] = limited = copy.copy(law)
-            limited.__class__, limited.law = _limited(type(law)), law
+            limited.__class__, limited.law = _limited(law.__class__), law
     return rebuilt(distributions, {}, ops)

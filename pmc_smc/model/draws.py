@@ -21,6 +21,7 @@ from pmc_smc.symbolic.expr import (
     Source,
     Value,
     apply,
+    at_least,
     equal,
     every,
     exp,
@@ -35,6 +36,7 @@ from pmc_smc.symbolic.faults import checked, out_of_range
 from pmc_smc.symbolic.matrices import as_array, elementwise, factorise, product, symmetric
 
 SUM_TOLERANCE = 1e-5  # As in PyMC's own check of probabilities.
+_ROUNDING = 1e-14  # A probability of zero may come out this negative, as from a matrix exponential.
 _LARGEST_CHECKED_APART = 4
 _SHARP = 2.0**120  # A gamma of this shape is its mean, to the last digit.
 
@@ -77,17 +79,26 @@ def _normal(noise: NoiseSupply, mean: Expr, scale: Expr) -> Expr:
 
 
 def _gamma(noise: NoiseSupply, shape: Expr, logarithm: bool = False) -> Expr:
-    """Marsaglia and Tsang's first trial in lanes; the few that it rejects start again one by one."""
-    z, d = noise.normal(), shape - 1 / 3
+    """Marsaglia and Tsang's first trial in lanes; the few that it rejects start again one by one.
+
+    Below a shape of 1 it uses Gamma(a) = Gamma(a + 1) U^(1/a).
+    """
+    is_small = shape < 1
+    z, d = noise.normal(), shape + where(is_small, 2 / 3, -1 / 3)
     root = 1 + z * (1 / sqrt(9 * d))
     cube = root * root * root
     log_cube = log(abs(cube))
-    accepted = (shape >= 1) & (root > 0) & (log(noise.uniform()) < 0.5 * z * z + d * (1 - cube + log_cube))
-    sound = noise.checked((shape >= 0) & (shape < np.inf), shape, "shape is negative or not finite")
-    retry = Expr(
-        "draw_log_gamma" if logarithm else "draw_gamma", (noise.uniform(), checked(~accepted, sound))
-    )
-    return rarely(~accepted, retry, log(d) + log_cube if logarithm else d * cube)
+    accepted = (shape >= 0) & (root > 0) & (log(noise.uniform()) < 0.5 * z * z + d * (1 - cube + log_cube))
+    # A lane needs this uniform for the power or for starting again, never for both.
+    u, sound = noise.uniform(), (shape >= 0) & (shape < np.inf)
+    again = checked(~accepted, noise.checked(sound, shape, "shape is negative or not finite"))
+    # Filters that study a simpler move drop rare branches, and so get the power's mean.
+    log_power, mean_power = log(u) * (1 / abs(shape)), where(is_small, shape / (shape + 1), 1)
+    if logarithm:
+        first = log(d) + log_cube + rarely(is_small, log_power, log(mean_power))
+        return rarely(~accepted, Expr("draw_log_gamma", (u, again)), first)
+    first = d * cube * rarely(is_small, exp(log_power), mean_power)
+    return rarely(~accepted, Expr("draw_gamma", (u, again)), first)
 
 
 def _scaled_gamma(noise: NoiseSupply, shape: Expr, scale: Expr) -> Expr:
@@ -143,6 +154,18 @@ def _negative_binomial(noise: NoiseSupply, size: Expr, p: Expr) -> Expr:
     return _poisson(noise, _gamma(noise, size) * noise.checked(odds >= 0, odds, "mean is negative or NaN"))
 
 
+def _von_mises(noise: NoiseSupply, mean: Expr, concentration: Expr) -> Expr:
+    concentration = noise.checked(concentration >= 0, concentration, "concentration is negative or NaN")
+    angle = mean + Expr("draw_von_mises", (noise.uniform(), concentration))
+    return apply("remainder", angle + np.pi, 2 * np.pi) - np.pi
+
+
+def _hypergeometric(noise: NoiseSupply, good: Expr, bad: Expr, n: Expr) -> Expr:
+    sound = every((x >= 0) & equal(x, apply("floor", x)) for x in (good, bad, n)) & (n <= good + bad)
+    n = noise.checked(sound, n, "sizes are not whole numbers with k and n from 0 to N")
+    return Expr("draw_hypergeometric", (noise.uniform(), good, bad, n))
+
+
 def _geometric(noise: NoiseSupply, p: Expr) -> Expr:
     rate = -apply("log1p", -noise.checked((p > 0) & (p <= 1), p, "probability is not in (0, 1]"))
     return 1 + apply("floor", _exponential(noise) / rate)
@@ -150,8 +173,10 @@ def _geometric(noise: NoiseSupply, p: Expr) -> Expr:
 
 def _normalised(noise: NoiseSupply, probabilities: np.ndarray) -> np.ndarray:
     whole = total(probabilities)
-    sound = every(p >= 0 for p in probabilities) & (abs(whole - 1) < SUM_TOLERANCE)
-    return probabilities / noise.checked(sound, whole, "probabilities are negative or do not sum to 1")
+    sound = every(p >= -_ROUNDING for p in probabilities) & (abs(whole - 1) < SUM_TOLERANCE)
+    return elementwise(at_least, probabilities, 0) / noise.checked(
+        sound, whole, "probabilities are negative or do not sum to 1"
+    )
 
 
 def _categorical(noise: NoiseSupply, probabilities: np.ndarray) -> Expr:
@@ -216,6 +241,8 @@ SAMPLERS: dict[type, Callable[..., Expr | np.ndarray]] = {
     laws.UniformRV: lambda noise, low, high: (
         low + noise.checked(high >= low, high - low, "bounds are in the wrong order") * noise.uniform()
     ),
+    laws.VonMisesRV: _von_mises,
+    laws.HyperGeometricRV: _hypergeometric,
     laws.BernoulliRV: _bernoulli,
     laws.CategoricalRV: _categorical,
     laws.GeometricRV: _geometric,

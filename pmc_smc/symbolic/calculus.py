@@ -46,7 +46,17 @@ _PARTIALS: dict[str, Callable[..., tuple[Value, ...]]] = {
     "cos": lambda f, a: (-apply("sin", a),),
     "gammaln": lambda f, a: (apply("psi", a),),
 }
-_FLAT = BOOLEAN | {"floor", "ceil", "trunc", "rint", "floor_divide"}
+_FLAT = BOOLEAN | {
+    "floor",
+    "ceil",
+    "trunc",
+    "rint",
+    "floor_divide",
+    "draw_hypergeometric",
+    "loop",
+    "expm",
+    "part",
+}
 COUNTS = {"draw_poisson", "draw_binomial"}
 
 

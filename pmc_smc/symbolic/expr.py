@@ -6,12 +6,14 @@ identities apply as the graph is built, which is what makes sparse matrices free
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 import scipy.special
 
 
@@ -27,6 +29,7 @@ class Source(IntEnum):
     UNIFORM = 6
     WEIGHT = 7
     OTHER = 8
+    LOCAL = 9  # Not read from memory: see `loops.py`.
 
 
 PER_STEP = frozenset({Source.DATA, Source.COVARIATE, Source.TWIST})
@@ -54,8 +57,10 @@ class Expr:
         if node is None:
             node = _interned[key] = super().__new__(cls)
             node.op, node.args, node.value = op, args, value
-            own = frozenset([value[0]] if op == "leaf" else [])
+            own = frozenset([value[0]] if op in ("leaf", "local") else [])
             node.sources = own.union(*(arg.sources for arg in args))
+            if op == "loop":
+                node.sources -= {Source.LOCAL}
         return node
 
     def __reduce__(self) -> tuple:
@@ -372,6 +377,12 @@ def evaluate(roots: Iterable[Expr], read: Callable[[Source, int], Any]) -> list[
                 values[node] = read(*node.value[:2])
             elif node.op == "constant":
                 values[node] = np.float64(node.value)
+            elif node.op == "expm":
+                flat = np.stack(np.broadcast_arrays(*(values[arg] for arg in node.args)), axis=-1)
+                square = flat.reshape(*flat.shape[:-1], -1, math.isqrt(len(node.args)))
+                values[node] = scipy.linalg.expm(square).reshape(flat.shape)
+            elif node.op == "part":
+                values[node] = values[node.args[0]][..., int(node.args[1].value)]
             else:
                 result = _numpy_function(node.op)(*(values[arg] for arg in node.args))
                 values[node] = result.astype("float64") if node.op in BOOLEAN else result

@@ -87,6 +87,9 @@ def trace_faults(results: Iterable[Expr], counts: Callable[[Expr], bool] = lambd
 
     for node in walk(results):
         inner = [numbers[arg] for arg in node.args]
+        if Source.LOCAL in node.sources:  # A loop checks its own body.
+            numbers[node] = _first(inner)
+            continue
         if node.op == "where" and isinstance(marked := node.args[2].value, Invalid):
             inner[2] = number_of(marked.fault, ~node.args[0])
         if isinstance(node.value, Invalid):

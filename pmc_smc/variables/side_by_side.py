@@ -4,6 +4,7 @@ The entries of a transition matrix, or the densities of its states, are one form
 Written out entry by entry they make a PyTensor graph that grows with the matrix, and compiles for minutes.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, reduce
 
@@ -62,6 +63,16 @@ class SideBySide:
             return self._read(bundle)
         if op == "constant":
             return pt.constant(np.array([node.value for node in bundle]))
+        if op == "expm":  # The entries of each result in turn.
+            flat = pt.stack(pt.broadcast_arrays(*map(self._gathered, self._operands(bundle))), axis=-1)
+            square = pt.split_dims(flat, shape=[math.isqrt(len(bundle[0].args))] * 2, axis=-1)
+            return pt.linalg.expm(square).flatten(flat.ndim - 1)
+        if op == "part":
+            wholes = _distinct(tuple(node.args[0] for node in bundle))
+            places = [
+                wholes.index(node.args[0]) * len(wholes[0].args) + int(node.args[1].value) for node in bundle
+            ]
+            return self._values[wholes][..., places]
         if op in _REDUCTIONS:
             parts = (self._reduced(op, terms, len(bundle)) for terms in self._operands(bundle))
             result = reduce(TO_PYTENSOR[op], parts)

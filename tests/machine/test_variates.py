@@ -6,10 +6,10 @@ import pytest
 from scipy import stats
 
 from pmc_smc.machine.jit import native
-from pmc_smc.machine.simd.counts import INVERSION_LIMIT
+from pmc_smc.machine.simd.counts import INVERSION_LIMIT, smooth_count
 from pmc_smc.machine.simd.routine import FRAME_LENGTH, Loop, Routine, compile_routines, run_routine
-from pmc_smc.machine.variates import _mass_over_mode, gamma, log_gamma
-from pmc_smc.symbolic.expr import Expr, Source, leaf
+from pmc_smc.machine.variates import gamma, log_gamma
+from pmc_smc.symbolic.expr import Expr, Source, as_expr, evaluate, leaf
 
 UNIFORMS = (np.random.default_rng(1).integers(2**52, size=400_000) + 0.5) / 2**52
 EXTREMES = np.array([2.0**-53, 0.5, 1 - 2.0**-53])
@@ -66,8 +66,8 @@ def assert_counts_fit(draws, law):
     assert_fits(draws, edges, limit.cdf if law.var() > 1e11 else law.cdf)
 
 
-@pytest.mark.parametrize("rate", [1e-3, 0.7, 4, 25, BELOW_LIMIT])
-def test_small_poisson_is_the_quantile_function(rate):
+@pytest.mark.parametrize("rate", [1e-3, 0.7, 4, BELOW_LIMIT, INVERSION_LIMIT, 25, 400.5, 1e5])
+def test_poisson_is_the_quantile_function(rate):
     uniforms = UNIFORMS[:5000]
     assert np.array_equal(draw_poisson(rate, uniforms), stats.poisson.ppf(uniforms, rate))
 
@@ -75,12 +75,12 @@ def test_small_poisson_is_the_quantile_function(rate):
 @pytest.mark.parametrize(
     "n, p", [(1, 0.5), (3, 0.3), (4, 0.5), (5, 0.5), (763, 0.002), (763, 0.05), (127, 0.5), (1e15, 1e-14)]
 )
-def test_small_binomial_is_the_quantile_function(n, p):
+def test_binomial_is_the_quantile_function(n, p):
     cdf = np.cumsum(stats.binom.pmf(np.arange(200), n, p))
     assert np.array_equal(draw_binomial(n, p), np.searchsorted(cdf, UNIFORMS))
 
 
-@pytest.mark.parametrize("rate", [INVERSION_LIMIT, 100.7, 1234.5, 1e6, 1e12, 1e15])
+@pytest.mark.parametrize("rate", [20, 100.7, 1234.5, 1e6, 1e12, 1e15])
 def test_large_poisson(rate):
     assert_counts_fit(draw_poisson(rate), stats.poisson(rate))
 
@@ -103,18 +103,16 @@ def test_large_binomial(n, p):
     assert_counts_fit(draw_binomial(n, p), stats.binom(n, p))
 
 
-@pytest.mark.parametrize("n, p", [(128, 0.5), (763, 0.13), (1e7, 0.2), (math.inf, 0.0)])
-@pytest.mark.parametrize("distance", [-45, -33, -32, -1, 0, 1, 32, 33, 60])
-def test_rejection_uses_the_true_masses(n, p, distance):
-    law = stats.binom(n, p) if p else stats.poisson(80.5)
-    mode = math.floor(law.mean() + p)
-    ratio = call_mass_over_mode(*map(float, (distance, mode, n, p, law.mean())))
-    assert ratio == pytest.approx(law.pmf(mode + distance) / law.pmf(mode), rel=1e-7, abs=0)
-
-
-@numba.njit
-def call_mass_over_mode(distance, mode, n, p, mean):
-    return _mass_over_mode(distance, mode, n, p, mean)
+@pytest.mark.parametrize("p", [0, 0.01, 0.1, 0.25, 0.4, 0.5])
+def test_the_expansion_is_within_its_bound_at_every_step_of_the_distribution(p):
+    for least in INVERSION_LIMIT * np.array([1, 1.3, 2, 5, 20, 100]):
+        law = stats.binom(np.ceil(least / p), p) if p else stats.poisson(least)
+        counts = np.arange(max(law.ppf(1e-15), 0) + 1, law.isf(1e-15))
+        below, above = stats.norm.ppf(law.cdf(counts - 1)), stats.norm.isf(law.sf(counts - 1))
+        normals = np.where(counts < least, below, above)
+        expansion = smooth_count(leaf(Source.NORMAL, 0), as_expr(p), as_expr(law.mean()))
+        excess, bound = evaluate(expansion, lambda *_, normals=normals: normals)
+        assert np.all((abs(law.mean() + excess - counts) < bound) | (bound > 0.5))
 
 
 def test_huge_counts_keep_their_last_digits():
@@ -122,11 +120,10 @@ def test_huge_counts_keep_their_last_digits():
     assert_fits(digits, np.arange(15), stats.randint(0, 16).cdf)
 
 
-def test_neighbouring_uniforms_key_unrelated_streams():
-    neighbours = 0.5 + np.arange(200_000) * 2.0**-52
-    draws = draw_poisson(500, neighbours)
-    assert_counts_fit(draws, stats.poisson(500))
-    assert abs(np.corrcoef(draws[1:], draws[:-1])[0, 1]) < 4 / math.sqrt(draws.size)
+@pytest.mark.parametrize("rate", [INVERSION_LIMIT, 13.2, 24, 300])
+def test_the_far_tails_of_a_large_count_are_its_quantiles(rate):
+    uniforms = stats.norm.cdf(np.linspace(-8, 6, 2000))
+    assert np.array_equal(draw_poisson(rate, uniforms), stats.poisson.ppf(uniforms, rate))
 
 
 @pytest.mark.parametrize("rate", [1e-9, 0.3, 7, BELOW_LIMIT])

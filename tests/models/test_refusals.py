@@ -57,7 +57,7 @@ GENERAL = [
         {"transition": lambda x: pt.linalg.eigh(x * np.eye(2))[0][0]},
         r"`transition` uses the operation Eigh.*Write",
     ),
-    ({"transition": lambda x: pm.VonMises.dist(x, 1)}, r"`transition` uses a vonmises draw"),
+    ({"transition": lambda x: pm.Rice.dist(x, 1)}, r"`transition` uses a rice draw"),
     ({"transition": lambda x: (x * np.ones(20_000)).sum()}, r"`transition`.*20,000 entries"),
     ({"transition": lambda x: pm.Normal.dist(x, -1)}, r"`transition`.*invalid parameter"),
     (

@@ -70,6 +70,11 @@ LAWS = {
     "Binomial of large count": (lambda x: pm.Binomial.dist(10**8, 0.3 * x), stats.binom(10**8, 0.3)),
     "NegativeBinomial": (lambda x: pm.NegativeBinomial.dist(mu=6 * x, alpha=2), stats.nbinom(2, 0.25)),
     "BetaBinomial": (lambda x: pm.BetaBinomial.dist(2 * x, 3, n=9), stats.betabinom(9, 2, 3)),
+    "HyperGeometric": (lambda x: pm.HyperGeometric.dist(50, 20 * x, 40), stats.hypergeom(50, 20, 40)),
+    "large HyperGeometric": (
+        lambda x: pm.HyperGeometric.dist(9000, 4000 * x, 700),
+        stats.hypergeom(9000, 4000, 700),
+    ),
     "Geometric": (lambda x: pm.Geometric.dist(0.3 * x), stats.geom(0.3)),
     "DiscreteUniform": (lambda x: pm.DiscreteUniform.dist(-x, 3), stats.randint(-1, 4)),
     "HalfNormal": (lambda x: pm.HalfNormal.dist(2 * x), stats.halfnorm(scale=2)),
@@ -118,6 +123,14 @@ UNSCORED |= {"switch"}
 def test_a_compiled_draw_follows_its_law(name):
     transition, law = LAWS[name]
     assert_follows(moved(transition), law)
+
+
+@pytest.mark.parametrize("concentration", [0, 1.5, 1e12])
+def test_a_von_mises_draw_follows_its_law_and_is_wrapped(concentration):
+    draws = moved(lambda x: pm.VonMises.dist(2 * np.pi * x, concentration * x))
+    assert_follows(
+        draws, stats.vonmises(concentration) if concentration else stats.uniform(-np.pi, 2 * np.pi)
+    )
 
 
 def test_a_student_draw_has_the_right_tails():

@@ -10,9 +10,11 @@ from llvmlite import binding, ir
 
 from pmc_smc.machine.jit import cgutils, native
 from pmc_smc.machine.simd.counts import LARGEST_INVERTED, draw_binomial, draw_poisson
+from pmc_smc.machine.simd.expm import expm
 from pmc_smc.machine.simd.maths import EXPANSIONS
-from pmc_smc.machine.variates import gamma, large_count, log_gamma, student
-from pmc_smc.symbolic.expr import Expr, walk
+from pmc_smc.machine.variates import count_quantile, gamma, hypergeometric, log_gamma, student, von_mises
+from pmc_smc.symbolic.expr import Expr, Source, walk
+from pmc_smc.symbolic.loops import invariants, unpacked
 
 WIDTH = 8  # Two AVX2 registers: the second hides the latency of the first.
 DOUBLE, WORD, INT, BIT = ir.DoubleType(), ir.IntType(64), ir.IntType(32), ir.IntType(1)
@@ -29,8 +31,12 @@ _BITWISE = {
 _LIBM = {name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "pow", "lgamma")} | {
     f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 }
-_VARIATES = {f"draw_{sampler.__name__}": sampler for sampler in (gamma, large_count, log_gamma, student)}
-_EXPANSIONS = EXPANSIONS | {sampler.__name__: sampler for sampler in (draw_binomial, draw_poisson)}
+_VARIATES = {
+    f"draw_{sampler.__name__}": sampler
+    for sampler in (count_quantile, gamma, hypergeometric, log_gamma, student, von_mises)
+}
+_COUNTS: dict[str, Callable[..., Expr]] = {"draw_binomial": draw_binomial, "draw_poisson": draw_poisson}
+_EXPANSIONS = EXPANSIONS | _COUNTS
 _FUSED, _UNROLLED = ("contract",), 4
 
 
@@ -89,14 +95,29 @@ class Emitter:
         self.calls: set[tuple[str, int]] = set()
 
     def emit(self, roots: Iterable[Expr]) -> list[Any]:
-        def needed_first(node: Expr) -> tuple[Expr, ...]:
-            return () if node in self.values else node.args[:2] if node.op == "rarely" else node.args
+        def needed_first(node: Expr) -> Iterable[Expr]:
+            if node in self.values:
+                return ()
+            return (
+                invariants(node) if node.op == "loop" else node.args[:2] if node.op == "rarely" else node.args
+            )
 
         roots = list(roots)
         for node in walk(roots, needed_first):
             if node not in self.values:
                 self.values[node] = self._instruction(node)
         return [self.values[root] for root in roots]
+
+    def emit_invariants(self, roots: Iterable[Expr], varying: frozenset[Source]) -> None:
+        """Ahead of a loop over `varying`: all that does not change in it, inside its counts too."""
+
+        def inside(node: Expr) -> tuple[Expr, ...]:
+            if node.sources.isdisjoint(changing):
+                return ()
+            return (*node.args, _COUNTS[node.op](*node.args)) if node.op in _COUNTS else node.args
+
+        changing = varying | {Source.LOCAL}
+        self.emit(node for node in walk(roots, inside) if node.sources.isdisjoint(changing))
 
     def number(self, value: Any) -> Any:
         if _element(value) != BIT:
@@ -125,6 +146,12 @@ class Emitter:
             return self.load(node)
         if op == "rarely":
             return self._rarely(*node.args)
+        if op == "loop":
+            return self._loop(node)
+        if op == "expm":
+            return self.emit(expm(*node.args))
+        if op == "part":
+            return self.values[node.args[0]][int(node.args[1].value)]
         if op in _EXPANSIONS:
             return self.emit([_EXPANSIONS[op](*node.args)])[0]
         args = [self.values[arg] for arg in node.args]
@@ -207,12 +234,43 @@ class Emitter:
         before, outside = builder.block, self.values
         with builder.if_then(self._any(flags), likely=False):
             self.values = ChainMap({}, outside)
-            mixed = builder.select(*self._aligned([flags, *self.emit([rare]), common]))
+            mixed = builder.select(*self._aligned([flags, self.number(*self.emit([rare])), common]))
             self.values, inside = outside, builder.block
+        with builder.goto_block(before):
+            common = self._aligned([common, mixed])[0]
         result = builder.phi(common.type)
         result.add_incoming(common, before)
         result.add_incoming(mixed, inside)
         return result
+
+    def _loop(self, node: Expr) -> list[Any]:
+        """Lanes that have finished keep their values until the last one has."""
+        builder, outside = self.builder, self.values
+        again, values, starts, updates = unpacked(node)
+        firsts = [BIT(1), *(self.number(outside[start]) for start in starts)]
+        read = (outside[inner] for inner in walk(node.args, self._uncomputed) if inner in outside)
+        if any(_is_vector(value) for value in read if not isinstance(value, list)):
+            firsts = list(map(self.spread, firsts))
+        before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        running, *held = phis = [builder.phi(first.type) for first in firsts]
+        self.values = ChainMap(dict(zip(values, held, strict=True)), outside)
+        goes_on, *updated = self._aligned([*self.emit([again, *updates]), running])[:-1]
+        self.values = outside
+        results = [
+            builder.select(running, self.number(new), old) for new, old in zip(updated, held, strict=True)
+        ]
+        running = builder.and_(running, goes_on)
+        for phi, first, last in zip(phis, firsts, [running, *results], strict=True):
+            phi.add_incoming(first, before)
+            phi.add_incoming(last, builder.block)
+        builder.cbranch(self._any(running), body, after)
+        builder.position_at_end(after)
+        return results
+
+    def _uncomputed(self, node: Expr) -> tuple[Expr, ...]:
+        return () if node in self.values else node.args
 
     def read(self, pointer: Any, vector: bool) -> Any:
         kind = ir.VectorType(DOUBLE, WIDTH) if vector else DOUBLE

@@ -19,6 +19,7 @@ _LN2_HIGH = float.fromhex("0x1.62e42feep-1")  # Its low bits are zero, so multip
 _LN2_LOW = float.fromhex("0x1.a39ef35793c76p-33")
 _ROUNDER = 1.5 * 2.0**52  # Adding this leaves the nearest integer in the low bits.
 _SMALLEST_NORMAL = 2.0**-1022
+STREAM_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio.
 
 
 def word(value: int) -> Expr:
@@ -47,7 +48,7 @@ def rarely(condition: Expr, if_true: Value, if_false: Expr) -> Expr:
     return apply("rarely", condition, if_false, if_true)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[Value]) -> Expr:
     """Estrin's scheme: at a few particles the latency of Horner's would dominate."""
     terms = [as_expr(c) for c in coefficients]
     while len(terms) > 1:
@@ -67,7 +68,7 @@ def _reduce_exp(x: Expr) -> tuple[Expr, Expr]:
     rounded = x * (1 / math.log(2)) + _ROUNDER
     k = rounded - _ROUNDER
     r = x - k * _LN2_HIGH - k * _LN2_LOW
-    return rounded, r + r * r * _polynomial(r, [1 / math.factorial(n) for n in range(2, 14)])
+    return rounded, r + r * r * polynomial(r, [1 / math.factorial(n) for n in range(2, 14)])
 
 
 def exp(x: Expr) -> Expr:
@@ -96,7 +97,7 @@ def _log_of_normal(x: Expr, terms: int = 10) -> Expr:
     k = _from_bits(_on_words("word_or", _on_words("lshr", shifted, 52), _bits_of(2.0**52))) - (2.0**52 + 1023)
     m = _from_bits(_on_words("word_add", _on_words("word_and", shifted, 2**52 - 1), _bits_of(math.sqrt(0.5))))
     s = (m - 1) / (m + 1)
-    return k * _LN2_HIGH + (s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(terms)]) + k * _LN2_LOW)
+    return k * _LN2_HIGH + (s * polynomial(s * s, [2 / (2 * n + 1) for n in range(terms)]) + k * _LN2_LOW)
 
 
 def log(x: Expr) -> Expr:
@@ -124,9 +125,9 @@ def gammaln(x: Expr) -> Expr:
     """Stirling's series at x + 8, brought back by the recurrence."""
     small = x < 8
     z = where(small, x + 8, x)
-    rising = where(small, _polynomial(x, Polynomial.fromroots(-np.arange(8.0)).coef.tolist()), 1)
+    rising = where(small, polynomial(x, Polynomial.fromroots(-np.arange(8.0)).coef.tolist()), 1)
     bernoulli = scipy.special.bernoulli(14)
-    series = _polynomial(1 / (z * z), [bernoulli[n] / (n * (n - 1)) for n in range(2, 16, 2)]) / z
+    series = polynomial(1 / (z * z), [bernoulli[n] / (n * (n - 1)) for n in range(2, 16, 2)]) / z
     stirling = (z - 0.5) * _log_of_normal(z) - z + 0.5 * math.log(2 * math.pi) + series
     return rarely(~((x > 1e-300) & (x < 1e300)), Expr("lgamma", (x,)), stirling - _log_of_normal(rising))
 
@@ -183,7 +184,7 @@ def normal_at_depth(depth: Expr) -> Expr:
 
     def piece(v: Expr, low: float, high: float, degree: int, root: bool) -> Expr:
         mapped = v * (2 / (high - low)) - (high + low) / (high - low)
-        return _polynomial(mapped, _quantile_fit(low, high, degree, root))
+        return polynomial(mapped, _quantile_fit(low, high, degree, root))
 
     root = sqrt(abs(depth))
     size = rarely(abs(depth) > 7, piece(root, 2.6, 6.1, 15, True), piece(abs(depth), 0, 7, 11, False))
@@ -204,6 +205,16 @@ def scramble(bits: Expr) -> Expr:
 def unit_interval(bits: Expr) -> Expr:
     """A word's top 52 bits as a float strictly inside (0, 1)."""
     return _from_bits(_on_words("word_or", _on_words("lshr", bits, 12), _bits_of(1))) - (1 - 2.0**-53)
+
+
+def open_stream(u: Expr) -> Expr:
+    """The start of a private stream of uniforms, keyed by the bits of `u`."""
+    return scramble(_bits(u))
+
+
+def next_uniform(stream: Expr) -> tuple[Expr, Expr]:
+    stream = _on_words("word_add", stream, STREAM_STEP)
+    return stream, unit_interval(scramble(stream))
 
 
 def progression(start: Expr, step: Expr) -> Expr:

@@ -7,6 +7,7 @@ this package's source and the processor, so new data or a new particle count nev
 
 import ctypes
 import hashlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -17,7 +18,8 @@ from llvmlite import ir
 
 from pmc_smc.machine.jit import cgutils, compile_library, source_stamp
 from pmc_smc.machine.simd.emit import DOUBLE, WIDTH, WORD, Emitter, link
-from pmc_smc.symbolic.expr import NOISE, PER_PARTICLE, PER_STEP, Expr, Source, leaf, walk
+from pmc_smc.machine.simd.maths import rarely
+from pmc_smc.symbolic.expr import NOISE, PER_PARTICLE, PER_STEP, ZERO, Expr, Source, leaf, substitute, walk
 
 
 class Loop(Enum):
@@ -39,6 +41,7 @@ class Routine:
 
 NEXT_STEP = 2**32  # With few particles, a call costs as much as their step.
 FRAME_LENGTH = 2 * len(Source)
+_COSTLY = {"gammaln", "erf", "erfc", "erfcx", "gammainc", "gammaincc", "betainc"}  # Far more than a branch.
 _PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 
 
@@ -102,6 +105,24 @@ def _define(module: ir.Module, name: str, routine: Routine) -> set[tuple[str, in
     return calls
 
 
+def _skipping_unseen(roots: list[Expr]) -> list[Expr]:
+    """Branch around each costly density at steps where it is not observed, unless another shares its cost."""
+    computed = set(roots)
+
+    def costly_parts(density: Expr) -> set[Expr]:
+        reached = walk([density], lambda node: () if node in computed else node.args)
+        return {node for node in reached if node.op in _COSTLY and node.sources & PER_PARTICLE}
+
+    def is_switch(node: Expr) -> bool:
+        return node.op == "where" and node.args[0].sources == {Source.DATA} and node.args[2] is ZERO
+
+    outermost = filter(is_switch, walk(roots, lambda node: () if is_switch(node) else node.args))
+    densities = {node: costly_parts(node.args[1]) for node in outermost}
+    uses = Counter(part for parts in densities.values() for part in parts)
+    skipped = (node for node, parts in densities.items() if parts and all(uses[part] == 1 for part in parts))
+    return substitute(roots, {node: rarely(*node.args) for node in skipped})
+
+
 def _emit_loop(
     builder: ir.IRBuilder, routine: Routine, starts: Mapping[Expr, Any], count: Any
 ) -> set[tuple[str, int]]:
@@ -109,6 +130,8 @@ def _emit_loop(
     in_lanes = routine.loop in (Loop.PARTICLES, Loop.STEPS)
     varying = PER_PARTICLE if routine.loop is Loop.PARTICLES else PER_STEP
     roots = list(routine.assignments.values())
+    if routine.loop is Loop.PARTICLES:
+        roots = _skipping_unseen(roots)
 
     def place(node: Expr) -> tuple[Any, bool]:
         if node.value[0] in varying:
@@ -128,7 +151,7 @@ def _emit_loop(
         return builder.load(carried[node]) if node in carried else emitter.read(*place(node))
 
     emitter = Emitter(builder, load)
-    emitter.emit(node for node in walk(roots) if not node.sources & varying)
+    emitter.emit_invariants(roots, varying)
     with cgutils.for_range_slice(builder, WORD(0), count, WORD(WIDTH if in_lanes else 1)) as (position, _):
         if routine.loop is Loop.BACKWARDS:
             position = builder.sub(builder.sub(count, WORD(1)), position)

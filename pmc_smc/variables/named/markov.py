@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
 from pmc_smc.model.draws import SUM_TOLERANCE
-from pmc_smc.model.graphs import Functions, shape_of
+from pmc_smc.model.graphs import Functions, as_tensor, shape_of
 from pmc_smc.variables.build import Built
 from pmc_smc.variables.named.arguments import indexed, read_argument, whole_row
 from pmc_smc.variables.named.stationary import stationary
@@ -22,7 +22,9 @@ class HiddenMarkov(StateSpace):
 
     `observation(k)` gives the distribution in state k. `initial` holds the probabilities of x_0, and is
     the stationary distribution by default. In a panel it may have a row for each series. P may have time or
-    the series as a first axis, or both, as (series or 1, time or 1, K, K). The default filter is "exact".
+    the series as a first axis, or both, as (series or 1, time or 1, K, K). For a chain in continuous time
+    with generator Q, give P as a function of the gap: `lambda dt: pt.linalg.expm(Q * dt)`. The default filter
+    is "exact".
     """
 
     default_filter = "exact"
@@ -31,6 +33,8 @@ class HiddenMarkov(StateSpace):
     def _build(cls, name: str, *args: Any, shape: Any = None, **kwargs: Any) -> Built:
         """The first of P's three axes is time if it fits the rows, and otherwise the series."""
         given = dict(zip(("P", "observation", "initial"), args, strict=False)) | kwargs
+        if callable(given.get("P")):
+            return super()._build(name, *args, shape=shape, **kwargs)
         if len(given) < len(args) + len(kwargs) or "P" not in given:
             return super()._build(name, *args, shape=shape, **kwargs)  # It names what is wrong with the call.
         P = read_argument("P", given["P"], low=0, high=1, most_axes=4)
@@ -71,7 +75,8 @@ class HiddenMarkov(StateSpace):
 
     @staticmethod
     def _define(P: Any, observation: Callable[..., Any], initial: Any = None) -> Definition:
-        P = read_argument("P", P, low=0, high=1, most_axes=4)
+        over = P if callable(P) else None
+        P = read_argument("P", over(as_tensor(1.0)) if over else P, 0, 1, most_axes=2 if over else 4)
         if P.ndim < 2 or shape_of(P)[-1] != shape_of(P)[-2]:
             raise ValueError(f"`P` has shape {shape_of(P)}. Give a square matrix with a row for each state.")
         _require_unit_sums("P", P)
@@ -94,6 +99,8 @@ class HiddenMarkov(StateSpace):
             return pm.Categorical.dist(initial[series] if initial.ndim == 2 else initial)
 
         def move(k: Variable, series: Variable, **offered: Variable) -> Variable:
+            if over:
+                return pm.Categorical.dist(as_tensor(over(offered["dt"]))[k])
             if varying:
                 return pm.Categorical.dist(whole_row("P", offered["P"], (n_states, n_states))[k])
             return pm.Categorical.dist((P[series] if is_own else P)[k])

@@ -1,0 +1,1 @@
+"""Moves in continuous time, to call inside `transition`."""
