@@ -66,9 +66,10 @@ def describe_trouble(chain: Chain, longest_rejection: int, rng: np.random.Genera
                 and (left := combined(gauge.noise([Choice(method, enough)] * len(choices)))) > 2
             ):
                 enough = particles_for(left, enough, method)
+            untuned = ", or leave n_particles=None" * bool(likelihood.estimator.spec.options.n_particles)
             return (
                 f"{run}: with {count:,} particles the log-likelihood estimate is too noisy (sd at least "
-                f"{np.sqrt(variance):.1f}). Use about n_particles={enough}, or leave n_particles=None."
+                f"{np.sqrt(variance):.1f}). Use about n_particles={enough}{untuned}."
             )
     if longest_rejection < _STUCK_DRAWS * chain.kernel.sweeps_per_draw:
         return None

@@ -5,8 +5,10 @@ import numpy as np
 from pmc_smc.filters.choice import Choice
 from pmc_smc.mcmc.chain import Chain
 
-_ATTEMPTS = 400
-_MOST_PARTICLES, _COSTLIEST_RUN = 16_384, 5e7
+_ATTEMPTS, _PARTICLES_IN_ATTEMPTS = 400, 1_024
+_PARTICLE_GROWTH, _MOST_PARTICLES, _COSTLIEST_RUN = 4, 16_384, 5e7  # The last is in nanoseconds.
+_LOG_STEPS = (-2.0, 1.5)  # No scale is known yet, so steps run from a seventh of a unit to over four.
+_RELATIVE_SHARE = 0.3  # Of the steps, which are in units of the coordinate's own size.
 
 
 def _progress(chain: Chain) -> float:
@@ -26,16 +28,20 @@ def find_start(chain: Chain, choices: list[Choice], rng: np.random.Generator) ->
             or chain.run_costs.sum() > _COSTLIEST_RUN
         ):
             break
-        choices = [Choice(choice.method, min(4 * choice.n_particles, _MOST_PARTICLES)) for choice in choices]
+        choices = [
+            Choice(choice.method, min(_PARTICLE_GROWTH * choice.n_particles, _MOST_PARTICLES))
+            for choice in choices
+        ]
         chain.reseed(choices, rng)
     if np.isfinite(chain.log_density):
         return
 
     reason, moved = _explain(chain), chain.position[: chain.target.size]
     best, furthest = moved.copy(), _progress(chain)
-    choices = [Choice(choice.method, min(choice.n_particles, 1_024)) for choice in choices]
+    choices = [Choice(choice.method, min(choice.n_particles, _PARTICLES_IN_ATTEMPTS)) for choice in choices]
     for _ in range(_ATTEMPTS):
-        reach = np.exp(rng.uniform(-2, 1.5)) * np.where(rng.random(len(best)) < 0.3, 1 + np.abs(best), 1)
+        reach = np.exp(rng.uniform(*_LOG_STEPS))
+        reach *= np.where(rng.random(len(best)) < _RELATIVE_SHARE, 1 + np.abs(best), 1)
         moved[:] = best + reach * rng.standard_normal(len(best))
         chain.reseed(choices, rng)
         if np.isfinite(chain.log_density):
@@ -48,7 +54,7 @@ def find_start(chain: Chain, choices: list[Choice], rng: np.random.Generator) ->
         raise ValueError(
             f"PMH found no start of positive likelihood, with more particles or at {_ATTEMPTS} other points. "
             f"At the initial point {reason}; at the best point {_explain(chain)}. "
-            "Check that observation against the model, or give `initvals`."
+            "Check that observation against the model, or start nearer to the data with `initvals`."
         )
 
 

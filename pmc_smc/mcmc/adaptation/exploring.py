@@ -24,8 +24,8 @@ from pmc_smc.mcmc.samples import Samples
 # Nanoseconds, by the cost model, for draws and again for scans. Cheap filters get more than the fewest.
 _EFFORT = 3e6
 _DRAWS, _SCANNED = (24, 256), (14, 64)  # The fewest and the most: in all, and along each axis.
-# Nanoseconds for refining scans, and the fewest and most points. A periodogram takes about five for each row.
-_SCAN_EFFORT, _REFINED = 5e9, (2_000, 40_000)
+_REFINED_PER_ROW = 25  # Points that scans may add. A periodogram takes about five for each row.
+_SCAN_EFFORT, _LEAST_REFINED = 5e9, 2_000  # Nanoseconds that they may take, unless that buys fewer points.
 _DECISIVE, _REFINED_AGAIN = (
     15.0,
     300,
@@ -47,6 +47,7 @@ _HOPE = 5.0  # A climb is given up if this many times its latest rise would stil
 
 @dataclass(frozen=True)
 class Limits:
+    rows: int  # That the filters read.
     windows: int  # Of one climb.
     modes: int  # Once so many are known, only a start that is higher than them all is climbed.
     finer: int = 3  # Times a rugged axis' last points. On five times the rows, a few still fall on each peak.
@@ -117,7 +118,8 @@ class Explorer:
         self._charts = Chart(rates), Chart(0 * rates)
         cost = (1 + chain.run_costs[block.units.start : block.units.stop].sum()) * len(kernel.blocks)
         self._affordable = _EFFORT / cost
-        self._scanner = Scanner(self._logliks, self.runner.rng, int(np.clip(_SCAN_EFFORT / cost, *_REFINED)))
+        spare = min(_REFINED_PER_ROW * limits.rows, max(_SCAN_EFFORT / cost, _LEAST_REFINED))
+        self._scanner = Scanner(self._logliks, self.runner.rng, int(spare))
 
         earlier, first = self.modes[1:], self._mode(climbed, block)
         self.modes, self._starts, self._patience = [first], list[Start](), _PATIENCE

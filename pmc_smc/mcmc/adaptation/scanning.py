@@ -15,6 +15,9 @@ from pmc_smc.mcmc.adaptation.starts import Axes, Heights, along
 _LEAST_TURN = 0.5  # Nats. The likelihood must turn back by this much, beyond its noise, to make a peak.
 _NOISE_MARGIN = 3.0  # Times the mean gap between two estimates. Noise alone seldom turns by so much.
 _NOISE_WINDOW = 5  # Neighbouring points whose gaps are averaged.
+_HOPELESS = (
+    10.0  # A filter with such gaps has collapsed. Its noise has heavy tails, and would pass for peaks.
+)
 _NOISELESS = 0.05  # If no gap is larger, one estimate serves for two.
 _RESOLVED = 3  # Points from a peak to the next valley.
 _REFINED_AROUND = 6  # Points on each side of an unresolved peak, so that chance does not end the refinement.
@@ -24,10 +27,8 @@ _EXTREMES = 2  # Peaks, and as many troughs.
 _PUSH = (
     30.0  # Nats. A cycle that costs this much makes peaks of about 8, which stand out of a filter's noise.
 )
-_FLAT_SHARE, _MORE_IF_FLAT = (
-    0.7,
-    2,
-)  # Of an axis' points that lie less far down; and the growth of their number.
+_FLAT_SHARE = 0.9  # An axis is flat if so many of its points lie less far down than that.
+_MORE_IF_FLAT = 2  # Times the points of the first scan.
 _MOST_HALVINGS = 30
 _FLOOR = -1e300  # In place of -inf, so that differences are numbers.
 
@@ -104,12 +105,12 @@ class Scanner:
     def _refined(self, axes: Axes, axis: int, levels: np.ndarray, heights: np.ndarray) -> Line:
         pairs = np.column_stack([heights, self._estimates(axes.points(axis, levels))])
         for remaining in reversed(range(_MOST_HALVINGS)):
-            gaps = np.abs(pairs[:, 0] - pairs[:, 1]) * (pairs.min(axis=1) > _FLOOR)
+            gaps = np.abs(pairs[:, 0] - pairs[:, 1])
             noise, heights = (
                 np.convolve(gaps, np.ones(_NOISE_WINDOW), "same") / _NOISE_WINDOW,
                 pairs.max(axis=1),
             )
-            margins = _LEAST_TURN + _NOISE_MARGIN * noise
+            margins = np.where(noise < _HOPELESS, _LEAST_TURN + _NOISE_MARGIN * noise, np.inf)
             peaks = _peaks(heights, turns := _turns(heights, margins))
             others = peaks[levels[peaks] != axes.level_of_centre(axis)]
             ends = np.concatenate([[0], levels, [1]])

@@ -19,8 +19,8 @@ from pmc_smc.mcmc.starting import find_start
 
 _FEWEST_ROWS, _ROW_GROWTH = 40, 5  # From one stage to the next, a mode narrows by half or a little more.
 # On few rows the posterior may be improper, so that a climb would never end, and most modes will fade.
-_ON_FIRST_ROWS = Limits(windows=15, modes=6)
-_ON_ALL_ROWS = Limits(MOST_WINDOWS, modes=48)  # Four labels make 24 modes, and five signs 32.
+_MOST_EARLY_WINDOWS, _MOST_EARLY_MODES = 15, 6
+_MOST_MODES = 48  # Four labels make 24 modes, and five signs 32.
 _LEAP = 5.0  # Nats that a leap must gain, beyond the density's own spread.
 _NARROWER = 0.1  # The steps after a leap, which are soon lengthened if they can be.
 _MOST_PASSES = 6  # Over a panel's blocks, whose modes depend on one another.
@@ -39,12 +39,12 @@ class Search:
         self.runner, self.kernel = runner, kernel
         # These stages end within one draw, because other step methods must see all the rows.
         self._unbroken = Runner(runner.chain, runner.rng)
+        self._n_rows = max(likelihood.estimator.n_rows for likelihood in runner.chain.likelihoods)
         moved = [index for index, block in enumerate(kernel.blocks) if len(block.coordinates)]
         self._explorers = [Explorer(self._unbroken, index) for index in reversed(moved)]  # Shared ones first.
 
     def on_first_rows(self) -> None:
-        chain, stages = self.runner.chain, list[int]()
-        n_rows = max(likelihood.estimator.n_rows for likelihood in chain.likelihoods)
+        chain, stages, n_rows = self.runner.chain, list[int](), self._n_rows
         while (n_rows := n_rows // _ROW_GROWTH) >= _FEWEST_ROWS:
             stages.insert(0, n_rows)
         first = chain.position.copy(), self.kernel
@@ -53,9 +53,9 @@ class Search:
                 for likelihood in chain.likelihoods:
                     stack.enter_context(likelihood.estimator.first_rows(n_rows))
                 if self._resume(*first):
-                    climbed = run_through(climb(self._unbroken, self.kernel, _ON_FIRST_ROWS.windows))
+                    climbed = run_through(climb(self._unbroken, self.kernel, _MOST_EARLY_WINDOWS))
                     self.kernel = climbed.kernel
-                    self.explore(climbed, _ON_FIRST_ROWS)
+                    self._explore(climbed, Limits(n_rows, _MOST_EARLY_WINDOWS, _MOST_EARLY_MODES))
             roots = (block.proposal.root / np.sqrt(_ROW_GROWTH) for block in self.kernel.blocks)
             self.kernel = self.kernel.with_proposals(list(map(Proposal, roots)))
         if stages and not self._resume(*first):
@@ -81,8 +81,11 @@ class Search:
         self.kernel = climbed.kernel
         return climbed
 
-    def explore(self, climbed: Climb, limits: Limits = _ON_ALL_ROWS) -> Found:
+    def explore(self, climbed: Climb) -> Found:
         """Find each block's modes, and leave the chain in the largest."""
+        return self._explore(climbed, Limits(self._n_rows, MOST_WINDOWS, _MOST_MODES))
+
+    def _explore(self, climbed: Climb, limits: Limits) -> Found:
         if len(self.kernel.blocks) == 1:
             (explorer,) = self._explorers
             explorer.explore(climbed, self.kernel, limits)
