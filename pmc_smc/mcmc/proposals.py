@@ -208,12 +208,12 @@ def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixtur
 def fit_mixture(
     points: np.ndarray,
     weights: np.ndarray,
-    worth: float,
+    ess: float,
     current: Mixture,
     heights: np.ndarray | None = None,
     chart: Chart | None = None,
 ) -> Mixture:
-    """Weighted EM, with as many components as `worth` independent draws can support.
+    """Weighted EM, with as many components as `ess` independent draws can support.
 
     Given the target's log density at the points, `heights`, later passes lean towards where the fit falls
     short of it, because an independent sampler sticks there.
@@ -225,15 +225,15 @@ def fit_mixture(
     kept = weights > 1e-3 * weights.mean()
     points, weights, heights = points[kept], weights[kept], heights if heights is None else heights[kept]
     white, weights = np.linalg.solve(root, (points - mean).T).T, weights / weights.sum()
-    count = int(np.clip(worth / (4 * n_coefficients(size)), 1, _MOST_COMPONENTS))
+    count = int(np.clip(ess / (4 * n_coefficients(size)), 1, _MOST_COMPONENTS))
 
     def fit(shares: np.ndarray, prior: np.ndarray) -> Mixture:
         """The M step. Each covariance is shrunk towards `prior` by the worth of a few draws."""
         masses = shares.sum(axis=1)
         means = shares @ white / masses[:, None]
         centred = white.T - means[..., None]
-        scatter = worth * (centred * shares[:, None]) @ centred.transpose(0, 2, 1)
-        covariances = (scatter + (size + 1) * prior) / (worth * masses + size + 1)[:, None, None]
+        scatter = ess * (centred * shares[:, None]) @ centred.transpose(0, 2, 1)
+        covariances = (scatter + (size + 1) * prior) / (ess * masses + size + 1)[:, None, None]
         covariances *= 1 + 1e-12 * np.eye(size)  # Points far out along a line would round the prior away.
         return Mixture(masses / masses.sum(), means, np.linalg.cholesky(covariances))
 

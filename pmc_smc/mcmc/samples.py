@@ -70,7 +70,7 @@ class WeightedTrials:
         return np.fmax(self.trials.log_densities - self.log_source, -np.inf)
 
     @property
-    def worth(self) -> float:
+    def ess(self) -> float:
         """In independent draws."""
         return effective_size(self.weights) if self.weights.any() else 0.0
 

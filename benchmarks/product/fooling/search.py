@@ -81,7 +81,7 @@ def small_mode(rng) -> Family:
     return sign_of_a_loading(rng, prior_mean=1.5)
 
 
-def _cycle(rng, length, period, amplitude, start=0) -> Family:
+def cycle(rng, length, period, amplitude, start=0) -> Family:
     """A sine of unknown period, which is present after time `start`."""
     times = np.arange(1, length + 1)
     y = _noise(rng, length) + amplitude * np.sin(2 * np.pi * times / period) * (times > start)
@@ -104,12 +104,12 @@ def _cycle(rng, length, period, amplitude, start=0) -> Family:
 
 def short_period(rng, length=600) -> Family:
     """A needle that holds a ten-thousandth of the prior."""
-    return _cycle(rng, length, rng.uniform(4, 13), 0.5)
+    return cycle(rng, length, rng.uniform(4, 13), 0.5)
 
 
 def late_cycle(rng) -> Family:
     """The first four fifths of the rows say nothing of the period."""
-    return _cycle(rng, 400, rng.uniform(4, 13), 1.2, start=320)
+    return cycle(rng, 400, rng.uniform(4, 13), 1.2, start=320)
 
 
 def aliased_frequency(rng) -> Family:

@@ -181,10 +181,10 @@ def _chain_advice(acceptance: float, longest_run: int, iterations: float) -> Ite
     if longest_run >= max(_LONG_RUN, _STUCK_DRAWS * iterations):
         yield (
             f"A chain was stuck for {longest_run:,} iterations, so its draws may mislead. If the filter is "
-            "not noisy, tune for longer or reparameterise."
+            "not noisy, reparameterise."
         )
     if acceptance < _LOW_ACCEPTANCE:
         yield (
             f"Only {acceptance:.1%} of proposals were accepted. If the filter is not noisy, take smaller "
-            "steps or leave `proposal_cov` to tuning."
+            "steps if you gave `proposal_cov`, and else reparameterise."
         )

@@ -15,10 +15,32 @@ from pmc_smc.mcmc.samples import Samples
 HOPELESS_NOISE = 4.0  # No proposal makes up for this variance, so longer runs would only delay the warning.
 LONGEST_ROUND = 40_000
 MOST_INDEPENDENT = 0.94  # The rest of the moves walk, which frees a chain from a place that the fit lacks.
+_LEAST_INDEPENDENT, _FIRST_INDEPENDENT = 0.05, 0.2  # Enough to learn whether they would pay.
 _TIMES_IN_LAST_ROUND = 25  # Autocorrelation times.
+_WALK_ACCEPTANCE = 0.3  # Without noise.
+_PRIOR_WALKS = 3  # Imaginary walks at the goal's rate, which steady the step after a round with few.
+# Bounds on the walk's scale, over the one that suits a Gaussian. Under much noise no shorter step helps.
+SHORTEST_NOISY_STEP, _SHORTEST_STEP, _LONGEST_STEP = 0.4, 0.01, 1.2
+_SOME_NOISE, _MUCH_NOISE = 0.5, 1.5  # Variances of the log-likelihood estimate.
+_LOCATING_ROUNDS = 3  # Short ones, before the posterior is taken to be located.
+_WALK_TIME = 10  # Sweeps for each coordinate. A tuned random walk has a third of this autocorrelation time.
+_MOST_FITTED = 4_000  # States.
+_MANY_BLOCKS, _PANEL_ESS = 4, 11  # Past so many, each is fitted as if with this ESS for each coefficient.
+_MOST_SHRINKAGE = 0.2  # A slope that explains more of a variance than this is never put down to chance.
+
+
+def refining_round(size: int) -> int:
+    """The sweeps in the first round after the posterior is located."""
+    return 150 + 50 * size
+
+
+def most_refinements(noise: float) -> int:
+    """Rounds after the posterior is located. The more noise, the less a better fit gains."""
+    return 2 if noise > HOPELESS_NOISE else 3 if noise > _SOME_NOISE else 5
 
 
 def _nominal_scale(size: int) -> float:
+    """The random walk's best scale on a Gaussian."""
     return 2.38 / np.sqrt(max(size, 1))
 
 
@@ -26,12 +48,12 @@ def adapted(proposal: Proposal, counts: np.void, mixture: Mixture, noise: float,
     """Proposals from `mixture`, with the walk's scale and share set by what the last round achieved."""
     nominal, walks = _nominal_scale(len(proposal.root)), counts["walks"]
     # Noise caps acceptance however short the step, so the goal falls with it and the step has a floor.
-    goal = 0.3 * np.exp(-0.5 * min(noise, 4))
-    change = np.sqrt((counts["walk_accepted"] + 3 * goal) / (walks + 3) / goal)
-    scale = float(np.clip(proposal.walk_scale * change, floor * nominal, 1.2 * nominal))
+    goal = _WALK_ACCEPTANCE * np.exp(-min(noise, HOPELESS_NOISE) / 2)
+    change = np.sqrt((counts["walk_accepted"] + _PRIOR_WALKS * goal) / (walks + _PRIOR_WALKS) / goal)
+    scale = float(np.clip(proposal.walk_scale * change, floor * nominal, _LONGEST_STEP * nominal))
     walked = counts["walk_jumps"] / (walks + 1) + 1e-9
     leapt = counts["independent_jumps"] / (counts["independents"] + 1)
-    share = float(np.clip(leapt**2 / (leapt**2 + walked**2), 0.05, MOST_INDEPENDENT))
+    share = float(np.clip(leapt**2 / (leapt**2 + walked**2), _LEAST_INDEPENDENT, MOST_INDEPENDENT))
     return Proposal(mixture.walk_root, scale, mixture, share)
 
 
@@ -42,6 +64,7 @@ class Fitter:
         self.chain, self.size = chain, max(len(block.coordinates) for block in kernel.blocks)
         self.rounds: list[Samples] = []
         self.located = self.finished = False
+        self.is_lost = False  # The chain has gone where the fit does not reach.
         self.slowest = 1.0  # The autocorrelation time, in sweeps.
         self.sticky_points = searched.points[:0]  # Where the fit falls furthest short, worst first.
         proposals = []
@@ -52,18 +75,20 @@ class Fitter:
                 continue
             root, mean = block.proposal.root / STEP_IN_SDS, searched.points[:, block.coordinates].mean(axis=0)
             mixture = Mixture.single(mean, root) if len(mean) else None
-            proposals.append(Proposal(root, _nominal_scale(len(mean)), mixture, 0.2 * bool(mixture)))
+            proposals.append(
+                Proposal(root, _nominal_scale(len(mean)), mixture, _FIRST_INDEPENDENT * bool(mixture))
+            )
         self.kernel = kernel.with_proposals(proposals)
 
     def round_length(self) -> int:
-        if len(self.rounds) < 3:
+        if len(self.rounds) < _LOCATING_ROUNDS:
             return 60 + 40 * self.size
-        length = (150 + 50 * self.size) * 2 ** (len(self.rounds) - 3)
+        length = refining_round(self.size) * 2 ** (len(self.rounds) - _LOCATING_ROUNDS)
         return int(min(np.clip(_TIMES_IN_LAST_ROUND * self.slowest, length, 4 * length), LONGEST_ROUND))
 
     def struggles(self) -> bool:
         """Whether one block alone mixes worse than a random walk should, which noise may explain."""
-        return len(self.kernel.blocks) == 1 and self.slowest > 10 * (1 + self.size)
+        return len(self.kernel.blocks) == 1 and self.slowest > _WALK_TIME * (1 + self.size)
 
     def go_on(self) -> None:
         """Ask for another round, because the last one ran on a much noisier filter."""
@@ -77,17 +102,15 @@ class Fitter:
         self.rounds.append(states)
         self.slowest = autocorrelation_time(states.points)
         self._fit_states(noise)
-        refinements = len(self.rounds) - 3
+        refinements = len(self.rounds) - _LOCATING_ROUNDS
         self.located = refinements >= 1
         settled = len(states.points) >= min(_TIMES_IN_LAST_ROUND * self.slowest, LONGEST_ROUND)
-        self.finished = refinements >= 2 and (
-            settled or noise > HOPELESS_NOISE or refinements >= (3 if noise > 0.5 else 5)
-        )
+        self.finished = refinements >= 2 and (settled or refinements >= most_refinements(noise))
 
     def _fit_states(self, noise: float) -> None:
         points = self.recent_points()
         kernel = replace(self.kernel, shear=self._shear(points))
-        points = kernel.sheared(points)[:: 1 + len(points) // 4_000]
+        points = kernel.sheared(points)[:: 1 + len(points) // _MOST_FITTED]
         pairs = zip(kernel.blocks, self.chain.blocks, strict=True)
         self.kernel = kernel.with_proposals([self._refitted(*pair, points, noise) for pair in pairs])
 
@@ -95,16 +118,19 @@ class Fitter:
         if block.proposal.mixture is None:
             return block.proposal
         own = points[:, block.coordinates]
-        # A series' own parameters get one component: a panel has too many of them to fit more.
-        worth = len(own) / autocorrelation_time(own)
-        worth = min(worth, 11 * n_coefficients(own.shape[1])) if len(self.kernel.blocks) > 4 else worth
+        # A series' own parameters get few components: a panel has too many of them to fit more.
+        ess = len(own) / autocorrelation_time(own)
+        ess = (
+            min(ess, _PANEL_ESS * n_coefficients(own.shape[1]))
+            if len(self.kernel.blocks) > _MANY_BLOCKS
+            else ess
+        )
         if isinstance(block.proposal.mixture, Multimodal):
             mixture: Mixture = refit_modes(block.proposal.mixture, own)
         else:
-            mixture = fit_mixture(own, np.ones(len(own)), worth, block.proposal.mixture)
-        return adapted(
-            block.proposal, counts, mixture, noise * bool(block.units), 0.4 if noise > 1.5 else 0.01
-        )
+            mixture = fit_mixture(own, np.ones(len(own)), ess, block.proposal.mixture)
+        floor = SHORTEST_NOISY_STEP if noise > _MUCH_NOISE else _SHORTEST_STEP
+        return adapted(block.proposal, counts, mixture, noise * bool(block.units), floor)
 
     def _shear(self, points: np.ndarray) -> np.ndarray:
         kernel = self.kernel
@@ -115,7 +141,7 @@ class Fitter:
         # Slopes that explain no more than chance would are shrunk away.
         explained = (centred[:, kernel.shared] @ shear.T).var(axis=0) / (centred.var(axis=0) + 1e-300)
         chance = len(kernel.shared) * autocorrelation_time(points[:, kernel.shared]) / len(points)
-        shear *= np.clip(1 - min(chance, 0.2) / (explained + 1e-12), 0, 1)[:, None]
+        shear *= np.clip(1 - min(chance, _MOST_SHRINKAGE) / (explained + 1e-12), 0, 1)[:, None]
         shear[kernel.shared] = 0
         for block in kernel.blocks:
             if isinstance(block.proposal.mixture, Multimodal):  # Its modes were found without a shear.

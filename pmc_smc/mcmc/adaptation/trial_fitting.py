@@ -9,7 +9,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmc_smc.mcmc.adaptation.fitting import HOPELESS_NOISE, LONGEST_ROUND, MOST_INDEPENDENT, Fitter, adapted
+from pmc_smc.mcmc.adaptation.fitting import (
+    LONGEST_ROUND,
+    MOST_INDEPENDENT,
+    SHORTEST_NOISY_STEP,
+    Fitter,
+    adapted,
+    most_refinements,
+    refining_round,
+)
 from pmc_smc.mcmc.adaptation.screen_fitting import Fit, fit_screen
 from pmc_smc.mcmc.blocks import ALL_SEEDS, Kernel
 from pmc_smc.mcmc.chain import Chain
@@ -25,13 +33,22 @@ from pmc_smc.mcmc.proposals import (
 from pmc_smc.mcmc.samples import Samples, WeightedTrials
 
 MOST_REGRESSED = 40  # Coordinates.
-_FEW, _MOST_REGRESSIONS, _MOST_RELOCATIONS = 6, 7, 8
+_FEW = 6  # Coordinates. With more, the best few trials say too little of the posterior's shape.
+_MOST_REGRESSIONS = 7
+_ESCAPED = 0.08  # A chain has left its mixture if it stays where under this share of the proposals fall.
 _NOISY = 1.0  # Past this variance, a regression may lose the chain.
 _GOOD_WEIGHTS = 0.15  # Their effective size, as a share of their number.
 _EXPLORING, _REFINING = 0.4, 0.25  # The weight of the mixture's guards.
 _SURPRISING = 0.03  # A share of the importance weight that no one point should have.
 _OPTIMISM = 1.9  # A chain mixes this much slower than the points that it was fitted to predict.
-_TIMES_IN_LAST_ROUND = 60  # Autocorrelation times.
+_TIMES_IN_ROUND, _TIMES_IN_LAST_ROUND = 25, 60  # Autocorrelation times.
+_LOCATING_ROUND, _TRIALS_PER_COEFFICIENT = 35, 3  # A regression's trials: a fixed number, and these.
+_ROUND_GROWTH = 1.4
+_EARLY_SHARE, _LATE_SHARE = 0.7, 0.2  # The least share of independent proposals, from which the fits learn.
+_ESS_PER_COEFFICIENT = 4  # What importance weights must be worth before a mixture is fitted to them.
+_VISITED_STRETCH = (
+    1.3  # Of the component that covers the chain's states, which are too few to show the tails.
+)
 
 
 class TrialFitter(Fitter):
@@ -44,17 +61,21 @@ class TrialFitter(Fitter):
         assert first.mixture is not None
         mixture = fit_quadratic(tried.points, tried.log_densities, first.mixture, self._chart)
         self.kernel = self.kernel.with_proposals(
-            [Proposal(mixture.overall()[1], first.walk_scale, replace(mixture, guard=_EXPLORING), 0.7)]
+            [
+                Proposal(
+                    mixture.overall()[1], first.walk_scale, replace(mixture, guard=_EXPLORING), _EARLY_SHARE
+                )
+            ]
         )
         self._trials: list[tuple[Samples, Mixture]] = []
-        self._searched, self._relocations, self._refinements, self._is_near = searched.points, 0, 0, False
+        self._searched, self._refinements, self._is_near = searched.points, 0, False
 
     def round_length(self) -> int:
         if not self._is_near:
-            return 35 + 3 * n_coefficients(self.size)
-        length = (150 + 50 * self.size) * 1.4**self._refinements
+            return _LOCATING_ROUND + _TRIALS_PER_COEFFICIENT * n_coefficients(self.size)
+        length = refining_round(self.size) * _ROUND_GROWTH**self._refinements
         longest = min((1.5 if self._refinements < 3 else 4) * length, LONGEST_ROUND)
-        return int(min(max(length, 25 * self.slowest), longest))
+        return int(min(max(length, _TIMES_IN_ROUND * self.slowest), longest))
 
     def go_on(self) -> None:
         super().go_on()
@@ -66,19 +87,14 @@ class TrialFitter(Fitter):
         self._counts = self.chain.blocks[0]  # A rehearsal would reset them.
         self.rounds.append(states)
         self._trials.append((trials, current))
-        if (
-            (self._is_near or noise > _NOISY)
-            and self._relocations < _MOST_RELOCATIONS
-            and self._has_escaped()
-        ):
-            return self._propose(self._relocated(states.points[len(states.points) // 2 :], current), noise)
+        self.is_lost = (self._is_near or noise > _NOISY) and self._has_escaped()
         self.slowest, self.located = autocorrelation_time(states.points), self._is_near
         weighted = WeightedTrials.of(self._trials[-(2 + self._refinements if self.located else 1) :])
         self._refinements += self.located
-        self.finished = self._refinements >= (2 if noise > HOPELESS_NOISE else 3 if noise > 0.5 else 5)
+        self.finished = self._refinements >= most_refinements(noise)
         if not self.located:
             self._propose(self._locating(weighted, current, noise), noise)
-        elif weighted.worth > 4 * n_coefficients(self.size):
+        elif weighted.ess > _ESS_PER_COEFFICIENT * n_coefficients(self.size):
             self._refine(weighted, current, noise)
         else:
             self._propose(self._despite_poor_weights(weighted, current), noise)
@@ -86,11 +102,13 @@ class TrialFitter(Fitter):
     def _propose(self, mixture: Mixture, noise: float) -> None:
         if not self.finished:
             mixture = replace(mixture, guard=_REFINING if self._refinements else _EXPLORING, guards_axes=True)
-        proposal = adapted(self.kernel.blocks[0].proposal, self._counts, mixture, noise, floor=0.4)
+        proposal = adapted(
+            self.kernel.blocks[0].proposal, self._counts, mixture, noise, floor=SHORTEST_NOISY_STEP
+        )
         if self.finished:  # The last round's jumps were those of a poorer fit.
             least = MOST_INDEPENDENT * (self.slowest < 3 + self.size)
-        else:  # Independent proposals are what the next fit learns from.
-            least = 0.7 if self._refinements < 2 else 0.2
+        else:
+            least = _EARLY_SHARE if self._refinements < 2 else _LATE_SHARE
         proposal = replace(proposal, independent_share=max(proposal.independent_share, least))
         self.kernel = self.kernel.with_proposals([proposal])
 
@@ -101,17 +119,7 @@ class TrialFitter(Fitter):
             mixture.logpdf(trials.independent().points),
             mixture.logpdf(states[len(states) // 2 :]),
         )
-        return len(proposed) > 0 and bool(np.median(visited) < np.quantile(proposed, 0.08))
-
-    def _relocated(self, points: np.ndarray, current: Mixture) -> Mixture:
-        """Start again around `points`: old proposals cannot tell of a place they never reached."""
-        worth = min(len(points) / autocorrelation_time(points), 3 * n_coefficients(self.size))
-        self.rounds, self._trials, self._searched, self._relocations = [], [], points, self._relocations + 1
-        self.located, self._is_near, self._refinements, self.slowest = False, False, 0, 1.0
-        self._chart = self.chain.target.chart.usable_at(points)
-        # In the chart, the old fit's shape would be that of the place which the chain has left.
-        moved = Mixture.single(points.mean(axis=0), current.overall()[1])
-        return fit_mixture(points, np.ones(len(points)), 2 + worth, moved, chart=self._chart)
+        return len(proposed) > 0 and bool(np.median(visited) < np.quantile(proposed, _ESCAPED))
 
     def _quadratic(self, current: Mixture) -> Mixture:
         trials = Samples.join([trials for trials, _ in self._trials[-2:]])
@@ -119,7 +127,7 @@ class TrialFitter(Fitter):
 
     def _locating(self, weighted: WeightedTrials, current: Mixture, noise: float) -> Mixture:
         fitted = self._quadratic(current)
-        good = weighted.worth > _GOOD_WEIGHTS * np.exp(-min(noise, 1)) * len(weighted.weights)
+        good = weighted.ess > _GOOD_WEIGHTS * np.exp(-min(noise, 1)) * len(weighted.weights)
         self._is_near = (good and len(self.rounds) > 1) or len(self.rounds) >= _MOST_REGRESSIONS
         if not self._is_near:
             return fitted
@@ -130,14 +138,14 @@ class TrialFitter(Fitter):
         )
         means, roots = (
             np.vstack([fitted.means, spread.means]),
-            np.concatenate([fitted.roots, 1.3 * spread.roots]),
+            np.concatenate([fitted.roots, _VISITED_STRETCH * spread.roots]),
         )
         share = 1.5 / (1 + self.size)
         return Mixture(np.array([1 - share, share]), means, roots, chart=self._chart)
 
     def _despite_poor_weights(self, weighted: WeightedTrials, current: Mixture) -> Mixture:
-        weights, enough = weighted.weights, 4 * n_coefficients(self.size)
-        if weighted.worth and self.size <= _FEW:
+        weights, enough = weighted.weights, _ESS_PER_COEFFICIENT * n_coefficients(self.size)
+        if weighted.ess and self.size <= _FEW:
             # Fit the best points as equals, which leads the next round there.
             evened = np.minimum(weights, np.sort(weights[weights > 0])[-enough:][0])
             return fit_mixture(
@@ -148,15 +156,15 @@ class TrialFitter(Fitter):
                 chart=self._chart,
             )
         states = self.recent_points()
-        if (worth := len(states) / self.slowest) > max(weighted.worth, enough / 2):
-            return fit_mixture(states, np.ones(len(states)), worth, current, chart=self._chart)
+        if (ess := len(states) / self.slowest) > max(weighted.ess, enough / 2):
+            return fit_mixture(states, np.ones(len(states)), ess, current, chart=self._chart)
         return self._quadratic(current)
 
     def _refine(self, weighted: WeightedTrials, current: Mixture, noise: float) -> None:
         trials, weights, likely = weighted.trials, weighted.weights, weighted.weights > 0
         self._chart = self.chain.target.chart.best_for(trials.points[likely], weights[likely])
         mixture = fit_mixture(
-            trials.points, weights, weighted.worth, current, trials.log_densities, self._chart
+            trials.points, weights, weighted.ess, current, trials.log_densities, self._chart
         )
         log_mixture = mixture.logpdf(trials.points)
         shortfalls = np.where(weights > weights.mean(), trials.log_densities - log_mixture, -np.inf)

@@ -1,8 +1,8 @@
 """Warm-up: find the posterior, choose the filter, fit the proposals, and freeze them.
 
-1. Search for the posterior.
-2. Choose the filter and the particle count, and search on if the noise was hiding a slope.
-3. In rounds of growing length, run the chain and refit the proposals.
+1. Search for the posterior's modes, with a better filter wherever noise may hide a slope.
+2. Choose the filter and the particle count roughly, and weigh the modes if there are several.
+3. In rounds of growing length, run the chain and refit the proposals. If that goes astray, search again.
 4. Choose the filter again across the posterior, and once more whenever the chain moves on or struggles.
 5. Choose the number of sweeps in a draw.
 """
@@ -24,36 +24,36 @@ _DRAW_OVERHEAD = 1.4e5  # Nanoseconds that PyMC spends on a draw, its set-up inc
 # In autocorrelation times. They give about 1,200 and 800 effective draws from PyMC's default 2,000.
 _LEAST_THINNING, _LEAST_THINNING_IF_COSTLY, _COSTLY_SWEEP = 0.7, 0.45, 5e6
 _MOST_SWEEPS, _MOST_SWEEPS_IN_VAIN = 1_000, 30
-_MOST_SEARCHES, _HIDES_A_SLOPE = 6, 2.5
+_MOST_CLIMBS, _HIDES_A_SLOPE = 6, 2.5  # The second is a mean gap between two log-likelihood estimates.
+_MOST_RESTARTS = 2
+_SWEEPS_PER_COORDINATE = 400  # What warm-up usually takes. It only spreads the work over the tuning draws.
+_USUAL_DRAWS = 1_000  # Among which warm-up's cost is shared.
 
 
 @dataclass
 class Warmup(Runner):
     fits_proposals: bool = True
-    may_retry: bool = True
+    restarts: int = _MOST_RESTARTS  # That are left.
 
     def __post_init__(self) -> None:
         self.filters = FilterChooser(self.chain, self.rng)
 
     def expected_sweeps(self, kernel: Kernel) -> int:
-        return 400 * (1 + max(len(block.coordinates) for block in kernel.blocks))
+        return _SWEEPS_PER_COORDINATE * (1 + max(len(block.coordinates) for block in kernel.blocks))
 
     def plan(self, kernel: Kernel) -> Stage[Kernel]:
         if not self.fits_proposals or not self.chain.target.size:
             return (yield from self._with_fixed_proposals(kernel))
         fitter = yield from self._find_posterior(kernel)
-        if not (yield from self._fit(fitter)):
-            return (yield from self.plan(kernel))
-        if fitter.struggles() and self.filters.noise <= HOPELESS_NOISE and self.may_retry:
-            self.may_retry = False  # A fit that began far away can go astray. The chain is now nearer.
-            return (yield from self.plan(kernel))
+        while not (yield from self._fit(fitter)):
+            fitter = yield from self._find_posterior(kernel)
         self.chain.load(fitter.kernel)
         return self._thinned(fitter.kernel, fitter.slowest)
 
     def _find_posterior(self, kernel: Kernel) -> Stage[Fitter]:
         chain, search = self.chain, Search(self, kernel)
         search.on_first_rows()
-        for _ in range(_MOST_SEARCHES):
+        for _ in range(_MOST_CLIMBS):
             climbed, before = (yield from search.climb()), chain.choices
             if is_quiet := climbed.noise.max() < _HIDES_A_SLOPE:
                 break
@@ -70,11 +70,14 @@ class Warmup(Runner):
         return Fitter(chain, kernel, climbed.states)
 
     def _fit(self, fitter: Fitter) -> Stage[bool]:
-        """False if the filter proved to miss likelihood, so that the fit may lack a mode."""
+        """False if the search must start again, as the fit went astray or the filter missed likelihood."""
         piloted = None
         while not fitter.finished:
             states, trials = yield from self.run(fitter.kernel, fitter.round_length())
             fitter.learn(states, trials, self.filters.noise)
+            if fitter.is_lost and self.restarts:
+                self.restarts -= 1
+                return False
             if fitter.located and (
                 piloted is None or has_moved(piloted, states.points) or fitter.struggles()
             ):
@@ -85,6 +88,9 @@ class Warmup(Runner):
                 pairs = zip(self.chain.choices, before, strict=True)
                 if any(new.n_particles > 2 * old.n_particles for new, old in pairs):
                     fitter.go_on()
+        if fitter.struggles() and self.filters.noise <= HOPELESS_NOISE and self.restarts:
+            self.restarts = 0  # If a second fit mixes as badly, the posterior's shape is the cause.
+            return False
         return True
 
     def _with_fixed_proposals(self, kernel: Kernel) -> Stage[Kernel]:
@@ -104,7 +110,7 @@ class Warmup(Runner):
         most = _MOST_SWEEPS if self.filters.noise <= HOPELESS_NOISE else _MOST_SWEEPS_IN_VAIN
         thinning = _LEAST_THINNING if self.chain.sweep_cost() < _COSTLY_SWEEP else _LEAST_THINNING_IF_COSTLY
         sweeps = np.arange(int(min(np.ceil(thinning * autocorrelation), most)), most + 1)
-        costs = (sweeps + self.sweeps_done / 1_000) * self.chain.sweep_cost() + _DRAW_OVERHEAD
+        costs = (sweeps + self.sweeps_done / _USUAL_DRAWS) * self.chain.sweep_cost() + _DRAW_OVERHEAD
         return replace(
             kernel,
             sweeps_per_draw=int(
