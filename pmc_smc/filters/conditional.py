@@ -9,6 +9,7 @@ by the noisiest stretch of rows, and the cost of a path is linear in their numbe
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle, islice
 
@@ -17,8 +18,9 @@ import numpy as np
 from pmc_smc.filters.choice import Choice, FilterOptions, Method
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.programs.backward import backward
+from pmc_smc.filters.reach import OutOfReach
 from pmc_smc.filters.spec import Inputs, Spec
-from pmc_smc.filters.tuning import choose_at_point
+from pmc_smc.filters.tuning import choose_once, pilot_at_point
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
 from pmc_smc.machine.particles.smoother import Smoother
 
@@ -30,6 +32,7 @@ _SWEEPS = 3
 # is for a stretch that sweeps may not reach: without backward sampling, they renew only the path's end.
 _QUIET, _SILENT = 0.2, 0.04
 _FEWEST, _MOST = 32, 2**14  # Fewer particles save no time, and tuning knows best if more are needed.
+_LONG_SERIES, _MOST_FOR_LENGTH = 500, 256  # Rows, and particles that quieten so many for most filters.
 _GROWTH = 4  # Variance is not extrapolated further than this factor in the particles.
 _ATTEMPTS = 4  # At a first path, each with `_GROWTH` times the particles of the last.
 
@@ -46,7 +49,7 @@ def choose_for_paths(
         for options in (FilterOptions(), _MEASURABLE)
     )
     choices, points = [], list(islice(cycle(points), N_POINTS))
-    for series, tuned in enumerate(choose_at_point(tuner, points[0], rng)):
+    for series, tuned in enumerate(_sound_filters(tuner, points[0], rng)):
         method, count = Method(tuned.method.filter), max(tuned.n_particles, _FEWEST)
         routines = backward(spec.description, spec.derived.program(method.filter), conditional=True).routines
         most = max(count, _MOST)
@@ -60,6 +63,15 @@ def choose_for_paths(
             count = min(_GROWTH * count, most)
         choices.append(Choice(method, int(np.clip(needed, _FEWEST, most))))
     return choices
+
+
+def _sound_filters(estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> list[Choice]:
+    """Tuning's choice. It would give a long series particles in step with its rows, which no path needs."""
+    pilot, methods = pilot_at_point(estimator, inputs, rng, load=1.0), estimator.spec.methods()
+    if estimator.n_rows > _LONG_SERIES:
+        with suppress(OutOfReach):  # A few hard rows do need more.
+            return choose_once(replace(pilot, most=_MOST_FOR_LENGTH), methods)
+    return choose_once(pilot, methods)
 
 
 def _gains(
