@@ -148,9 +148,10 @@ class Arranger:
             if covariate.knots:
                 shape = (n_rows, *shape[1:])
             like_the_data = time_axis != 1 and (turned or covariate.names_series)
-            if like_the_data and shape[:2] == (n_rows, n_series):
+            leading = None if covariate.is_shared else shape[:2]
+            if like_the_data and leading == (n_rows, n_series):
                 placed[name] = Placed(value.swapaxes(0, 1), shape[2:], True, turned=True)
-            elif time_axis != 0 and shape[:2] == (n_series, n_rows):
+            elif time_axis != 0 and leading == (n_series, n_rows):
                 placed[name] = Placed(value, shape[2:], True)
             elif time_axis == 1 and shape[1] == n_rows:
                 placed[name] = Placed(value.swapaxes(0, 1), (shape[0], *shape[2:]), False, turned=True)

@@ -32,6 +32,14 @@ class Covariate:
     names_series: bool = False  # Its first other axis has the data's labels, and is now in their order.
     table: Labelled | None = None  # Its values, unless they are computed.
     knots: Knots | None = None  # For a `Forcing`, which has these in place of the data's rows.
+    is_shared: bool = False  # Known to have no axis of series, even if one of its own is as long as that.
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A covariate's values, where all series are known to share them."""
+
+    values: Any
 
 
 def named_values(covariates: Any) -> dict[str, Any]:
@@ -59,7 +67,8 @@ def read_covariates(
             raise ValueError(
                 f"A covariate cannot be called {name!r}. Give it a name other than {RESERVED_ARGUMENTS}."
             )
-        argument = f"covariate {name!r}"
+        argument, is_shared = f"covariate {name!r}", isinstance(value, Shared)
+        value = value.values if is_shared else value
         if isinstance(value, Forcing):
             covariates[name] = _of_forcing(value, name, rows, columns, model)
         elif isinstance(value, Variable):
@@ -67,6 +76,7 @@ def read_covariates(
         else:
             table = match_rows(read_array(value, argument, not rows.has_own_times), rows, argument)
             covariates[name] = _of_table(table, _holds_integers(as_pandas(value)), argument, columns)
+        covariates[name] = replace(covariates[name], is_shared=is_shared)
     return covariates
 
 

@@ -127,6 +127,10 @@ class Report:
         """Over those of `rows` that the cloud has not seen."""
         problem, cloud, states = self.learning.problem, self.state.cloud, self._draws[1]
         description, labels = problem.declared.description, problem.labels
+        if description.diffuse and np.isnan(states).any():
+            raise ValueError(
+                "The rows so far do not determine the diffuse start. Call `update` with more first."
+            )
         dynamics = CheckedDynamics(
             problem.declared, self.learning.generator(cloud.n_rows, _FORECASTING), "the forecast"
         )

@@ -26,7 +26,10 @@ def test_the_nile_has_durbin_and_koopmans_likelihood():
     for y, expected in ((NILE, -632.545625), (gaps, -380.587063)):
         level = model_of(smc.LocalLevel, *NILE_SCALES, pm.Flat.dist(), observed=y)
         matrices = model_of(smc.LinearGaussian, 1, 1469.1, 1, 15099, 0, np.inf, observed=y)
-        assert_allclose([exact(level), data_logp(level), exact(matrices)], expected, atol=1e-6)
+        unit_root = model_of(smc.LGSS, 1.0, *NILE_SCALES, pm.Flat.dist(), observed=y)
+        assert_allclose(
+            [exact(level), data_logp(level), exact(matrices), exact(unit_root)], expected, atol=1e-6
+        )
 
 
 def test_the_first_row_may_observe_the_diffuse_start_itself():
@@ -144,6 +147,8 @@ def test_online_learning_has_the_same_evidence_and_states(tmp_path):
     first = model_of(smc.LinearGaussian, *system, observed=y[:2])
     learner = smc.SMC2(first, random_seed=1)
     assert learner.filtered_state["filtered_mean"].isnull().values.tolist() == [True, False, True]
+    with pytest.raises(ValueError, match="do not determine the diffuse start"):
+        learner.forecast()
     learner.save(tmp_path / "learner.nc")
     learner = smc.SMC2.load(tmp_path / "learner.nc", first)
     learner.update(y[2:])

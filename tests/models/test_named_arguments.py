@@ -67,6 +67,16 @@ def test_each_series_moves_have_a_gradient():
     assert (slope * step).sum() == pytest.approx((high - low) / 2, rel=1e-5)
 
 
+def test_a_panel_of_as_many_series_as_states_may_come_as_a_frame():
+    moves, y = np.random.default_rng(1).dirichlet([2, 2], (7, 2)), COUNTS[:2]
+    frame, c = pd.DataFrame(y.T, columns=["a", "b"]), moves[:, 0]
+    assert exact(markov(moves, observed=frame)) == pytest.approx(
+        sum(exact(markov(moves, observed=row)) for row in y)
+    )
+    linear = model_of(smc.LinearGaussian, **SYSTEM, c=c, observed=frame)
+    assert exact(linear) == pytest.approx(sum(ref.kalman(row, **SYSTEM, c=c).llf for row in y))
+
+
 def test_a_square_panel_must_say_which_axis_it_means():
     square = COUNTS[:, :3]
     with pytest.raises(ValueError, match=r"P\[:, None\] for one a series"):

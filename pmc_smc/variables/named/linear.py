@@ -12,6 +12,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.variable import TensorConstant
 
+from pmc_smc.data.covariates import Shared
 from pmc_smc.model.describe import Matrices
 from pmc_smc.model.graphs import Functions, as_tensor, evaluate_once, shape_of
 from pmc_smc.variables.named.arguments import indexed, read_argument, whole_row
@@ -52,7 +53,7 @@ class LinearGaussian(StateSpace):
                     f"`{name}` has shape {shape_of(value)}. With {n} states and {p} observed series, give it "
                     f"shape {expected[name]}."
                 )
-        varying = {name: value for name, value in given.items() if value.ndim == 3}
+        varying: dict[str, Any] = {name: Shared(value) for name, value in given.items() if value.ndim == 3}
         for name, raw, size in (("c", c, n), ("d", d, p)):
             value = read_argument(name, raw, most_axes=3)
             given[name], expected[name] = value, (size,)
@@ -62,7 +63,8 @@ class LinearGaussian(StateSpace):
                 raise ValueError(
                     f"`{name}` has shape {shape_of(value)}. Give a number, ({size},) or (time, {size})."
                 )
-            varying[name] = raw if isinstance(value, Constant) else value  # Labels are matched to the data's.
+            rows = raw if isinstance(value, Constant) else value  # Its labels are matched to the data's.
+            varying[name] = Shared(rows) if value.ndim == 2 and shape_of(value)[1] == size else rows
 
         def normal(slope: str, intercept: str, covariance: str) -> Callable[..., Variable]:
             def distribution(x: Variable, **offered: Variable) -> Variable:
@@ -93,8 +95,12 @@ def _without_infinities(given: Any, n: int) -> tuple[Any, np.ndarray]:
         if v.owner and isinstance(v.owner.op, RNGConsumerOp) and hasattr(v, "dtype")
     ]
     numbers = (v.data for v in ancestors([P0], blockers=draws) if isinstance(v, TensorConstant))
-    if shape_of(P0) not in ((), (n, n)) or not any(np.isposinf(array).any() for array in numbers):
+    if not any(np.isposinf(array).any() for array in numbers):
         return given, np.zeros(n, bool)
+    if shape_of(P0) not in ((), (n, n)) and (shape_of(P0), n) != ((1,), 1):
+        raise ValueError(
+            f"`P0` has shape {shape_of(P0)}. Give it shape {(n, n)}, as np.diag(variances) does."
+        )
     # An infinity that outlives NaN in every model variable does not depend on them.
     unknown = {v: pt.full(shape_of(v), np.nan if "float" in v.dtype else 0, v.dtype) for v in draws}
     with np.errstate(all="ignore"):

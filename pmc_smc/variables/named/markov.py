@@ -8,10 +8,11 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
+from pmc_smc.data.covariates import Shared
 from pmc_smc.model.draws import SUM_TOLERANCE
 from pmc_smc.model.graphs import Functions, as_tensor, shape_of
 from pmc_smc.variables.build import Built
-from pmc_smc.variables.named.arguments import indexed, read_argument, whole_row
+from pmc_smc.variables.named.arguments import indexed, read_argument
 from pmc_smc.variables.named.stationary import stationary
 from pmc_smc.variables.request import Definition
 from pmc_smc.variables.state_space import StateSpace
@@ -83,7 +84,7 @@ class HiddenMarkov(StateSpace):
         n_states, is_own = shape_of(P)[-1], P.ndim == 4 and shape_of(P)[0] > 1
         if P.ndim == 4:
             P = indexed(P, (np.s_[:] if is_own else 0, np.s_[:] if shape_of(P)[1] > 1 else 0))
-        varying = {"P": P} if P.ndim == 3 + is_own else {}
+        varying: dict[str, Any] = {"P": P if is_own else Shared(P)} if P.ndim == 3 + is_own else {}
         first = indexed(P, (np.s_[:],) * is_own + (0,)) if varying else P
         initial = (
             _stationary(first) if initial is None else read_argument("initial", initial, 0, 1, most_axes=2)
@@ -101,9 +102,7 @@ class HiddenMarkov(StateSpace):
         def move(k: Variable, series: Variable, **offered: Variable) -> Variable:
             if over:
                 return pm.Categorical.dist(as_tensor(over(offered["dt"]))[k])
-            if varying:
-                return pm.Categorical.dist(whole_row("P", offered["P"], (n_states, n_states))[k])
-            return pm.Categorical.dist((P[series] if is_own else P)[k])
+            return pm.Categorical.dist((offered["P"] if varying else P[series] if is_own else P)[k])
 
         return Definition(
             Functions(start, move, observation), {"P": P, "initial": initial}, covariates=varying

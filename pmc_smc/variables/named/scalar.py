@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 
 from pmc_smc.model.graphs import Functions
+from pmc_smc.variables.build import Built
 from pmc_smc.variables.named.arguments import read_argument
 from pmc_smc.variables.request import Definition
 from pmc_smc.variables.state_space import StateSpace
@@ -15,10 +17,18 @@ from pmc_smc.variables.state_space import StateSpace
 class LGSS(StateSpace):
     """LGSS(name, phi, sigma_v, sigma_e, x0=0.0): x_t ~ N(phi x_{t-1}, sigma_v), y_t ~ N(x_t, sigma_e).
 
-    The scales are standard deviations. `x0` may be a distribution. The default filter is "adapted".
+    The scales are standard deviations. `x0` may be a distribution. The default filter is "adapted", or
+    "exact" if `x0` is `pm.Flat.dist()`.
     """
 
     default_filter = "adapted"
+
+    @classmethod
+    def _build(cls, name: str, *args: Any, **kwargs: Any) -> Built:
+        x0 = args[3] if args[3:] else kwargs.get("x0")
+        if isinstance(x0, Variable) and x0.owner and isinstance(x0.owner.op, pm.Flat.rv_type) and not x0.name:
+            kwargs.setdefault("filter", "exact")
+        return super()._build(name, *args, **kwargs)
 
     @staticmethod
     def _define(phi: Any, sigma_v: Any, sigma_e: Any, x0: Any = 0.0) -> Definition:
