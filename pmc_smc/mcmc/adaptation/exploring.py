@@ -237,7 +237,11 @@ class Explorer:
         nearest = self._nearest(points)
         peaks, tops = np.array([mode.peak for mode in nearest]), np.array([mode.height for mode in nearest])
         margins = np.array([self._valley(mode) for mode in nearest])
-        lowest = self._heights(chart.between(peaks, points, _ON_THE_WAY)).min(axis=0)
+        way = self._heights(waypoints := chart.between(peaks, points, _ON_THE_WAY))
+        # A start that has overshot another mode moves back towards it.
+        for i in np.flatnonzero(way[1] > np.maximum(way[0] + margins, heights)):
+            starts[i].point, starts[i].height = points[i], heights[i] = waypoints[1, i], way[1, i]
+        lowest = way.min(axis=0)
         is_apart = (heights > tops + margins) | (lowest < np.minimum(heights, tops) - margins / 2)
         is_apart &= ~self._is_known(points, heights)
         return [start for start, apart in zip(starts, is_apart, strict=True) if apart]

@@ -126,7 +126,11 @@ class Fitter:
             else ess
         )
         if isinstance(block.proposal.mixture, Multimodal):
-            mixture: Mixture = refit_modes(block.proposal.mixture, own)
+            # Importance sampling has fitted a fixed target better than these states could.
+            is_fixed = len(self.kernel.blocks) == 1 and not self.chain.target.context
+            mixture: Mixture = (
+                block.proposal.mixture if is_fixed else refit_modes(block.proposal.mixture, own)
+            )
         else:
             mixture = fit_mixture(own, np.ones(len(own)), ess, block.proposal.mixture)
         floor = SHORTEST_NOISY_STEP if noise > _MUCH_NOISE else _SHORTEST_STEP

@@ -24,11 +24,17 @@ from pmc_smc.mcmc.proposals import (
 )
 from pmc_smc.mcmc.samples import Samples, WeightedTrials
 
-_ROUNDS, _LAST_ROUNDS = 6, 2  # The last ones are twice as long, and drop the modes that have no mass.
+_FIRST_ROUNDS = 4  # Later ones grow, and drop the modes that have no mass.
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ROUND_GROWTH = 6, 11, 1.5
+_MOST_TRIALS = 4_000  # No further round follows one of this length.
+_EVEN = (
+    0.45  # The importance weights' ESS, as a share of the trials, at which a fit is good. Less under noise.
+)
 _TRIALS, _TRIALS_PER_COEFFICIENT = 40, 4  # For each mode in a round.
 _ENOUGH = 2  # Effective trials for each coefficient. With fewer, a quadratic is regressed on their heights.
 _EXPLORING = 0.25  # The weight of the defensive components while the fit is poor.
 _NEGLIGIBLE = 9.0  # Nats below the largest mass: one draw in 8,000.
+_MINOR = 3.0  # Nats below the largest mass. No round is run for the sake of such a mode.
 _NOISE_MARGIN = 3.0  # Times a filter's noise, added to that.
 # Small modes are proposed more often than their mass asks, lest a chain stick in one that was underrated.
 _SHARE_POWER = 0.7
@@ -56,12 +62,15 @@ def _weigh(runner: Runner, kernel: Kernel, modes: list[Mode]) -> tuple[Multimoda
     chart = chart.usable_at(np.vstack([mode.points for mode in modes]))
     fits = [Mixture.single(*chart.enter(mode.points.mean(axis=0), mode.root), chart) for mode in modes]
     rounds, length = [], _TRIALS + _TRIALS_PER_COEFFICIENT * n_coefficients(len(coordinates))
-    for remaining in reversed(range(_ROUNDS)):
-        mixture, is_late = Multimodal.of(fits, np.ones(len(fits)), _EXPLORING), remaining < _LAST_ROUNDS
+    for done in range(_MOST_ROUNDS):
+        mixture, is_late = Multimodal.of(fits, np.ones(len(fits)), _EXPLORING), done >= _FIRST_ROUNDS
+        length *= _ROUND_GROWTH if is_late else 1
         kernel = kernel.with_proposals([Proposal(mixture.walk_root, 1.0, mixture, 1.0)])
-        _, trials = run_through(runner.run(kernel, (1 + is_late) * length * len(fits)))
+        _, trials = run_through(runner.run(kernel, int(length * len(fits))))
         rounds = [*rounds[-2:], (trials.of(coordinates), mixture)]
         weighted = WeightedTrials.of(rounds)
+        if not weighted.ess:
+            return None, modes[0]
         owners, log_weights = mixture.owners(weighted.trials.points), weighted.log_weights
         owned = [owners == index for index in range(len(fits))]
         log_masses = np.array([np.logaddexp.reduce(log_weights[own]) for own in owned])
@@ -73,8 +82,21 @@ def _weigh(runner: Runner, kernel: Kernel, modes: list[Mode]) -> tuple[Multimoda
         fits, modes, log_masses = [fits[i] for i in kept], [modes[i] for i in kept], log_masses[kept]
         if len(modes) == 1:
             return None, modes[0]
+        # Each mode is judged apart, since their shares of the proposals are not those of their masses.
+        evenness = min(
+            _ess(log_weights[owned[i]]) / owned[i].sum()
+            for i in kept[log_masses >= log_masses.max() - _MINOR]
+        )
+        if done + 1 >= _FEWEST_ROUNDS and (
+            evenness > _EVEN * np.exp(-(modes[0].noise ** 2)) or len(trials) > _MOST_TRIALS
+        ):
+            break
     shares = np.exp(_SHARE_POWER * np.fmax(log_masses - log_masses.max(), -depth))
     return Multimodal.of(fits, shares), modes[np.argmax(shares)]
+
+
+def _ess(log_weights: np.ndarray) -> float:
+    return effective_size(np.exp(log_weights - log_weights.max()))
 
 
 def _refitted(fit: Mixture, trials: Samples, log_weights: np.ndarray) -> Mixture:
