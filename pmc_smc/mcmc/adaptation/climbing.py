@@ -18,7 +18,7 @@ STEP_IN_SDS = 3.0  # The length of a step that is accepted a third of the time.
 MOST_WINDOWS = 80
 _VISITS_PER_AXIS = 10  # In a window.
 _SETTLED_STEP = 3.0  # The log of a step's change in a window. A step that is right changes less by chance.
-_STUCK = 0.1  # An axis whose step shrank by more than this has moved at most once in the window.
+_STUCK, _RUNNING = 0.1, 100.0  # Changes of a step in a window, after one move at most, or eight at least.
 _TURNED_STEPS = (0.7, 10.0)  # Limits on the stretch of an axis, since a window's path is short.
 
 
@@ -64,9 +64,9 @@ def climb(
 def _turned(root: np.ndarray, scales: np.ndarray, points: np.ndarray) -> Proposal:
     """Axes turned to the principal directions of the last window's path, and stretched where it went far.
 
-    A stuck axis is left out: its step is still too long, and would spoil every axis that it was mixed with.
+    An axis whose step is still far too long or short is left out, since no mixture with it could be right.
     """
-    root, free = root * scales, scales > _STUCK
+    root, free = root * scales, (scales > _STUCK) & (scales < _RUNNING)
     if free.sum() > 1:
         white = np.linalg.solve(root, (points - points.mean(axis=0)).T)[free]
         spreads, directions = np.linalg.eigh(white @ white.T / (len(points) - 1))

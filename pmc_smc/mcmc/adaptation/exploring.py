@@ -42,7 +42,7 @@ _NEGLIGIBLE = 10.0  # Nats below the largest mass, and one more a coordinate, as
 _NOISE_MARGIN = 2.0  # Times a filter's noise, added to both.
 _REPEATS = 4  # Estimates that measure a peak's height and noise.
 _PATIENCE = 2  # Climbs in vain that are allowed for each mode.
-_HOPE = 5.0  # A climb is given up if this many times its latest rise would still leave it negligible.
+_HOPE = 15.0  # A climb is given up if this many times its latest rise would still leave it negligible.
 
 
 @dataclass(frozen=True)
@@ -193,8 +193,8 @@ class Explorer:
         """Add a mode's mirror images to the starts, and draws from the axes through it."""
         axes, rng = self._axes(mode), self.runner.rng
         signed = np.flatnonzero((self._charts[0].rates <= 0) & (np.abs(mode.peak) > _CLEAR_SIGN * mode.sds))
-        points = np.vstack([mirror_images(mode.peak, signed, rng), axes.draws(draws, rng)])
-        self._add_starts(points, most=int(_TESTED_SHARE * np.clip(self._affordable, *_DRAWS)))
+        for points in (mirror_images(mode.peak, signed, rng), axes.draws(draws, rng)):
+            self._add_starts(points, most=int(_TESTED_SHARE * draws))
         return axes
 
     def _scan(self, mode: Mode, axes: Axes, finer: int) -> None:

@@ -15,6 +15,7 @@ from pmc_smc.mcmc.samples import Samples
 HOPELESS_NOISE = 4.0  # No proposal makes up for this variance, so longer runs would only delay the warning.
 LONGEST_ROUND = 40_000
 MOST_INDEPENDENT = 0.94  # The rest of the moves walk, which frees a chain from a place that the fit lacks.
+_MOST_JUMPS = 0.75  # The same with several modes, where the long jumps would hide the need to walk.
 _LEAST_INDEPENDENT, _FIRST_INDEPENDENT = 0.05, 0.2  # Enough to learn whether they would pay.
 _TIMES_IN_LAST_ROUND = 25  # Autocorrelation times.
 _WALK_ACCEPTANCE = 0.3  # Without noise.
@@ -53,7 +54,8 @@ def adapted(proposal: Proposal, counts: np.void, mixture: Mixture, noise: float,
     scale = float(np.clip(proposal.walk_scale * change, floor * nominal, _LONGEST_STEP * nominal))
     walked = counts["walk_jumps"] / (walks + 1) + 1e-9
     leapt = counts["independent_jumps"] / (counts["independents"] + 1)
-    share = float(np.clip(leapt**2 / (leapt**2 + walked**2), _LEAST_INDEPENDENT, MOST_INDEPENDENT))
+    most = _MOST_JUMPS if isinstance(mixture, Multimodal) else MOST_INDEPENDENT
+    share = float(np.clip(leapt**2 / (leapt**2 + walked**2), _LEAST_INDEPENDENT, most))
     return Proposal(mixture.walk_root, scale, mixture, share)
 
 
@@ -71,7 +73,7 @@ class Fitter:
         for block in kernel.blocks:
             if isinstance(modes := block.proposal.mixture, Multimodal):
                 scale = _nominal_scale(len(block.coordinates))
-                proposals.append(Proposal(modes.walk_root, scale, modes, MOST_INDEPENDENT))
+                proposals.append(Proposal(modes.walk_root, scale, modes, _MOST_JUMPS))
                 continue
             root, mean = block.proposal.root / STEP_IN_SDS, searched.points[:, block.coordinates].mean(axis=0)
             mixture = Mixture.single(mean, root) if len(mean) else None
