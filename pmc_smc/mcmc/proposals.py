@@ -128,7 +128,7 @@ class Multimodal(Mixture):
 
     @property
     def walk_root(self) -> np.ndarray:
-        return self.modes[np.argmax(self.shares)].walk_root
+        return self.modes[int(np.argmax(self.shares))].walk_root
 
     def _guards(self) -> tuple[np.ndarray, ...]:
         """Each mode's own, and one that is wide enough for them all."""

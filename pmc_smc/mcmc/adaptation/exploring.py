@@ -7,11 +7,11 @@ optimisers. With one mode hardly a start passes it. Each new mode brings new sta
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
 from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS, Climb, climb
+from pmc_smc.mcmc.adaptation.mode import Mode
 from pmc_smc.mcmc.adaptation.scanning import Line, Scanner
 from pmc_smc.mcmc.adaptation.stages import Runner, run_through
 from pmc_smc.mcmc.adaptation.starts import Axes, mirror_images
@@ -22,7 +22,7 @@ from pmc_smc.mcmc.proposals import Proposal
 from pmc_smc.mcmc.samples import Samples
 
 # Nanoseconds, by the cost model, for draws and again for scans. Cheap filters get more than the fewest.
-_EFFORT = 3e6
+_EFFORT = 1.5e6
 _DRAWS, _SCANNED = (24, 256), (14, 64)  # The fewest and the most: in all, and along each axis.
 _REFINED_PER_ROW = 25  # Points that scans may add. A periodogram takes about five for each row.
 _SCAN_EFFORT, _LEAST_REFINED = 5e9, 2_000  # Nanoseconds that they may take, unless that buys fewer points.
@@ -33,8 +33,9 @@ _DECISIVE, _REFINED_AGAIN = (
 _MOST_PEAKS = 48  # Of one scan, the highest first, that serve as starts.
 _VARIATIONS = 8  # Of each coordinate at an extreme of a scan: enough to come near the best phase.
 _CLEAR_SIGN = 2.0  # Sds from zero. Nearer, the mirror image lies in the same mode.
+_THROUGH_ZERO = np.linspace(-1.5, 0.5, 6)  # Times a signed coordinate: where its scan looks for a rough twin.
 _NEIGHBOURS = 3  # Known modes with which a new one is compared.
-_TESTED_SHARE = 0.4  # Of the draws' number: how many starts, the highest first, get a hill-valley test.
+_TESTED_SHARE = 0.35  # Of the draws' number: how many starts, the highest first, get a hill-valley test.
 _ON_THE_WAY = np.array([0.5, 0.8])  # From a mode to a start. The second finds a narrow mode by a wide one.
 _BETWEEN_MODES = np.linspace(0.1, 0.9, 5)
 _VALLEY = 2.0  # Nats. A random walk crosses a shallower one unaided.
@@ -42,6 +43,7 @@ _NEGLIGIBLE = 10.0  # Nats below the largest mass, and one more a coordinate, as
 _NOISE_MARGIN = 2.0  # Times a filter's noise, added to both.
 _REPEATS = 4  # Estimates that measure a peak's height and noise.
 _PATIENCE = 2  # Climbs in vain that are allowed for each mode.
+_FIRST_STEP = 0.03  # Of the way from the nearest mode: the farther a start, the farther its own mode may be.
 _HOPE = 15.0  # A climb is given up if this many times its latest rise would still leave it negligible.
 
 
@@ -51,47 +53,6 @@ class Limits:
     windows: int  # Of one climb.
     modes: int  # Once so many are known, only a start that is higher than them all is climbed.
     finer: int = 3  # Times a rugged axis' last points. On five times the rows, a few still fall on each peak.
-
-
-@dataclass(frozen=True, eq=False)
-class Mode:
-    climb: Climb
-    coordinates: np.ndarray
-    steps: np.ndarray  # The climb's root for these coordinates.
-    peak: np.ndarray
-    height: float
-    noise: float  # The sd of the log-likelihood estimate at the peak.
-
-    @cached_property
-    def points(self) -> np.ndarray:
-        return self.climb.states.points[:, self.coordinates]
-
-    @cached_property
-    def root(self) -> np.ndarray:
-        """A square root of the covariance, from the climb's steps and from its states."""
-        centred = (self.points - self.points.mean(axis=0)) / np.sqrt(len(self.points))
-        return np.linalg.qr(np.vstack([self.steps.T / STEP_IN_SDS, centred]), mode="r").T / np.sqrt(2)
-
-    @cached_property
-    def sds(self) -> np.ndarray:
-        return np.linalg.norm(self.root, axis=1)
-
-    @cached_property
-    def log_mass(self) -> float:
-        """By Laplace's approximation, up to a constant."""
-        return self.height + float(np.log(np.abs(self.root.diagonal())).sum())
-
-    @cached_property
-    def _whitening(self) -> np.ndarray:
-        return np.linalg.inv(self.root).T
-
-    def distances(self, points: np.ndarray) -> np.ndarray:
-        """From the peak, as a share of the radius that holds most of a Gaussian."""
-        return np.linalg.norm((points - self.peak) @ self._whitening, axis=-1) / (1 + np.sqrt(len(self.peak)))
-
-    def separation(self, other: Mode) -> float:
-        """The squared distance between the peaks, in units of both modes' variances."""
-        return float(np.sum((self.peak - other.peak) ** 2 / (self.sds**2 + other.sds**2)))
 
 
 @dataclass
@@ -189,11 +150,14 @@ class Explorer:
 
         return Axes.through(mode.peak, mode.sds, self._charts[0].rates != 0, log_prior)
 
+    def _signed(self, mode: Mode) -> np.ndarray:
+        """The coordinates that are not scales, and lie clearly on one side of zero."""
+        return np.flatnonzero((self._charts[0].rates <= 0) & (np.abs(mode.peak) > _CLEAR_SIGN * mode.sds))
+
     def _look_around(self, mode: Mode, draws: int) -> Axes:
         """Add a mode's mirror images to the starts, and draws from the axes through it."""
         axes, rng = self._axes(mode), self.runner.rng
-        signed = np.flatnonzero((self._charts[0].rates <= 0) & (np.abs(mode.peak) > _CLEAR_SIGN * mode.sds))
-        for points in (mirror_images(mode.peak, signed, rng), axes.draws(draws, rng)):
+        for points in (mirror_images(mode.peak, self._signed(mode), rng), axes.draws(draws, rng)):
             self._add_starts(points, most=int(_TESTED_SHARE * draws))
         return axes
 
@@ -201,6 +165,8 @@ class Explorer:
         """Add the peaks along each axis. One that was rugged starts with `finer` times its last points."""
         most, count = self._scanner.spare // 2, int(np.clip(self._affordable / len(mode.peak), *_SCANNED))
         known = {line.axis: line.respaced(min(finer * len(line.values), most)) for line in self.rugged}
+        for axis in self._signed(mode):
+            known.setdefault(axis, _THROUGH_ZERO * mode.peak[axis])
         lines = self._scanner.lines(axes, count, known)
         self.rugged = [line for line in lines if len(line.extremes)] or self.rugged
         for line in lines:
@@ -226,7 +192,7 @@ class Explorer:
         while self._starts:
             start = self._starts.pop()
             # A second test, on another way, catches most that passed by noise or by a ridge's bend.
-            start.height = self._heights(start.point)[()]
+            start.height = float(self._heights(start.point))
             if self._apart([start], self._charts[1]):
                 return start
         return None
@@ -261,7 +227,8 @@ class Explorer:
         if not self.jump(start.point):
             return
         # The nearest mode's own axes would mix a coordinate that is far narrower here into all the others.
-        steps = np.diag(np.linalg.norm(self._nearest(start.point[None])[0].steps, axis=1))
+        (nearest,) = self._nearest(start.point[None])
+        steps = np.diag(STEP_IN_SDS * nearest.sds + _FIRST_STEP * np.abs(start.point - nearest.peak))
         kernel = self._kernel.with_proposals([Proposal(steps if start.steps is None else start.steps)])
         climbed = run_through(climb(self.runner, kernel, most_windows, self._is_futile))
         if self._is_futile(climbed):

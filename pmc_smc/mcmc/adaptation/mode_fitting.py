@@ -7,7 +7,7 @@ and refits that mode alone. The sum of a mode's importance weights estimates its
 import numpy as np
 
 from pmc_smc.mcmc.adaptation.climbing import Climb
-from pmc_smc.mcmc.adaptation.exploring import Mode
+from pmc_smc.mcmc.adaptation.mode import Mode
 from pmc_smc.mcmc.adaptation.search import Found
 from pmc_smc.mcmc.adaptation.stages import Runner, run_through
 from pmc_smc.mcmc.blocks import Kernel
@@ -61,7 +61,8 @@ def _weigh(runner: Runner, kernel: Kernel, modes: list[Mode]) -> tuple[Multimoda
     chart = Chart(runner.chain.target.chart.rates[coordinates])
     chart = chart.usable_at(np.vstack([mode.points for mode in modes]))
     fits = [Mixture.single(*chart.enter(mode.points.mean(axis=0), mode.root), chart) for mode in modes]
-    rounds, length = [], _TRIALS + _TRIALS_PER_COEFFICIENT * n_coefficients(len(coordinates))
+    rounds = list[tuple[Samples, Mixture]]()
+    length: float = _TRIALS + _TRIALS_PER_COEFFICIENT * n_coefficients(len(coordinates))
     for done in range(_MOST_ROUNDS):
         mixture, is_late = Multimodal.of(fits, np.ones(len(fits)), _EXPLORING), done >= _FIRST_ROUNDS
         length *= _ROUND_GROWTH if is_late else 1

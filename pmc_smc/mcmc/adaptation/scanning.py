@@ -28,7 +28,7 @@ _PUSH = (
     30.0  # Nats. A cycle that costs this much makes peaks of about 8, which stand out of a filter's noise.
 )
 _FLAT_SHARE = 0.9  # An axis is flat if so many of its points lie less far down than that.
-_MORE_IF_FLAT = 2  # Times the points of the first scan.
+_POINTS_IF_FLAT = 50  # Under a wide prior on a period, only some fall where its peaks crowd.
 _MOST_HALVINGS = 30
 _FLOOR = -1e300  # In place of -inf, so that differences are numbers.
 
@@ -77,7 +77,7 @@ class Scanner:
             return lines
         misses = {axis: np.abs(np.log((1 + own) / _PUSH)) for axis, own in drops.items()}
         pushed = [axes.quantiles(axis, grids[axis][np.argmin(own)]) for axis, own in misses.items()]
-        grids = {axis: self._grid(axes, axis, _MORE_IF_FLAT * count) for axis in sorted(flat)}
+        grids = {axis: self._grid(axes, axis, _POINTS_IF_FLAT) for axis in sorted(flat)}
         for line in self._scan(replace(axes, centre=np.array(pushed)), grids)[0]:
             if len(line.extremes):
                 lines.append(replace(line, peaks=along(axes.centre, line.axis, line.peaks[:, line.axis])))
