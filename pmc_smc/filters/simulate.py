@@ -9,6 +9,7 @@ import numpy as np
 
 from pmc_smc.filters.dynamics import Dynamics, LinearSampler, Tables
 from pmc_smc.filters.spec import Inputs, Spec
+from pmc_smc.filters.strays import warn_of_invalid_path
 from pmc_smc.machine.particles.particle_filter import LoopSettings, ParticleFilter
 from pmc_smc.machine.sampler import Sampler
 from pmc_smc.symbolic.expr import Source
@@ -52,6 +53,11 @@ def simulate_observations(spec: Spec, inputs: Inputs, rng: np.random.Generator) 
         return _row_by_row(spec, inputs, rng)
     paths, data = simulate_steps(spec, inputs, 1, rng)
     rows = paths[:, observed_steps, :, 0]
+    for series in np.flatnonzero(np.isnan(rows).any(axis=(1, 2)))[:1]:
+        covariates = inputs.covariates[series % len(inputs.covariates)]
+        warn_of_invalid_path(
+            spec, paths[series, ..., 0], Tables(inputs.parameters[series], data[series], covariates)
+        )
     if description.observation is not None:
         return rows[..., description.layout.size :][..., : description.n_observed]
     tables = {

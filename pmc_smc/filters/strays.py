@@ -30,6 +30,7 @@ POINTS_CHECKED = 4  # Of a posterior. Strays that matter occur at most of its po
 _NEGLIGIBLE = 0.05
 _FIRST_PARTICLES = 256  # At the negligible share, a dozen of them stray.
 _CONFIRMING_PARTICLES = 2_048  # Denser particles put the neighbours closer to the edge.
+_RETRIES = 8  # One block of lanes.
 _VALUES_AT_ONCE = 2**17
 
 _NOT_A_NUMBER = Fault("gives NaN, as from the log or square root of a negative argument", KEEP_IN_RANGE)
@@ -234,6 +235,21 @@ def require_valid_times(spec: Spec, data: np.ndarray) -> None:
                 raise ValueError(
                     f"`{function}` {fault.problem}, at {spec.describe_row(series, row)}. {fault.cure}."
                 )
+
+
+def warn_of_invalid_path(spec: Spec, path: np.ndarray, tables: Tables) -> None:
+    """Say why a simulated path, as (step, state), turns to NaN, by trying that step again.
+
+    This is no error, since a wide prior may hold a few parameters at which the model fails.
+    """
+    probes, step = _probes(spec.description), int(np.argmax(np.isnan(path).any(axis=1)))
+    cause, rng = "a draw is invalid", np.random.default_rng(0)
+    for probe, at in ((probes.observe, step), (probes.move, step - 1)) if step else ((probes.start, 0),):
+        usable = probe and (step == 0 or not np.isnan(path[at, : spec.description.layout.size]).any())
+        if probe and usable and (number := probe(tables.reader(path[at], step), (_RETRIES,), rng)[1].max()):
+            cause = f"`{probe.function}` {probe.kinds[number - 1].problem}. {probe.kinds[number - 1].cure}"
+            break
+    warnings.warn(f"A simulated series holds NaN: {cause}.", RuntimeWarning, stacklevel=2)
 
 
 class CheckedDynamics(Dynamics):

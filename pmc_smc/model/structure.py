@@ -9,7 +9,8 @@ import numpy as np
 from pmc_smc.model.description import Description, RandomMap
 from pmc_smc.model.draws import noise_of
 from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
-from pmc_smc.symbolic.expr import NOISE, Source, as_expr, exp, log, split_exponential, where
+from pmc_smc.symbolic.expr import NOISE, Source, as_expr, every, exp, log, split_exponential, walk, where
+from pmc_smc.symbolic.faults import Invalid, checked
 from pmc_smc.symbolic.matrices import as_array, identity, product, substituted, symmetric
 
 STATE = {Source.STATE}
@@ -101,6 +102,14 @@ def exact_system(model: Description) -> LinearSystem | FiniteSystem | None:
     if first is None or len(first) != len(row):
         return None
     emissions = as_array([model.at(model.log_observation, np.array([k])).item() for k in values])
+    # As in PyMC, parameters that are invalid in one state are rejected. Else the chain would just avoid it.
+    checks = (
+        node.args[0]
+        for node in walk(emissions)
+        if node.op == "where" and isinstance(node.args[2].value, Invalid)
+    )
+    sound = every(dict.fromkeys(check for check in checks if check.sources == {Source.PARAMETER}))
+    first = as_array([checked(sound, chance) for chance in first])
     return FiniteSystem(emissions, np.stack([model.at(row, np.array([k])) for k in values]), first)
 
 

@@ -8,7 +8,7 @@ import xarray as xr
 from scipy import linalg, stats
 
 import pmc_smc as smc
-from tests.building import data_logp, estimates, exact, model_of, random_walk
+from tests.building import data_logp, draw, estimates, exact, model_of, random_walk
 from tests.compiler.test_semantics import compiled
 from tests.oracles import assert_unbiased
 
@@ -45,6 +45,20 @@ def test_exits_have_their_routes_first_and_none_without_a_rate():
         lambda n: smc.euler_multinomial(n, [np.array([50.0, 0, 0]), np.array([0, 50.0, 0])], 1), [3, 4, 5]
     )
     np.testing.assert_array_equal(counts.reshape(2, 3), [[3, 0, 0], [0, 4, 0]])
+
+
+def test_exits_unpack_in_a_panel_that_broadcasts():
+    with pm.Model() as model:
+        rate = pm.HalfNormal("rate", shape=3)
+
+        def transition(n):
+            first, _ = smc.euler_multinomial(n, [rate, 1.0], 50)
+            return first
+
+        smc.StateSpace("y", **random_walk(initial=1, transition=transition), observed=np.zeros((3, 1)))
+    rates = np.array([0.5, 1, 3])
+    expected = np.log((rates * stats.norm.pdf(1) + stats.norm.pdf(0)) / (rates + 1)).sum()
+    assert_unbiased(estimates(model, {"rate": rates}), expected)
 
 
 def test_an_ode_step_has_fourth_order_error():
@@ -132,12 +146,22 @@ def test_reactions_of_named_states_follow_a_chain_of_decays():
     assert_masses(b, stats.binom.pmf(range(31), 30, (np.exp(-0.35) - np.exp(-1.4)) * 2 / 1.5))
 
 
+def test_reactions_of_a_vector_may_come_as_an_array():
+    changes = np.array([[-1, 1], [1, -1]])
+    counts = compiled(
+        lambda x: smc.gillespie(x, lambda x: x * np.array([1, 3]), changes, 0.2), [20, 0], COUNT
+    )
+    assert_masses(counts[1], stats.binom.pmf(range(21), 20, (1 - np.exp(-0.8)) / 4))
+
+
 def test_an_explosion_stops_at_its_limit():
     def transition(x):
         return smc.gillespie(x, lambda n: [n * n], [1], 1.0, max_events=5_000)
 
     with pytest.raises(ValueError, match=r"explodes.*5,000 events.*row 0"):
         estimates(model_of(**random_walk(initial=50, transition=transition), observed=[3.0]))
+    with pytest.warns(RuntimeWarning, match=r"holds NaN.*explodes"):
+        draw(smc.StateSpace.dist(**random_walk(initial=50, transition=transition), steps=2))
 
 
 @pytest.mark.parametrize(

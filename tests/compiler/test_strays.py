@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import pmc_smc as smc
-from tests.building import estimates, model_of, random_walk
+from tests.building import data_logp, estimates, exact, model_of, random_walk
 
 QUIET = {"progressbar": False, "random_seed": 1}
 TRACE = xr.DataTree.from_dict({"posterior": xr.Dataset({"s": (("chain", "draw"), np.full((1, 200), 0.4))})})
@@ -82,6 +82,14 @@ def test_a_fractional_size_is_named(name):
         smc.StateSpace("y", **moves, observed=[20.0, 10.0])
     with pytest.raises(ValueError, match=r"size n is not a whole number.*row 0"):
         CALLS[name](model)
+
+
+def test_a_parameter_that_is_invalid_in_one_hidden_state_is_rejected():
+    with pm.Model() as model:
+        rates = pm.Normal("rates", shape=2)
+        smc.HiddenMarkov("y", np.full((2, 2), 0.5), lambda k: pm.Poisson.dist(rates[k]), observed=[1, 0])
+    assert exact(model, rates=[1.0, -1.0]) == data_logp(model, rates=np.array([1.0, -1.0])) == -np.inf
+    assert np.isfinite(exact(model, rates=[1.0, 0.0]))
 
 
 def test_an_index_past_the_end_of_its_table_is_named():

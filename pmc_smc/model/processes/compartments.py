@@ -5,13 +5,16 @@ to its rate. That is the Euler-multinomial step of Bretó, He, Ionides and King 
 of Binomials, so every filter that suits those suits it.
 """
 
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.basic import Constant, Variable
+from pytensor.compile.ops import view_op
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.random.basic import BinomialRV
+from pytensor.tensor.variable import TensorVariable
 
 from pmc_smc.model.draws import SAMPLERS
 from pmc_smc.model.graphs import as_tensor, shape_of
@@ -19,6 +22,13 @@ from pmc_smc.model.graphs import as_tensor, shape_of
 
 class EulerMultinomialRV(BinomialRV):
     """A Binomial whose failure is put down to the rates."""
+
+
+class _ByRoute(TensorVariable):
+    """Unpacks along its first axis, as PyTensor lets only vectors do."""
+
+    def __iter__(self) -> Iterator[Variable]:
+        return (self[route] for route in range(self.type.shape[0]))
 
 
 SAMPLERS[EulerMultinomialRV] = lambda noise, n, p: SAMPLERS[BinomialRV](
@@ -48,21 +58,26 @@ def euler_multinomial(n: Any, rates: Any, dt: Any) -> Variable:
     for rate, total in zip(routes[:-1], remaining, strict=False):
         counts.append(binomial(leaving, pt.switch(rate >= total, 1, rate / total)))
         leaving -= counts[-1]
-    return pt.stack([*counts, leaving])
+    stacked = pt.stack([*counts, leaving])
+    return Apply(view_op, [stacked], [_ByRoute(stacked.type, None)]).outputs[0]
 
 
 def read_rates(rates: Any, function: str) -> list[Variable]:
     """One tensor for each route or reaction."""
-    if not isinstance(rates, list | tuple):
-        rates = pt.atleast_1d(given := as_tensor(rates))
-        require_not_negative(given, f"A rate of {function}")
-        rates = [rates[i] for i in range(shape_of(rates)[0])]
-    if not rates:
+    if not (rates := rows_of(rates)):
         raise ValueError(f"{function} has no rates. Give at least one.")
-    rates = [as_tensor(rate) for rate in rates]
     for rate in rates:
         require_not_negative(rate, f"A rate of {function}")
     return [rate.astype("float64") for rate in rates]
+
+
+def rows_of(values: Any) -> list[Variable]:
+    """Along the first axis. The rows of a constant are constants, so that they can be checked."""
+    if not isinstance(values, list | tuple):
+        whole = as_tensor(values)
+        whole = np.atleast_1d(whole.data) if isinstance(whole, Constant) else pt.atleast_1d(whole)
+        values = [whole[i] for i in range(shape_of(as_tensor(whole))[0])]
+    return [as_tensor(row) for row in values]
 
 
 def require_not_negative(value: Variable, what: str) -> None:

@@ -21,7 +21,7 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pmc_smc.machine.simd.maths import next_uniform, open_stream
 from pmc_smc.model.array_ops import WHOLE_ARRAY
 from pmc_smc.model.graphs import as_tensor, shape_of
-from pmc_smc.model.processes.compartments import read_rates, require_not_negative
+from pmc_smc.model.processes.compartments import read_rates, require_not_negative, rows_of
 from pmc_smc.symbolic.expr import Expr, equal, every, log, where
 from pmc_smc.symbolic.faults import KEEP_IN_RANGE, Fault, checked
 from pmc_smc.symbolic.loops import carried, loop
@@ -48,8 +48,7 @@ def gillespie(
         A particle that has more events than this within `dt` has exploded, and its draw is invalid.
     """
     if not isinstance(x, Mapping):
-        rows = changes if isinstance(changes, list | tuple) else list(as_tensor(changes))
-        named = [{"x": row} for row in rows]
+        named = [{"x": row} for row in rows_of(changes)]
         return gillespie({"x": x}, lambda now: rates(now["x"]), named, dt, max_events=max_events)["x"]
     if not (isinstance(max_events, int | np.integer) and max_events > 0):
         raise ValueError(f"max_events={max_events!r} is not a count. Give a positive integer.")
