@@ -28,7 +28,7 @@ def _volatility(prior, y):
     )
 
 
-def _ricker(y):
+def _ricker(y, **options):
     log_r, sigma, log_phi = priors.ricker()
     smc.StateSpace(
         "y",
@@ -36,7 +36,13 @@ def _ricker(y):
         transition=lambda x: pm.Normal.dist(log_r + x - pt.exp(x), sigma),
         observation=lambda x: pm.Poisson.dist(pt.exp(log_phi + x)),
         observed=y,
+        **options,
     )
+
+
+def _vague_level(y):
+    scales = [pm.LogNormal(name, 2.0, 3.0) for name in ("sigma_v", "sigma_e")]
+    smc.LocalLevel("y", *scales, pm.Normal.dist(0, 3000), observed=y)
 
 
 def _influenza(y):
@@ -124,6 +130,8 @@ _MODELS = {
     "pound_dollar": partial(_volatility, priors.pound_dollar),
     "omxs30": partial(_volatility, priors.omxs30),
     "ricker": _ricker,
+    "ricker_bootstrap": partial(_ricker, filter="bootstrap"),
+    "vague_level": _vague_level,
     "influenza": _influenza,
     "polio": _polio,
     "student": _student,

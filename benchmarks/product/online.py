@@ -1,9 +1,10 @@
-"""`SMC2` on W2."""
+"""`SMC2`: its speed on W2, and how well it knows its error."""
 
 import pickle
 import time
 
 import numpy as np
+from statsmodels.datasets import nile
 
 import pmc_smc as smc
 from benchmarks.harness.clock import seconds_per_call, timed
@@ -33,6 +34,27 @@ def evidence(length: int, draws: int, runs: int) -> dict:
         "claimed": np.sqrt(np.mean([learner.log_evidence_error**2 for learner in learners])),
         "seconds": seconds / runs,
         "draws": draws,
+    }
+
+
+def error(model: str, data: str, length: int, draws: int, seeds: int) -> dict:
+    """The spread of the log evidence between seeds, and the claimed error, as root mean squares over rows."""
+    y = nile.load().data["volume"].to_numpy() if data == "nile" else WORKLOADS[data].load()
+    built = build(model, y[:length])
+    histories = [
+        smc.SMC2(built, draws=draws, random_seed=seed, cores=1, progressbar=False).history
+        for seed in range(seeds)
+    ]
+    estimates, errors = (
+        np.array([history[name] for history in histories]) for name in ("log_evidence", "log_evidence_error")
+    )
+    squares = ((estimates - estimates.mean(axis=0)) ** 2).mean(axis=1) * seeds / (seeds - 1)
+    return {
+        "rows": estimates.shape[1],
+        "seeds": seeds,
+        "true": np.sqrt(squares.mean()),
+        "true_error": squares.std(ddof=1) / np.sqrt(4 * seeds * squares.mean()),
+        "claimed": np.sqrt(np.mean(errors**2)),
     }
 
 

@@ -10,6 +10,16 @@ TITLE = "Online learning"
 
 _OWN, _PEER = "benchmarks.product.online", "benchmarks.peers.particles_smc2:evidence"
 _COMPARED_ROWS = 100
+_ERROR_DRAWS = 256
+# The title, model, data, rows and seeds of each check of the evidence's error.
+_ERRORS = {
+    "error_linear": ("Linear Gaussian", "lgss", "w1", 250, 60),
+    "error_volatility": ("Volatility", "volatility", "w2", 200, 40),
+    "error_ricker": ("Ricker", "ricker", "w3", 100, 60),
+    "error_bootstrap": ("Ricker, held to the bootstrap filter", "ricker_bootstrap", "w3", 100, 24),
+    "error_influenza": ("Influenza", "influenza", "influenza", 14, 24),
+    "error_nile": ("Nile, vague prior", "vague_level", "nile", 100, 150),
+}
 
 
 def measurements(quick: bool) -> list[Measurement]:
@@ -23,6 +33,16 @@ def measurements(quick: bool) -> list[Measurement]:
         Measurement("particles", _PEER, compared | peer, python=PARTICLES_PYTHON, expected_seconds=30),
         Measurement("update", f"{_OWN}:update", stream | {"length": min(stream["length"], 300)}),
         Measurement("threads", f"{_OWN}:threads", stream, cores=2),
+        *(
+            Measurement(
+                name,
+                f"{_OWN}:error",
+                {"model": model, "data": data, "length": length, "draws": _ERROR_DRAWS, "seeds": seeds}
+                | ({"length": 10, "seeds": 2} if quick else {}),
+                expected_seconds=60,
+            )
+            for name, (_, model, data, length, seeds) in _ERRORS.items()
+        ),
     ]
 
 
@@ -30,6 +50,10 @@ _EVIDENCE = f"""
 The log evidence of the first {_COMPARED_ROWS} rows of W2, over repeated runs on one core. Variance falls as
 1 / time, so the time to an error of 0.05 is the time of a run, scaled by its measured variance. pmc_smc's
 time includes building the learner. So few runs give a variance only to a factor of about three.
+"""
+_ERROR = f"""
+The spread of the log evidence between seeds, with its standard error, against the error that SMC2 claims, at
+`draws={_ERROR_DRAWS}`. Each is a root mean square over all the rows.
 """
 _UPDATE = """
 One `update` that needs no move, on one core, against the bare filter loop on as many particles; and 500
@@ -61,6 +85,22 @@ def _evidence_table(runs: dict[str, dict]) -> str:
     return table(header, rows)
 
 
+def _error_table(runs: dict[str, dict]) -> str:
+    rows = [
+        [
+            title,
+            run["rows"],
+            run["seeds"],
+            f"{run['true']:.3f} ({run['true_error']:.3f})",
+            f"{run['claimed']:.3f}",
+            f"{run['claimed'] / run['true']:.2f}",
+        ]
+        for name, (title, *_) in _ERRORS.items()
+        if (run := runs.get(name))
+    ]
+    return table(["Model", "Rows", "Seeds", "True sd", "Claimed", "Ratio"], rows)
+
+
 def render(results: Results) -> str:
     runs, rows, traffic = results["online"], [], []
     if update := runs.get("update"):
@@ -76,6 +116,8 @@ def render(results: Results) -> str:
     return paragraphs(
         _EVIDENCE,
         _evidence_table(runs),
+        _ERROR,
+        _error_table(runs),
         _UPDATE,
         table(["Measure", "First", "Second", "Ratio"], rows),
         _TRAFFIC,

@@ -64,7 +64,7 @@ def evaluate_once(variable: Variable) -> np.ndarray:
 def shape_of(variable: Variable) -> tuple[int, ...]:
     if None not in variable.type.shape:
         return variable.type.shape
-    return tuple(int(length) for length in evaluate_once(variable.shape))
+    return tuple(int(length) for length in evaluate_once(as_tensor(variable).shape))
 
 
 def as_tensor(value: Any) -> Variable:

@@ -22,6 +22,7 @@ from pmc_smc.model.parameters import Input
 from pmc_smc.symbolic.expr import Expr, Source, at_least
 from pmc_smc.symbolic.matrices import as_array, product
 from pmc_smc.variables.new_rows import NewCovariates, replaced
+from pmc_smc.variables.terms import without_dims
 
 _MOST_FORCED_PARAMETERS = 500  # Each is a term in the compiled step.
 
@@ -51,7 +52,9 @@ class Formula:
         known = {array: value_of(array) for array in self.model.data_vars}
         try:
             over_time = {arrays[position]: rows[name] for position, name in self.sources.items()}
-            return Lowering({**known, **self.bound, **over_time})(expression)
+            given = {**known, **self.bound, **over_time}
+            inputs, (plain,) = without_dims(list(given), [expression])
+            return Lowering(dict(zip(inputs, given.values(), strict=True)))(plain)
         except Unsupported, ValueError, IndexError, AssertionError:
             return None
 

@@ -15,6 +15,7 @@ from pmc_smc.machine.limits import require_memory
 from pmc_smc.machine.progress import progress
 from pmc_smc.online import checkpoint
 from pmc_smc.online.population.cloud_weights import GROUPS
+from pmc_smc.online.population.filter_choice import DEFAULT_MAX_PARTICLES
 from pmc_smc.online.population.learning import Learning, Settings, State
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.reports import DEFAULT_DRAWS, Report
@@ -56,7 +57,7 @@ class SMC2:
         *,
         draws: int = DEFAULT_DRAWS,
         n_particles: int | None = None,
-        max_particles: int = 4_096,
+        max_particles: int = DEFAULT_MAX_PARTICLES,
         method: str = "smc2",
         cores: int | None = None,
         client: Any = None,

@@ -14,7 +14,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors, toposort
 
 from pmc_smc.model.flat_function import FlatFunction
-from pmc_smc.model.graphs import as_tensor, shape_of
+from pmc_smc.model.graphs import shape_of
 from pmc_smc.online.population.cloud_loop import map_rows
 from pmc_smc.variables.misuse import USED_TWICE, Estimate
 from pmc_smc.variables.terms import INTERPRETED, Term, flat_function
@@ -124,7 +124,7 @@ class Parameters:
 
     def function(self, expressions: Sequence[Variable]) -> Function:
         columns = Columns(
-            {variable.name or str(i): shape_of(as_tensor(variable)) for i, variable in enumerate(expressions)}
+            {variable.name or str(i): shape_of(variable) for i, variable in enumerate(expressions)}
         )
         return Function(self.compile(expressions), columns)
 

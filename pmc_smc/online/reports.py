@@ -45,11 +45,12 @@ class Report:
     def _samples(self) -> Axes:
         return {"chain": np.arange(_CHAINS), "draw": np.arange(len(self._draws[0]) // _CHAINS)}
 
-    def _variables(self, columns: Columns, matrix: np.ndarray, first: Axes) -> xr.Dataset:
+    def _variables(
+        self, columns: Columns, matrix: np.ndarray, first: Axes, attrs: dict | None = None
+    ) -> xr.Dataset:
         """Model variables, under the model's own dims."""
         model, variables = self.learning.problem.model, {}
-        coords, time = dict(first), self.learning.problem.labels.time
-        attrs = {TIME_DIM: time} if time in first else {}
+        coords = dict(first)
         for name, values in columns.split(matrix.reshape(*map(len, first.values()), columns.size)).items():
             given = model.named_vars_to_dims.get(name) or [None] * len(columns.shapes[name])
             dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(given)]
@@ -103,14 +104,24 @@ class Report:
         problem, history = self.learning.problem, by_name(self.state.history)
         if not history:
             raise ValueError("The learner has no history before its first row. Call `update` first.")
-        time = {problem.labels.time: index_of(self.state.rows).to_numpy()}
-        groups = {
-            "/": xr.Dataset({name: (problem.labels.time, history[name].copy()) for name in STATISTICS}, time)
-        }
+        dim, levels = self._untaken(problem.labels.time), self._untaken("quantile")
+        time = {dim: index_of(self.state.rows).to_numpy()}
+        groups = {"/": xr.Dataset({name: (dim, history[name].copy()) for name in STATISTICS}, time)}
         for name in SUMMARIES:
-            first = time | ({"quantile": QUANTILES} if name == "quantiles" else {})
-            groups[name] = self._variables(problem.parameters.tracked.columns, history[name], first)
+            first = time | ({levels: QUANTILES} if name == "quantiles" else {})
+            groups[name] = self._variables(
+                problem.parameters.tracked.columns, history[name], first, {TIME_DIM: dim}
+            )
         return xr.DataTree.from_dict(groups)
+
+    def _untaken(self, dim: str) -> str:
+        """A name for an axis of the history. It gains the series' name if a variable or its dim has it."""
+        problem = self.learning.problem
+        names = problem.parameters.tracked.columns.shapes
+        taken = set(names).union(*(problem.model.named_vars_to_dims.get(name) or () for name in names))
+        while dim in taken:
+            dim = f"{problem.term.name}_{dim}"
+        return dim
 
     def filtered_state(self) -> xr.Dataset:
         labels = self.learning.problem.labels

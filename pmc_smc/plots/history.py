@@ -39,7 +39,10 @@ def plot_history(
         select(history[name].to_dataset(), var_names, filter_vars, coords) for name in ("mean", "quantiles")
     )
     probability = ci_prob or rcParams["stats.ci_prob"]
-    summary = Summary(mean, _interval(quantiles, probability), f"mean and {100 * probability:g}% interval")
+    # The axis of levels follows time. It has another name if the model has taken "quantile".
+    levels = next(iter(history["quantiles"].data_vars.values())).dims[1]
+    interval = _interval(quantiles, levels, probability)
+    summary = Summary(mean, interval, f"mean and {100 * probability:g}% interval")
     panels = Panels(mean, time_dims(mean), **kwargs)
     summary.draw(panels, "C0")
     panels.label("title", lambda _, label: f"{label}: {summary.words}")
@@ -47,11 +50,11 @@ def plot_history(
     return panels.collection
 
 
-def _interval(quantiles: xr.Dataset, probability: float) -> xr.Dataset:
+def _interval(quantiles: xr.Dataset, dim: str, probability: float) -> xr.Dataset:
     """Between the stored levels, on the scale where a Gaussian's quantiles are a straight line."""
-    levels = quantiles["quantile"].values
+    levels = quantiles[dim].values
     if not 0 < probability <= (widest := round(levels[-1] - levels[0], 6)):
         raise ValueError(f"ci_prob={probability} is outside what the history holds. Give 0 to {widest}.")
     scores = ndtri(levels)
     ends = ndtri([(1 - probability) / 2, (1 + probability) / 2]).clip(scores[0], scores[-1])
-    return quantiles.assign_coords(quantile=scores).interp(quantile=ends).rename(quantile="ci_bound")
+    return quantiles.assign_coords({dim: scores}).interp({dim: ends}).rename({dim: "ci_bound"})

@@ -19,7 +19,7 @@ from pmc_smc.data.dims import Dims, data_in
 from pmc_smc.data.layout import Field
 from pmc_smc.model.graphs import evaluate_once, shape_of
 from pmc_smc.variables.labels import Labels
-from pmc_smc.variables.terms import Term
+from pmc_smc.variables.terms import Term, with_dims_of
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,8 @@ def _random_in(expression: Variable, model: pm.Model) -> list[Variable]:
 def replaced(outputs: Sequence[Variable], changes: Mapping[Variable, Any], model: pm.Model) -> list[Variable]:
     """`outputs` with all the `changes` made at once, which may alter shapes. Priors are left alone."""
     new = {
-        old: value if isinstance(value, Variable) else pt.constant(value) for old, value in changes.items()
+        old: with_dims_of(old, value if isinstance(value, Variable) else pt.constant(value))
+        for old, value in changes.items()
     }
     for node in toposort(outputs, blockers=[*new, *model.basic_RVs]):
         if any(source in new for source in node.inputs):

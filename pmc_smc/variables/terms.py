@@ -132,21 +132,24 @@ def is_seed(variable: Variable) -> bool:
     return variable.owner is not None and isinstance(variable.owner.op, SeedRV)
 
 
+def with_dims_of(old: Variable, new: Variable) -> Variable:
+    """`new`, fit to take the place of `old` if that is a variable of `pymc.dims`."""
+    return as_xtensor(new, old.dims) if isinstance(old.type, XTensorType) else new
+
+
 def without_dims(
     inputs: Sequence[Variable], outputs: Sequence[Variable]
 ) -> tuple[list[Variable], list[Variable]]:
-    """The same graph on plain tensors, where it has variables of `pymc.dims`."""
-    named = [root for root in {*inputs, *graph_inputs(outputs)} if isinstance(root.type, XTensorType)]
-    plain = {
-        root: root.values.type(root.name) if root in inputs else pt.constant(evaluate_once(root))
-        for root in named
-    }
-    renamed = {variable: as_xtensor(tensor, variable.dims) for variable, tensor in plain.items()}
+    """A copy of a graph on plain tensors, even where it has variables of `pymc.dims`."""
+    data = (root for root in graph_inputs(outputs, inputs) if isinstance(root.type, XTensorType))
+    plain = {root: pt.constant(evaluate_once(root)) for root in data if root not in inputs}
+    plain |= {variable: as_tensor(variable).type(variable.name) for variable in inputs}
+    renamed = {old: with_dims_of(old, new) for old, new in plain.items()}
     outputs = graph_replace([*map(as_tensor, outputs)], renamed, strict=False)
     # A Deterministic is a view, which would keep its names.
     outputs = rewrite_graph(outputs, include=(), custom_rewrite=dfs_rewriter(local_view_op), clone=True)
     lowered = rewrite_graph(outputs, include=("lower_xtensor",))
-    return [plain.get(variable, variable) for variable in inputs], list(lowered)
+    return [plain[variable] for variable in inputs], list(lowered)
 
 
 def flat_function(

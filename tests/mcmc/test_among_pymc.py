@@ -12,10 +12,11 @@ import pymc.dims as pmd
 import pytest
 from pymc.model.transform.optimization import freeze_dims_and_data
 from pymc.sampling.mcmc import assign_step_methods
+from scipy import stats
 
 import pmc_smc as smc
 from tests import oracles
-from tests.building import INTERPRETED
+from tests.building import INTERPRETED, random_walk
 from tests.online.grids import PHI, ar1_model, ar1_series, exact_ar1, learner
 
 Y = ar1_series(20)
@@ -171,3 +172,17 @@ def test_a_variable_with_named_dims_may_feed_a_filter():
     fitted = learner(model)
     assert abs(fitted.log_evidence - exact.log_evidence(len(Y))) < 4 * fitted.log_evidence_error
     assert fitted.idata.posterior["phi"].dims == ("chain", "draw", "site")
+
+
+def test_a_covariate_with_named_dims_takes_new_rows():
+    design = np.c_[np.cos(np.arange(20)), np.ones(20)]
+    with pm.Model(coords={"time": range(15), "term": ["wave", "level"]}) as model:
+        terms = pmd.Data("X", design[:15], dims=("time", "term")) * pmd.Normal("b", dims="term")
+        functions = random_walk(observation=lambda x, effect: pm.Normal.dist(x + effect, 1.0))
+        smc.StateSpace("y", **functions, covariates={"effect": terms.sum("term").values}, observed=Y[:15])
+    named = learner(model).update(Y[15:], {"X": design[15:]})
+    covariance = design @ design.T + np.minimum.outer(*[np.arange(1, 21)] * 2) + np.eye(20)
+    assert (
+        abs(named.log_evidence - stats.multivariate_normal.logpdf(Y, cov=covariance))
+        < 4 * named.log_evidence_error
+    )

@@ -6,6 +6,7 @@ import pytest
 from scipy import special, stats
 
 import pmc_smc as smc
+from pmc_smc.online.population.moves import Mover
 from tests import oracles
 from tests.building import model_of, random_walk
 from tests.online.grids import PHI, Exact, ar1_model, ar1_series, exact_ar1, learner, midpoints, scalar_kalman
@@ -95,6 +96,21 @@ def test_the_error_is_honest_where_small_shocks_blind_the_bootstrap_filter():
 
     exact = special.logsumexp([loglik(sigma) for sigma in sigmas]) + np.log(width / 0.9)
     assert_honest([learner(model, draws=64, random_seed=seed) for seed in range(40)], exact)
+
+
+def test_a_renewal_that_one_lucky_proposal_dominates_is_repeated(monkeypatch):
+    evaluate, rows_seen = Mover.evaluate, {0}
+
+    def lucky_once_a_row(mover, positions, n_particles):
+        members = evaluate(mover, positions, n_particles)
+        members.loglik[:2] += 9 * (mover.n_rows not in rows_seen)
+        rows_seen.add(mover.n_rows)
+        return members
+
+    monkeypatch.setattr(Mover, "evaluate", lucky_once_a_row)
+    fitted = learner(ar1_model(Y[:30]))
+    assert len(rows_seen) > 1
+    exact_ar1(Y).check(fitted, [30])
 
 
 def test_state_particles_grow_and_the_evidence_stays_right():

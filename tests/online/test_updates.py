@@ -99,3 +99,17 @@ def test_the_plot_shows_the_history():
     plt.close("all")
     with pytest.raises(ValueError, match="outside what the history holds"):
         smc.plot_history(fitted, ci_prob=0.999)
+
+
+def test_parameters_may_be_named_like_the_axes_of_the_history(tmp_path):
+    with pm.Model() as model:
+        time, quantile, member = (pm.Uniform(name, 0.2, 1) for name in ("time", "quantile", "member"))
+        smc.LGSS("y", time, quantile, member, observed=Y[:10])
+    fitted = learner(model, draws=64)
+    fitted.save(tmp_path / "learner.nc")
+    idata = smc.SMC2.load(tmp_path / "learner.nc", model).idata
+    assert idata.identical(fitted.idata)
+    for name in ("time", "quantile", "member"):
+        assert idata.history["quantiles"][name].dims == ("y_time", "y_quantile")
+        assert abs(idata.history["mean"][name][-1] - idata.posterior[name].mean()) < 0.05
+    assert len(smc.plot_history(idata, backend="none").viz["plot"]) == 3

@@ -23,9 +23,9 @@ from pmc_smc.online.timing import index_of
 DEFAULT_MAX_PARTICLES = 4_096
 _FIRST_FITTED = 32  # Particles.
 
-# Variances of the log-likelihood estimate. Twice the aim is too much. A fitted filter's is lower, because its
-# particles are few and cheap, and its cloud is then even enough to need no moves.
-_AIM, _FITTED_AIM = 0.4, 0.15
+# Variances of the log-likelihood estimate, towards the noisiest of the points. Twice the aim is too much. The
+# ordinary filter's is lower, because its noise grows with each new row and has the heavier tail.
+_AIM, _FITTED_AIM = 0.3, 0.5
 _STICKY = 3.0  # Enough to be why a cloud cannot move.
 _HOPELESS = 6.0  # Nearly every pair of runs differs by as much as the gauge can show.
 _LARGEST_GROWTH = 4  # At once, since the points may still be poor ones.

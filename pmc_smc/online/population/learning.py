@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.filters.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL
@@ -16,7 +17,9 @@ from pmc_smc.online.history import Tracker
 from pmc_smc.online.population import liu_west
 from pmc_smc.online.population.cloud import Cloud, Weights, gain, resampled, systematic
 from pmc_smc.online.population.cloud_filter import Batch
+from pmc_smc.online.population.filter_choice import FilterChooser
 from pmc_smc.online.population.moves import Effort, Moved, Mover, prior
+from pmc_smc.online.population.proposer import Guide
 from pmc_smc.online.population.renewal import refilter, renew
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import Rows, Table
@@ -149,6 +152,10 @@ class Learning:
             renewed = renew(mover, before, after, most, is_surprise)
         elif is_possible and self.problem.size:
             liu_west.warn_if_drifted(state.history)
+            if is_surprise:
+                FilterChooser(mover, Guide.of(after), most).require_reach(
+                    Choice(mover.method, after.n_particles)
+                )
             renewed = liu_west.jittered(self.problem, resampled(after, mover.rng), mover.rng), Effort()
         elif is_possible:
             renewed = refilter(mover, before, after, most, is_surprise)
