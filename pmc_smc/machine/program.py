@@ -20,6 +20,7 @@ _COSTS |= {
     "floor_divide": 1.0,
     "remainder": 1.0,
 }
+_COSTS |= {"look_up": 1.0}
 _COSTS |= {"loop": 500.0, "expm": 100.0, "part": 0.0, "local": 0.0}  # A loop's length is a guess.
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "expit", "log_expit"), 1.6)
 _CHEAP = {"add", "subtract", "multiply", "negative", "absolute", "where", "correlated", "rarely", *BOOLEAN}

@@ -1,5 +1,7 @@
 """Operations that only move entries about. PyTensor itself runs them, on the entries' serial numbers."""
 
+import math
+from bisect import bisect_left
 from typing import Any
 
 import numpy as np
@@ -28,11 +30,12 @@ from pytensor.tensor.subtensor import (
 )
 
 from pmc_smc.model.scalar_ops import Unsupported, by_class
-from pmc_smc.symbolic.expr import equal, where
+from pmc_smc.symbolic.expr import PER_PARTICLE, apply, equal, where
 from pmc_smc.symbolic.faults import Fault, invalid
 from pmc_smc.symbolic.matrices import as_array, elementwise
 
-_MOST_ALTERNATIVES = 200
+_MOST_ALTERNATIVES = 200  # Each is a comparison for every particle.
+_SHORT_TABLE = 32  # Up to here, comparisons in lanes are as quick as a load for each lane.
 
 # How many leading inputs hold the entries that are moved; None for all.
 MOVES: dict[type, int | None] = {
@@ -68,7 +71,8 @@ def move(op: Any, inputs: list[Variable], values: list[Any]) -> list[np.ndarray]
     count = by_class(MOVES, op) or len(values)
     for position in range(count, len(values)):
         if is_symbolic(values[position]):
-            return [_choose(op, inputs, values, position)]
+            found = _look_up(op, inputs, values) if count == 1 else None
+            return [_choose(op, inputs, values, position) if found is None else found]
     arrays = [as_array(value) for value in values[:count]]
     placeholders = [variable.type.clone(dtype="float64")() for variable in inputs[:count]]
     if isinstance(op, MakeVector):
@@ -87,6 +91,56 @@ def move(op: Any, inputs: list[Variable], values: list[Any]) -> list[np.ndarray]
     serials = np.split(np.arange(float(len(entries))), np.cumsum([array.size for array in arrays])[:-1])
     moved = run(*(serial.reshape(array.shape) for serial, array in zip(serials, arrays, strict=True)))
     return [as_array(entries[result.astype(int)]) for result in moved]
+
+
+def _look_up(op: Any, inputs: list[Variable], values: list[Any]) -> np.ndarray | None:
+    """Indexing a long table that all particles share, by values not known yet. None for any other."""
+    unknown = [position for position in range(1, len(values)) if is_symbolic(values[position])]
+    is_indexing = isinstance(op, BaseSubtensor) and all(inputs[each].dtype != "bool" for each in unknown)
+    if not is_indexing or (size := np.size(values[0])) <= _SHORT_TABLE:
+        return None
+    table, placeholder = as_array(values[0]), inputs[0].type.clone(dtype="float64")()
+    if any(entry.sources & PER_PARTICLE for entry in table.flat):
+        return None
+
+    def picked(position: int, entry: tuple, k: int) -> np.ndarray | None:
+        """The serial numbers of the result, where one index is k and the other unknown ones are zero."""
+        fixed = {each: np.zeros(values[each].shape, inputs[each].dtype) for each in unknown}
+        fixed[position][entry] = k
+        serials = np.arange(float(size)).reshape(table.shape)
+        arguments = [serials, *(fixed.get(each, values[each]) for each in range(1, len(values)))]
+        try:
+            return perform(op, [placeholder, *inputs[1:]], arguments)[0].astype(int)
+        except IndexError:
+            return None
+
+    if (origin := picked(unknown[0], (), 0)) is None:
+        return None
+    axes = []  # For each unknown index: its value, how far it may run, and how far it moves each serial.
+    for position, entry in ((each, entry) for each in unknown for entry in np.ndindex(values[each].shape)):
+        top = min(size + 1, np.iinfo(inputs[position].dtype).max)
+        length = bisect_left(range(top), True, key=lambda k: picked(position, entry, k) is None)
+        if length == top or (second := picked(position, entry, min(1, length - 1))) is None:
+            return None  # The bound of a slice, which has no end.
+        index = values[position][entry]
+        axes.append((where(index < 0, index + length, index), length, second - origin))
+    if math.prod(length for _, length, _ in axes) <= _SHORT_TABLE:
+        return None
+
+    result = np.empty(origin.shape, object)
+    for place in np.ndindex(origin.shape):
+        serials, flat, checks = origin[place], as_array(0).item(), []
+        for index, length, strides in axes:
+            if strides[place] or length == 1:
+                serials, flat = (
+                    np.add.outer(serials, strides[place] * np.arange(length)),
+                    flat * length + index,
+                )
+                checks.append(((index >= 0) & (index < length), invalid(_past_the_end(length))))
+        result[place] = apply("look_up", flat, *table.ravel()[np.ravel(serials)])
+        for is_within, fault in checks:
+            result[place] = where(is_within, result[place], fault)
+    return result
 
 
 def _choose(op: Any, inputs: list[Variable], values: list[Any], position: int) -> np.ndarray:
@@ -111,7 +165,7 @@ def _choose(op: Any, inputs: list[Variable], values: list[Any], position: int) -
         except IndexError:
             wanted = where(index[entry] < 0, index[entry] + len(options), index[entry])
         else:
-            raise Unsupported(f"a slice that changes, or a look-up among over {_MOST_ALTERNATIVES} entries")
+            raise Unsupported(f"a slice that changes, or a look-up among over {_MOST_ALTERNATIVES} states")
         chosen = np.full(result.shape, invalid(_past_the_end(len(options))))
         for k, option in enumerate(options):
             chosen = elementwise(where, equal(wanted, k), option, chosen)

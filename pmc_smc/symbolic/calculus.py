@@ -52,6 +52,7 @@ _FLAT = BOOLEAN | {
     "trunc",
     "rint",
     "floor_divide",
+    "look_up",
     "draw_hypergeometric",
     "loop",
     "expm",

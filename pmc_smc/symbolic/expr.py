@@ -148,7 +148,19 @@ def truth(value: Value) -> Expr:
     return value if value.op in BOOLEAN else Expr("true", (value,))
 
 
+def _look_up(index: Any, *entries: Any) -> Any:
+    """The entry at `index`, or at the nearest place in the table."""
+    table = np.stack(np.broadcast_arrays(*entries), axis=-1)
+    places = np.clip(np.nan_to_num(index), 0, len(entries) - 1).astype(int)[..., None]
+    ndim = max(table.ndim, places.ndim)
+    return np.take_along_axis(*(np.array(each, ndmin=ndim, copy=None) for each in (table, places)), -1)[
+        ..., 0
+    ]
+
+
 def _numpy_function(op: str) -> Any:
+    if op == "look_up":
+        return _look_up
     if op in ("true", "correlated"):
         return lambda value, *_: np.not_equal(value, 0) if op == "true" else value
     return getattr(np, op, None) or getattr(scipy.special, op, None)
@@ -325,6 +337,9 @@ _IDENTITIES: dict[str, Callable[..., Expr | None]] = {
     "sqrt": _sqrt,
     "true": truth,
     "where": _where,
+    "look_up": lambda index, *entries: (
+        entries[int(_look_up(index.value, *range(len(entries))))] if index.op == "constant" else None
+    ),
     "logical_and": _connective("logical_and", ZERO),
     "logical_or": _connective("logical_or", ONE),
     "logical_not": lambda a: Expr("logical_not", (truth(a),)),

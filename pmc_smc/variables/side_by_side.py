@@ -7,6 +7,7 @@ Written out entry by entry they make a PyTensor graph that grows with the matrix
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, reduce
+from itertools import chain
 
 import numpy as np
 import pytensor.tensor as pt
@@ -52,6 +53,10 @@ class SideBySide:
     def _find_operands(self, bundle: Bundle) -> list[Bundle]:
         """Each argument across the bundle. In a sum, the like terms of each member count as one operand."""
         op = bundle[0].op
+        if op == "look_up":  # The indices, then the entries of each form.
+            entries = _entries(bundle)
+            alike = (tuple(entries[i] for i in like) for like in self.positions_by_form(entries))
+            return [tuple(node.args[0] for node in bundle), *alike]
         if op not in _REDUCTIONS:
             return list(zip(*(node.args for node in bundle), strict=True))
         terms = [_terms(node, op, _DEEPEST_CHAIN) for node in bundle]
@@ -73,12 +78,29 @@ class SideBySide:
                 wholes.index(node.args[0]) * len(wholes[0].args) + int(node.args[1].value) for node in bundle
             ]
             return self._values[wholes][..., places]
+        if op == "look_up":
+            return self._looked_up(bundle)
         if op in _REDUCTIONS:
             parts = (self._reduced(op, terms, len(bundle)) for terms in self._operands(bundle))
             result = reduce(TO_PYTENSOR[op], parts)
         else:
             result = TO_PYTENSOR[op](*map(self._gathered, self._operands(bundle)))
         return result.astype("float64") if op in BOOLEAN else result
+
+    def _looked_up(self, bundle: Bundle) -> Variable:
+        indices, *groups = self._operands(bundle)
+        parts = [pt.atleast_Nd(self._values[group], n=3) for group in groups]
+        rows = pt.zeros_like(pt.broadcast_arrays(*(part[..., :1] for part in parts))[0])
+        table = pt.concatenate([rows + part for part in parts], axis=-1)
+        columns = {entry: column for column, entry in enumerate(chain(*groups))}
+        places, length = (
+            pt.constant([columns[e] for node in bundle for e in node.args[1:]]),
+            len(bundle[0].args) - 1,
+        )
+        index = pt.clip(pt.nan_to_num(self._gathered(indices)), 0, length - 1).astype("int64")
+        chosen = pt.atleast_Nd(places[index + length * np.arange(len(bundle))], n=3)
+        series, steps = pt.arange(table.shape[0]), pt.arange(table.shape[1])
+        return table[series[:, None, None], steps[:, None], chosen]
 
     def _reduced(self, op: str, terms: Bundle, n_members: int) -> Variable:
         values, n_like = self._gathered(terms), len(terms) // n_members
@@ -97,6 +119,10 @@ class SideBySide:
 
 def _distinct(nodes: Bundle) -> Bundle:
     return tuple(dict.fromkeys(nodes))
+
+
+def _entries(look_ups: Bundle) -> Bundle:
+    return _distinct(tuple(entry for node in look_ups for entry in node.args[1:]))
 
 
 def _terms(node: Expr, op: str, depth: int) -> list[Expr]:

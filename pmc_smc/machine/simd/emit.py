@@ -12,6 +12,7 @@ from pmc_smc.machine.jit import cgutils, native
 from pmc_smc.machine.simd.counts import LARGEST_INVERTED, draw_binomial, draw_poisson
 from pmc_smc.machine.simd.expm import expm
 from pmc_smc.machine.simd.maths import EXPANSIONS
+from pmc_smc.machine.simd.tables import Gather, emit_gather, emit_table
 from pmc_smc.machine.variates import count_quantile, gamma, hypergeometric, log_gamma, student, von_mises
 from pmc_smc.symbolic.expr import Expr, Source, walk
 from pmc_smc.symbolic.loops import invariants, unpacked
@@ -89,8 +90,10 @@ def _like(value: Any, element: Any) -> Any:
 class Emitter:
     """Writes expressions into a function. A value stays scalar until it meets a vector."""
 
-    def __init__(self, builder: ir.IRBuilder, load: Callable[[Expr], Any]) -> None:
-        self.builder, self.load = builder, load
+    def __init__(
+        self, builder: ir.IRBuilder, load: Callable[[Expr], Any], gather: Gather | None = None
+    ) -> None:
+        self.builder, self.load, self.gather = builder, load, gather
         self.values: MutableMapping[Expr, Any] = {}
         self.calls: set[tuple[str, int]] = set()
 
@@ -150,6 +153,10 @@ class Emitter:
             return self._loop(node)
         if op == "expm":
             return self.emit(expm(*node.args))
+        if op == "table":
+            return emit_table(builder.module, node.value)
+        if op == "gather":
+            return emit_gather(self, node)
         if op == "part":
             return self.values[node.args[0]][int(node.args[1].value)]
         if op in _EXPANSIONS:

@@ -8,7 +8,7 @@ this package's source and the processor, so new data or a new particle count nev
 import ctypes
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -19,6 +19,7 @@ from llvmlite import ir
 from pmc_smc.machine.jit import cgutils, compile_library, source_stamp
 from pmc_smc.machine.simd.emit import DOUBLE, WIDTH, WORD, Emitter, link
 from pmc_smc.machine.simd.maths import rarely
+from pmc_smc.machine.simd.tables import with_gathers
 from pmc_smc.symbolic.expr import NOISE, PER_PARTICLE, PER_STEP, ZERO, Expr, Source, leaf, substitute, walk
 
 
@@ -72,6 +73,8 @@ def _fingerprint(routines: Mapping[str, Routine]) -> str:
 
 def _define(module: ir.Module, name: str, routine: Routine) -> set[tuple[str, int]]:
     """Add one routine to `module`, and return the outside functions that it calls."""
+    values = with_gathers(routine.assignments.values())
+    routine = Routine(routine.loop, dict(zip(routine.assignments, values, strict=True)))
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD] * 3), name)
     builder = ir.IRBuilder(function.append_basic_block())
     frame_address, first_step, count = function.args
@@ -98,9 +101,9 @@ def _define(module: ir.Module, name: str, routine: Routine) -> set[tuple[str, in
             shifts = dict.fromkeys(PER_STEP, builder.add(first_step, steps.index))
             shifts |= {source: builder.mul(size, steps.index) for source, size in noise_per_step.items()}
             starts = {n: builder.gep(start, [shifts.get(n.value[0], WORD(0))]) for n, start in starts.items()}
-            calls = _emit_loop(builder, routine, starts, builder.urem(count, WORD(NEXT_STEP)))
+            calls = _emit_loop(builder, routine, starts, stride, builder.urem(count, WORD(NEXT_STEP)))
     else:
-        calls = _emit_loop(builder, routine, starts, count)
+        calls = _emit_loop(builder, routine, starts, stride, count)
     builder.ret_void()
     return calls
 
@@ -124,7 +127,11 @@ def _skipping_unseen(roots: list[Expr]) -> list[Expr]:
 
 
 def _emit_loop(
-    builder: ir.IRBuilder, routine: Routine, starts: Mapping[Expr, Any], count: Any
+    builder: ir.IRBuilder,
+    routine: Routine,
+    starts: Mapping[Expr, Any],
+    stride: Callable[[Source], Any],
+    count: Any,
 ) -> set[tuple[str, int]]:
     """The loop over particles or steps. `starts` points to each leaf's first value."""
     in_lanes = routine.loop in (Loop.PARTICLES, Loop.STEPS)
@@ -150,7 +157,12 @@ def _emit_loop(
     def load(node: Expr) -> Any:
         return builder.load(carried[node]) if node in carried else emitter.read(*place(node))
 
-    emitter = Emitter(builder, load)
+    def gather(node: Expr, column: Any, lane: int) -> Any:
+        pointer, is_vector = place(node)
+        distance = builder.mul(builder.sub(column, WORD(node.value[1])), stride(node.value[0]))
+        return builder.load(builder.gep(pointer, [builder.add(distance, WORD(lane * is_vector))]))
+
+    emitter = Emitter(builder, load, gather)
     emitter.emit_invariants(roots, varying)
     with cgutils.for_range_slice(builder, WORD(0), count, WORD(WIDTH if in_lanes else 1)) as (position, _):
         if routine.loop is Loop.BACKWARDS:
