@@ -20,7 +20,7 @@ _LAST_DIGITS = 1e-14  # Of the largest time, likewise.
 
 
 class Forcing:
-    """Forcing(times, values, method="linear"): a covariate on its own clock, to give in `covariates`.
+    """A covariate on its own clock, to give in `covariates`.
 
     `transition` reads it at the start of each sub-step, `observation` at the row's time, and `initial` at
     `t0`. It never extrapolates, so it must cover the rows, and any forecast.
