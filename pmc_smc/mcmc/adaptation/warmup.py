@@ -37,6 +37,7 @@ class Warmup(Runner):
 
     def __post_init__(self) -> None:
         self.filters = FilterChooser(self.chain, self.rng)
+        self._is_audited = False  # Once a final choice has been made, a rough one could only undo it.
 
     def expected_sweeps(self, kernel: Kernel) -> int:
         return _SWEEPS_PER_COORDINATE * (1 + max(len(block.coordinates) for block in kernel.blocks))
@@ -61,7 +62,7 @@ class Warmup(Runner):
             if chain.choices == before:
                 break
         found = search.explore(climbed)
-        if is_quiet or found.climb is not climbed:
+        if (is_quiet or found.climb is not climbed) and not self._is_audited:
             search.kernel = self.filters.choose_roughly(search.kernel, found.climb.last.points)
         kernel, climbed = fit_modes(self, search.kernel, found)
         is_plain = len(kernel.blocks) == 1 and not kernel.blocks[0].proposal.mixture
@@ -83,6 +84,7 @@ class Warmup(Runner):
             ):
                 piloted, before = states.points, self.chain.choices
                 fitter.kernel = self.filters.choose(fitter.kernel, piloted, fitter.sticky_points)
+                self._is_audited = True
                 if self.filters.was_misled:
                     return False
                 pairs = zip(self.chain.choices, before, strict=True)
