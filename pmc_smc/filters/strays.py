@@ -162,6 +162,7 @@ class _Survey:
         """`states` are (state, row, particle), as they were at `steps`."""
         substeps, move, weigh = self.spec.substeps, self.probes.move, self.probes.weigh
         alive, causes = log_weights > -np.inf, np.zeros(log_weights.shape, int)
+        none_valid = np.zeros(len(steps), bool)
         for probe, ahead in (*((move, step + 1) for step in range(substeps)), (weigh, substeps)):
             results, numbers = probe(tables.reader(states, steps + ahead), alive.shape, self.rng)
             invalid = alive & (numbers > 0)
@@ -172,11 +173,11 @@ class _Survey:
                         :, row, _nearest(states[:, row], invalid[row], valid)
                     ]
                 else:
-                    results[:, row] = np.nan
+                    none_valid[row] = True
             states = results
         faults = [(probe.function, fault) for probe in (move, weigh) for fault in probe.kinds]
         for row in np.flatnonzero(causes.any(axis=1)):
-            are_all = bool(np.isnan(results[0, row, alive[row]]).all())
+            are_all = bool(none_valid[row])
             heights = (log_weights[row] + (0 if are_all else results[0, row]))[alive[row]]
             if heights.max() > -np.inf:
                 shares = np.bincount(causes[row, alive[row]], np.exp(heights - np.logaddexp.reduce(heights)))

@@ -22,6 +22,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.math import Dot
 from pytensor.tensor.random.basic import UniformRV
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 from pytensor.tensor.shape import Shape, Shape_i
@@ -59,8 +60,9 @@ def _numeric(value: Any, variable: Variable) -> Any:
 
 def _settled(value: Any, variable: Variable) -> Any:
     """Integers that turn out to be constant become numeric again, so they can be shapes and indices."""
-    if is_symbolic(value) and variable.dtype == "bool":
-        # True + True is True.
+    op = variable.owner and getattr(variable.owner.op, "core_op", variable.owner.op)
+    if is_symbolic(value) and variable.dtype == "bool" and isinstance(op, Elemwise | Dot):
+        # True + True is True. A cumulative sum still counts, whatever its dtype says.
         value = elementwise(lambda x: x if isinstance(x.value, Invalid) else truth(x), value)
     is_whole = is_symbolic(value) and "float" not in variable.dtype and _is_known(value)
     if is_whole and all(np.isfinite(entry.value) for entry in value.flat):

@@ -38,6 +38,7 @@ OPERATIONS = {
     "inverted bits": (lambda x: ~(x > 0).astype("int8"), INTEGERS),
     "bits of flags": (lambda x: (x > 0).astype("int8") ^ (x > 10).astype("int8"), INTEGERS),
     "boolean product": (lambda x: pt.dot(x > 0, x > 10) + (x > 0) + (x > 10) + 0, INTEGERS),
+    "running count": (lambda x: pt.cumsum(x > 0)[::-1], INTEGERS),
     "two branches": (lambda x: ifelse(x[0] > 0, [x, x + 1], [-x, 2 * x]), FLOATS),
     "zero through its logarithm": (lambda x: pt.exp(pt.log(abs(x)) + 1) > 0, FLOATS),
     "symmetric solve": (lambda x: pt.linalg.solve(x, x[0], assume_a="sym"), MATRIX),

@@ -84,6 +84,11 @@ def test_a_fractional_size_is_named(name):
         CALLS[name](model)
 
 
+def test_parameters_that_leave_no_particle_valid_are_rejected_even_at_a_missing_row():
+    with pytest.warns(RuntimeWarning, match="likelihood is zero.*every particle at row 0"):
+        assert estimates(square_root_process([np.nan, 1.0]), {"s": -0.4}, 1) == -np.inf
+
+
 def test_a_parameter_that_is_invalid_in_one_hidden_state_is_rejected():
     with pm.Model() as model:
         rates = pm.Normal("rates", shape=2)
