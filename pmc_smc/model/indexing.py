@@ -137,9 +137,10 @@ def _look_up(op: Any, inputs: list[Variable], values: list[Any]) -> np.ndarray |
                     flat * length + index,
                 )
                 checks.append(((index >= 0) & (index < length), invalid(_past_the_end(length))))
-        result[place] = apply("look_up", flat, *table.ravel()[np.ravel(serials)])
+        value = apply("look_up", flat, *table.ravel()[np.ravel(serials)])
         for is_within, fault in checks:
-            result[place] = where(is_within, result[place], fault)
+            value = where(is_within, value, fault)
+        result[place] = value
     return result
 
 

@@ -153,9 +153,8 @@ def _look_up(index: Any, *entries: Any) -> Any:
     table = np.stack(np.broadcast_arrays(*entries), axis=-1)
     places = np.clip(np.nan_to_num(index), 0, len(entries) - 1).astype(int)[..., None]
     ndim = max(table.ndim, places.ndim)
-    return np.take_along_axis(*(np.array(each, ndmin=ndim, copy=None) for each in (table, places)), -1)[
-        ..., 0
-    ]
+    table, places = (np.array(each, ndmin=ndim, copy=None) for each in (table, places))
+    return np.take_along_axis(table, places, axis=-1)[..., 0]
 
 
 def _numpy_function(op: str) -> Any:
