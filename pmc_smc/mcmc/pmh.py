@@ -29,7 +29,7 @@ from pmc_smc.mcmc.proposals import Proposal
 from pmc_smc.mcmc.reports import describe_trouble, describe_tuning, require_valid_draws
 from pmc_smc.mcmc.starting import find_start
 from pmc_smc.mcmc.target import Target
-from pmc_smc.variables.pymc_hooks import Step
+from pmc_smc.model.pymc_hooks import Step
 from pmc_smc.variables.terms import is_seed
 
 type Point = dict[str, np.ndarray]

@@ -13,12 +13,12 @@ import numpy as np
 import pytensor.tensor as pt
 import pytensor.tensor.random.basic as laws
 from pymc.distributions.continuous import MoyalRV, SkewNormalRV, TruncatedNormalRV
-from pymc.logprob.abstract import _logccdf, _logcdf, _logprob
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors
 
 from pmc_smc.model.parameters import rebuilt
+from pmc_smc.model.pymc_hooks import LOGCCDF, LOGCDF, LOGP
 from pmc_smc.model.scalar_ops import by_class
 from pmc_smc.symbolic.expr import ONE, ZERO, Expr, Source, at_least, at_most, equal, every, exp, where
 
@@ -86,9 +86,9 @@ _POINT_MASSES: dict[type, Callable[..., PointMass]] = {
 }
 # For each of PyMC's log probabilities, whether a value has all of a point's mass.
 _CERTAIN: dict[Any, Callable[[Any, Expr], Expr]] = {
-    _logprob: lambda value, point: every(equal(entry, point) for entry in np.ravel(value)),
-    _logcdf: lambda value, point: value >= point,
-    _logccdf: lambda value, point: value < point,
+    LOGP: lambda value, point: every(equal(entry, point) for entry in np.ravel(value)),
+    LOGCDF: lambda value, point: value >= point,
+    LOGCCDF: lambda value, point: value < point,
 }
 
 
@@ -124,7 +124,7 @@ class OrItsLimit(Op):
 
 
 def _usual(law: Op, kind: Any, value: Variable, *inputs: Variable) -> Variable:
-    return kind(law, (value,) if kind is _logprob else value, *inputs)
+    return kind(law, (value,) if kind is LOGP else value, *inputs)
 
 
 @functools.cache
@@ -133,7 +133,7 @@ def _limited(law_class: type) -> type:
     subclass = type(law_class.__name__, (law_class,), {})
 
     def log_probability(kind: Any, op: Any, value: Any, *inputs: Variable, **_: Any) -> Variable:
-        value = pt.as_tensor(value[0] if kind is _logprob else value)
+        value = pt.as_tensor(value[0] if kind is LOGP else value)
         return OrItsLimit(op.law, kind)(_usual(op.law, kind, value, *inputs), value, *inputs[2:])
 
     for kind in _CERTAIN:

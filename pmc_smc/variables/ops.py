@@ -25,10 +25,10 @@ from pmc_smc.filters.simulate import simulate_observations
 from pmc_smc.filters.spec import Spec
 from pmc_smc.machine.jit import source_stamp
 from pmc_smc.model.graphs import evaluate_once
+from pmc_smc.model.pymc_hooks import print_as, register_logp, register_resizing, register_support_point
 from pmc_smc.variables.exact import exact_loglik, is_known
 from pmc_smc.variables.misuse import USE_PMH, Estimate, mark_as_whole
 from pmc_smc.variables.past import for_data
-from pmc_smc.variables.pymc_hooks import print_as, register_logp, register_resizing, register_support_point
 
 NO_SEED = pt.zeros((0,))
 
@@ -146,7 +146,7 @@ class SeriesNode(Apply):
         self.living.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__ = state
         self.living.add(self)
 
 

@@ -4,11 +4,14 @@ from typing import Any, ClassVar
 
 from pymc.distributions.distribution import _support_point
 from pymc.distributions.shape_utils import _change_dist_size
-from pymc.logprob.abstract import _logprob
+from pymc.logprob.abstract import _logccdf, _logcdf, _logprob
 from pymc.step_methods.compound import BlockedStep, StepMethodState
 from pytensor.graph.op import Op
 from rich.progress import TextColumn
 from rich.table import Column
+
+# The functions behind `pm.logp` and its kin, which dispatch on a random variable's Op.
+LOGP, LOGCDF, LOGCCDF = _logprob, _logcdf, _logccdf
 
 # Each takes the class of a random variable's Op, and decorates a function.
 register_logp = _logprob.register
