@@ -78,7 +78,8 @@ class GivenPresample:
             expression = as_tensor(given)
             expression = expression if expression.ndim else expression[None]
             return cls(Labelled(np.zeros(shape_of(expression))), expression)
-        table = read_array([given] if np.isscalar(given) else given, _ARGUMENT, aligned=False)
+        is_one = np.isscalar(given) or getattr(given, "ndim", None) == 0
+        table = read_array(np.ravel(given) if is_one else given, _ARGUMENT, aligned=False)
         if (lacking := ~np.isfinite(table.values)).any():
             raise ValueError(
                 f"{_ARGUMENT} is missing or infinite at {locate(table, lacking)}. Give every series as many "
@@ -122,7 +123,9 @@ class GivenPresample:
         has_each = not per_series or given[1 - time_axis] == n_series or has_labels(self.table.columns)
         if has_each and (row is None or own == row or {own, row} == {(), (1,)}):
             return None
-        wanted = ", ".join(map(str, [*[n_series] * bool(n_series), "lags", *(row or ())]))
+        wanted = ", ".join(map(str, [*[n_series] * bool(n_series), "lags", *(row or ())])) + "," * (
+            not n_series and not row
+        )
         return (
             f"{_ARGUMENT} has shape {given}, which does not fit the observations. Give the rows before the "
             f"first, oldest first, in shape ({wanted}), or as a DataFrame with a row a time."

@@ -109,12 +109,21 @@ def _exponentiate(op: Expm, matrix: np.ndarray) -> np.ndarray:
     return as_array(parts(Expr("expm", tuple(matrix.flat)), matrix.size)).reshape(matrix.shape)
 
 
+def _multiply(op: Dot, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """PyTensor cannot check lengths that come from `dims`, and a sparse product would drop the excess."""
+    if left.shape[-1] != len(right):
+        raise ValueError(
+            f"it takes the matrix product of shapes {left.shape} and {right.shape}, which do not fit"
+        )
+    return matrices.product(left, right)
+
+
 def _cumulate(op: Any, x: np.ndarray) -> np.ndarray:
     return (np.cumsum if op.mode == "add" else np.cumprod)(x, axis=op.axis)
 
 
 WHOLE_ARRAY: dict[type, Callable[..., np.ndarray]] = {
-    Dot: lambda op, a, b: matrices.product(a, b),
+    Dot: _multiply,
     Cholesky: lambda op, a: matrices.cholesky(a) if op.lower else matrices.cholesky(a.T).T,
     SolveTriangular: _solve_triangular,
     CholeskySolve: _solve_by_factor,

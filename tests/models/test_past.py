@@ -389,6 +389,32 @@ def test_counted_lags_serve_as_indices():
     assert estimates(model, replicates=1, filter="bootstrap") == pytest.approx(np.log(0.7 * 0.3 * 0.85))
 
 
+def test_hamiltons_switching_autoregression():
+    """Hamilton (1989) on growth in US GNP. Each lag is taken from the mean of its own regime."""
+    reference = pytest.importorskip("statsmodels.tsa.regime_switching.tests.test_markov_autoregression")
+    growth, ar = np.array(reference.rgnp), np.array([0.013486, -0.057521, -0.246983, -0.212923])
+    chances = np.array([[0.754673, 0.245327], [0.095915, 0.904085]])
+    regimes = np.array(list(itertools.product([0, 1], repeat=5)))  # Now, and at each lag.
+    follows = (regimes[None, :, 1:] == regimes[:, None, :-1]).all(axis=2)
+    means = pt.as_tensor(np.array([-0.358811, 1.163516])[regimes])
+    model = model_of(
+        smc.HiddenMarkov,
+        follows * chances[regimes[:, :1], regimes[:, 0]],
+        lambda k, y_past: pm.Normal.dist(means[k, 0] + ar @ (y_past - means[k, 1:]), np.exp(-0.262658)),
+        presample=growth[:4],
+        observed=growth[4:],
+    )
+    assert exact(model) == pytest.approx(-181.26339, abs=1e-5)
+
+
+@pytest.mark.parametrize("combine", [pt.dot])
+def test_too_few_lags_for_coefficients_with_dims_are_refused(combine):
+    with pm.Model(coords={"lag": [1, 2]}), pytest.raises(ValueError, match="`presample`"):
+        ar = pm.Normal("ar", dims="lag")
+        arguments = feedback(observation=lambda x, y_past: pm.Normal.dist(combine(ar, y_past)), presample=1.0)
+        smc.StateSpace("y", **arguments, observed=Y)
+
+
 DAYS = pd.date_range("2024-03-01", periods=10)
 
 
