@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -50,19 +51,36 @@ def choose_for_paths(
     )
     choices, points = [], list(islice(cycle(points), N_POINTS))
     for series, tuned in enumerate(_sound_filters(tuner, points[0], rng)):
-        method, count = Method(tuned.method.filter), max(tuned.n_particles, _FEWEST)
-        routines = backward(spec.description, spec.derived.program(method.filter), conditional=True).routines
-        most = max(count, _MOST)
-        while True:
-            gains = np.array(
-                [_gains(pilot.filter(method, point), series, count, spec, rng) for point in points]
-            )
-            needed = count * _excess_noise(gains, _QUIET if "score" in routines else _SILENT)
-            if needed <= _GROWTH * count or count == most:
-                break
-            count = min(_GROWTH * count, most)
-        choices.append(Choice(method, int(np.clip(needed, _FEWEST, most))))
+        best = _trial(pilot, points, series, tuned.method.filter, max(tuned.n_particles, _FEWEST), rng)
+        if best.is_short:
+            # A fit that tuning would not vouch for is still better if it is quiet and finds more likelihood.
+            for name in dict.fromkeys(method.filter for method in tuner.spec.methods() if method.kind.fits):
+                rival = _trial(pilot, points, series, name, _MOST_FOR_LENGTH, rng)
+                best = rival if not rival.is_short and rival.height > best.height else best
+        choices.append(best.choice)
     return choices
+
+
+class _Trial(NamedTuple):
+    choice: Choice
+    height: float  # The typical log-likelihood estimate.
+    is_short: bool  # Whether it needs far more particles than it may have.
+
+
+def _trial(
+    pilot: Estimator, points: Sequence[Inputs], series: int, name: str, count: int, rng: np.random.Generator
+) -> _Trial:
+    """Grow a filter's particles, from `count`, until its noise says how many it needs."""
+    spec, method, most = pilot.spec, Method(name), max(count, _MOST)
+    routines = backward(spec.description, spec.derived.program(name), conditional=True).routines
+    while True:
+        gains = np.array([_gains(pilot.filter(method, point), series, count, spec, rng) for point in points])
+        needed = count * _excess_noise(gains, _QUIET if "score" in routines else _SILENT)
+        if needed <= _GROWTH * count or count == most:
+            break
+        count = min(_GROWTH * count, most)
+    height = np.median(np.nan_to_num(gains.sum(axis=2), nan=-np.inf), axis=1).mean()
+    return _Trial(Choice(method, int(np.clip(needed, _FEWEST, most))), height, needed > _GROWTH * most)
 
 
 def _sound_filters(estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> list[Choice]:

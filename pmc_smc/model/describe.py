@@ -157,7 +157,7 @@ class Matrices:
                 wholes[name] = Whole(Source.PARAMETER, sum(known.size for known in parameters), shape)
                 parameters.append(Input(shape, False, wholes[name].column))
                 values.append(value)
-        diffuse = tuple(np.flatnonzero(self.is_flat))
+        diffuse = tuple(np.flatnonzero(self.is_flat).tolist())
         return replace(
             blank, parameters=tuple(parameters), observation=None, diffuse=diffuse, matrices=wholes
         ), values

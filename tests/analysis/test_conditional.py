@@ -123,6 +123,25 @@ def test_a_censored_run():
     assert_moments(paths_of(model, 600), *exact)
 
 
+def test_a_new_covariate_that_the_data_contradict_gives_right_paths():
+    y, counts = np.array([4, 3, 9, 15, 17, 16, 9, 5, 4, 11, 16, 15]), np.arange(100)
+    with pm.Model() as model:
+        smc.StateSpace(
+            "y",
+            initial=5,
+            transition=lambda n, inflow: pm.Poisson.dist(0.5 * n + inflow),
+            observation=lambda n: pm.StudentT.dist(12, mu=n, sigma=1.0),
+            covariates={"inflow": pm.Data("inflow", 0.5 * y)},
+            observed=y,
+        )
+    trace, _ = ref.weighted_seeds(model, {}, 200)
+    pm.set_data({"inflow": np.full(12, 2.0)}, model=model)
+    moves = stats.poisson.pmf(counts, 0.5 * counts[:, None] + 2)
+    exact = ref.forward_backward(counts, moves[5], moves, stats.t.pdf(y[:, None], 12, counts))
+    paths = smc.sample_states(trace, model=model, random_seed=1, progressbar=False).states["y_state"]
+    assert_moments(paths.values[0], *exact.moments("smoothed"))
+
+
 def test_a_long_series_takes_no_more_particles_than_a_short_one_and_is_right():
     def build(y):
         return model_of(
