@@ -69,6 +69,8 @@ def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variab
             f"Parameters broadcast over {setting.n_series:,} series, past the limit of {MAX_ENTRIES:,}. "
             "Index them in the functions instead, as in lambda x, series: phi[series] * x."
         )
+    if PAST in graphs.arguments and PAST not in setting.covariates:
+        require_enough_lags(graphs, setting.broadcast)
     graphs, cuts = _without_model_variables(graphs, setting)
     parameters = _number_parameters(cuts)
     shapes = tuple(() if setting.broadcast else state.type.shape for state in graphs.states)
@@ -243,7 +245,6 @@ def _bind(graphs: Graphs, setting: Setting, layout: StateLayout, observed: np.nd
     if f"time{AT_ROWS}" in graphs.arguments:
         named |= {"time": as_array(STEP_START), f"time{AT_ROWS}": as_array(TIME)}
     if PAST in graphs.arguments and PAST not in setting.covariates:
-        require_enough_lags(graphs, setting.broadcast)
         shape = graphs.arguments[PAST].type.shape
         named[PAST] = lag_leaves(shape[0], math.prod(shape[1:])).reshape(shape)
     for name, covariate in setting.covariates.items():

@@ -12,10 +12,11 @@ import numba
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import grad_undefined
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
-from pytensor.graph.traversal import explicit_graph_inputs
+from pytensor.graph.traversal import explicit_graph_inputs, graph_inputs
 from pytensor.link.numba.dispatch.basic import get_numba_type, numba_njit, register_funcify_and_cache_key
 from pytensor.tensor.random.basic import UniformRV
 from pytensor.tensor.random.op import RandomVariable
@@ -198,6 +199,7 @@ def _refuse_unobserved(op: StateSpaceRV, rv: Variable, *inputs: Variable) -> Var
 @register_logp(StateSpaceRV)
 def _log_likelihood(op: StateSpaceRV, values: list[Variable], *inputs: Variable, **kwargs: Any) -> Variable:
     spec, (observed,), (_, seed, _, *arguments) = op.spec, values, inputs
+    _unmask(observed)
     if spec.presample:
         known = spec.as_panel(evaluate_once(observed)) if is_known(observed) else np.ones((1, 1, 1))
         spec = for_data(spec, known, arguments[1:])
@@ -217,6 +219,13 @@ def _log_likelihood(op: StateSpaceRV, values: list[Variable], *inputs: Variable,
     if "use_jacobian" in kwargs and not is_pointwise:
         mark_as_whole(term)
     return term
+
+
+def _unmask(observed: Variable) -> None:
+    """`pm.set_data` turns NaN into a masked array, which Numba does not take."""
+    for data in graph_inputs([observed]):
+        if isinstance(data, SharedVariable) and np.ma.isMaskedArray(values := data.get_value(borrow=True)):
+            data.set_value(values.filled(np.nan))
 
 
 def _refuse_fixed(seed: Variable) -> None:

@@ -177,6 +177,13 @@ def test_new_data_and_a_new_presample_are_followed():
             compiled({})
 
 
+def test_gap_from_new_data_reaches_the_compiled_density():
+    with pm.Model() as model:
+        smc.StateSpace("y", **feedback(), observed=pm.Data("data", Y), filter="adapted", n_particles=4_096)
+        pm.set_data({"data": (y := with_gaps(Y, 2))})
+    assert model.compile_logp()({"y_seed": 0.5}) == pytest.approx(loglik(y), abs=0.1)
+
+
 def test_presample_may_be_a_model_variable():
     with pm.Model() as model:
         smc.StateSpace("y", **feedback(presample=[pm.Normal("first"), -1.0]), observed=Y, filter="exact")
@@ -407,7 +414,7 @@ def test_hamiltons_switching_autoregression():
     assert exact(model) == pytest.approx(-181.26339, abs=1e-5)
 
 
-@pytest.mark.parametrize("combine", [pt.dot])
+@pytest.mark.parametrize("combine", [pt.dot, lambda a, b: (a * b).sum()])
 def test_too_few_lags_for_coefficients_with_dims_are_refused(combine):
     with pm.Model(coords={"lag": [1, 2]}), pytest.raises(ValueError, match="`presample`"):
         ar = pm.Normal("ar", dims="lag")
