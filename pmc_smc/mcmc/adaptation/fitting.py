@@ -25,6 +25,7 @@ SHORTEST_NOISY_STEP, _SHORTEST_STEP, _LONGEST_STEP = 0.4, 0.01, 1.2
 _SOME_NOISE, _MUCH_NOISE = 0.5, 1.5  # Variances of the log-likelihood estimate.
 _LOCATING_ROUNDS = 3  # Short ones, before the posterior is taken to be located.
 _WALK_TIME = 10  # Sweeps for each coordinate. A tuned random walk has a third of this autocorrelation time.
+_MISSED_MODE = 15.0  # Nats, and one a coordinate. A likelihood that rises more has left the known modes.
 _MOST_FITTED = 4_000  # States.
 _MANY_BLOCKS, _PANEL_ESS = 4, 11  # Past so many, each is fitted as if with this ESS for each coefficient.
 _MOST_SHRINKAGE = 0.2  # A slope that explains more of a variance than this is never put down to chance.
@@ -103,6 +104,8 @@ class Fitter:
         """`noise` is the variance of the log-likelihood estimate."""
         self.rounds.append(states)
         self.slowest = autocorrelation_time(states.points)
+        rise = np.median(states.logliks) - np.median(self.rounds[0].logliks)
+        self.is_lost = bool(rise > _MISSED_MODE + self.chain.target.size + noise)
         self._fit_states(noise)
         refinements = len(self.rounds) - _LOCATING_ROUNDS
         self.located = refinements >= 1

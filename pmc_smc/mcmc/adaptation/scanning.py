@@ -73,7 +73,7 @@ class Scanner:
         drops = {axis: own.max() - own for axis, own in heights.items()}
         flat = {axis for axis, own in drops.items() if np.mean(own < _PUSH) > _FLAT_SHARE}
         flat -= {line.axis for line in lines if len(line.extremes)}
-        if not flat or len(grids) == 1:
+        if not flat:
             return lines
         misses = {axis: np.abs(np.log((1 + own) / _PUSH)) for axis, own in drops.items()}
         pushed = [axes.quantiles(axis, grids[axis][np.argmin(own)]) for axis, own in misses.items()]
