@@ -66,4 +66,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a short run, as a check that it works")
     quick = parser.parse_args().quick
-    main(draws=50 if quick else 300, weeks=10 if quick else 104)
+    main(draws=50 if quick else 500, weeks=10 if quick else 52)
