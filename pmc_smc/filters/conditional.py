@@ -35,6 +35,7 @@ _QUIET, _SILENT = 0.2, 0.04
 _FEWEST, _MOST = 32, 2**14  # Fewer particles save no time, and tuning knows best if more are needed.
 _LONG_SERIES, _MOST_FOR_LENGTH = 500, 256  # Rows, and particles that quieten so many for most filters.
 _GROWTH = 4  # Variance is not extrapolated further than this factor in the particles.
+_SURE = 3.0  # Standard errors by which a noisy filter must be higher, to rule out a quiet one.
 _ATTEMPTS = 4  # At a first path, each with `_GROWTH` times the particles of the last.
 
 _PINNABLE = FilterOptions(resampling="multinomial", ess_threshold=0.5, noise="independent")
@@ -53,10 +54,11 @@ def choose_for_paths(
     for series, tuned in enumerate(_sound_filters(tuner, points[0], rng)):
         best = _trial(pilot, points, series, tuned.method.filter, max(tuned.n_particles, _FEWEST), rng)
         if best.is_short:
-            # A fit that tuning would not vouch for is still better if it is quiet and finds more likelihood.
+            # A fit that tuning would not vouch for is still better if it is quiet and no lower.
             for name in dict.fromkeys(method.filter for method in tuner.spec.methods() if method.kind.fits):
                 rival = _trial(pilot, points, series, name, _MOST_FOR_LENGTH, rng)
-                best = rival if not rival.is_short and rival.height > best.height else best
+                if not rival.is_short and rival.height > best.height - _SURE * best.error:
+                    best = rival
         choices.append(best.choice)
     return choices
 
@@ -64,7 +66,8 @@ def choose_for_paths(
 class _Trial(NamedTuple):
     choice: Choice
     height: float  # The typical log-likelihood estimate.
-    is_short: bool  # Whether it needs far more particles than it may have.
+    error: float  # The standard error of that.
+    is_short: bool  # Whether it needs more than `_MOST` particles.
 
 
 def _trial(
@@ -79,8 +82,10 @@ def _trial(
         if needed <= _GROWTH * count or count == most:
             break
         count = min(_GROWTH * count, most)
-    height = np.median(np.nan_to_num(gains.sum(axis=2), nan=-np.inf), axis=1).mean()
-    return _Trial(Choice(method, int(np.clip(needed, _FEWEST, most))), height, needed > _GROWTH * most)
+    totals = gains.sum(axis=2)
+    height = np.median(np.where(np.isnan(totals), -np.inf, totals), axis=1).mean()
+    error = np.sqrt(np.nan_to_num(totals.var(axis=1, ddof=1)).mean() / totals.size)
+    return _Trial(Choice(method, int(np.clip(needed, _FEWEST, most))), height, error, needed > _MOST)
 
 
 def _sound_filters(estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> list[Choice]:
