@@ -27,7 +27,8 @@ class Shape(Enum):
 class Filter:
     name: str
     code: int  # In seeds and in the sample stat `pmh_filter`, so it never changes.
-    analyse: Callable[[Description], Any]  # Cheap. It raises `Unsuitable` with what the filter needs.
+    # Each is cheap, and raises `Unsuitable` with what it needs. The first that suits the model is used.
+    analyses: tuple[Callable[[Description], Any], ...]
     write: Callable[[Any], Program] = field(default=lambda program: program)  # From that analysis.
 
     # "auto" considers each suitable filter that is `wanted`, unless another of those `replaces` it.
@@ -48,7 +49,7 @@ class Filter:
 
 
 _ALL = ("adapted", "defensive", "surviving", "bootstrap", "linearised", "hedged", "tilted", "twisted")
-_STEERED: dict[str, Any] = {"fits": Shape.LOG_CONCAVE, "is_steered": True}
+
 
 # From the most robust to the fastest.
 FILTERS = {
@@ -57,16 +58,16 @@ FILTERS = {
         Filter(
             "auxiliary",
             4,
-            plain.auxiliary,
+            (plain.auxiliary,),
             wanted=lambda model: model.lookahead is not None,
             replaces=("guided", *_ALL),
             always_resamples=True,
         ),
-        Filter("guided", 3, plain.guided, replaces=_ALL),
+        Filter("guided", 3, (plain.guided,), replaces=_ALL),
         Filter(
             "adapted",
             1,
-            plain.adapted,
+            (plain.adapted,),
             replaces=("defensive", "surviving", "bootstrap", "linearised"),
             first_count=16,
             noises=(Noise.ANTITHETIC, Noise.LATTICE),
@@ -75,34 +76,42 @@ FILTERS = {
         ),
         # The bootstrap filter fails in a tail of small observation noise, which warm-up may not have seen.
         Filter(
-            "defensive", 5, defensive, replaces=("surviving", "linearised"), preference=2.5, first_count=32
+            "defensive", 5, (defensive,), replaces=("surviving", "linearised"), preference=2.5, first_count=32
         ),
-        Filter("surviving", 9, surviving, preference=1.3),
-        Filter("bootstrap", 0, plain.bootstrap),
+        Filter("surviving", 9, (surviving,), preference=1.3),
+        Filter("bootstrap", 0, (plain.bootstrap,)),
         Filter(
             "linearised",
             7,
-            Linearisation,
+            (Linearisation,),
             attrgetter("program"),
             fits=Shape.ONE_PEAK,
             follows_anywhere=True,
             first_count=32,
         ),
-        Filter("hedged", 8, Twist, attrgetter("hedged"), fits=Shape.LOG_CONCAVE, fewest=64),
+        Filter("hedged", 8, (Twist, Tilting), attrgetter("hedged"), fits=Shape.LOG_CONCAVE, fewest=64),
         Filter(
-            "tilted", 6, Tilting, attrgetter("program"), replaces=("linearised",), first_count=32, **_STEERED
+            "tilted",
+            6,
+            (Tilting,),
+            attrgetter("program"),
+            fits=Shape.ONE_PEAK,
+            is_steered=True,
+            first_count=32,
+            noises=(Noise.LATTICE, Noise.ANTITHETIC),
         ),
         Filter(
             "twisted",
             2,
-            Twist,
+            (Twist,),
             attrgetter("program"),
             replaces=("surviving", "linearised", "tilted"),
+            fits=Shape.LOG_CONCAVE,
+            is_steered=True,
             follows_anywhere=True,
             first_count=16,
             noises=(Noise.ANTITHETIC,),
             stretch=12,  # Its weights drift slowly, and resampling costs as much as a step.
-            **_STEERED,
         ),
     )
 }

@@ -63,7 +63,8 @@ class Gauge:
             return 1.0
         return CORRELATED_ALLOWANCE if self.seeds_refreshed else self.load
 
-    def measure(self, choices: list[Choice]) -> Measurement:
+    def measure(self, choices: list[Choice], n_points: int | None = None) -> Measurement:
+        """Two runs at each of the first `n_points` points, by default all."""
         shape, pairs, gaps, changes = (2, self.estimator.n_series, self.estimator.n_blocks), [], [], []
         # Where particles come cheap, insure against the worst corner of the posterior.
         cost = self.cost(choices[0])
@@ -78,7 +79,8 @@ class Gauge:
                     seeds[..., renewed] = self.rng.random((*shape[:2], len(renewed)))
                     change = self.estimator.estimates(other, choices, seeds) - here
                     changes.append((change[0] - change[1]) / np.sqrt(2))
-                if len(gaps) == _ENOUGH_TO_DESPAIR and _clipped(gaps).mean() > _HOPELESS_GAP:
+                is_hopeless = len(gaps) == _ENOUGH_TO_DESPAIR and _clipped(gaps).mean() > _HOPELESS_GAP
+                if is_hopeless or len(gaps) == n_points:
                     break
         floor = self._floor[: len(pairs)]
         np.maximum(floor, np.min(pairs, axis=1), out=floor)

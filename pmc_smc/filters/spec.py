@@ -64,11 +64,14 @@ class Derived:
 
     def analysis(self, name: str) -> Any:
         """What the named filter makes of the model, before its routines are written."""
-        if (analyse := FILTERS[name].analyse) not in self._analyses:
-            try:
-                self._analyses[analyse] = analyse(self.description)
-            except plain.Unsuitable as reason:
-                self._analyses[analyse] = reason.with_traceback(None)
+        for analyse in FILTERS[name].analyses:
+            if analyse not in self._analyses:
+                try:
+                    self._analyses[analyse] = analyse(self.description)
+                except plain.Unsuitable as reason:
+                    self._analyses[analyse] = reason.with_traceback(None)
+            if not isinstance(self._analyses[analyse], plain.Unsuitable):
+                break
         return self._analyses[analyse]
 
     def program(self, name: str) -> Program:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pmc_smc.filters.audit import Audit
+from pmc_smc.filters.catalogue import Shape
 from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.measure import Gauge, Measurement
@@ -38,6 +39,10 @@ _BEYOND_REPAIR = 1.0  # A shortfall in log-likelihood, of a filter that can have
 
 _MOST_ROUNDS, _SETTLED_GROWTH = 8, 2.5  # Of measuring, which ends once the count grows by less than this.
 _LARGEST_CUT, _ROUGH_GROWTH, _GROWTH_AFTER_AUDIT = 3, 4, 3  # Of a count, in one round.
+_GLANCE, _BENEFIT_OF_DOUBT = (
+    5,
+    0.5,
+)  # A rival is dropped after so many points if its log expense is this far off.
 _POINTS_AT_A_POINT = 16
 _LAST_RESORT = 16_384  # Particles, before a likelihood is taken to be zero.
 
@@ -86,13 +91,15 @@ class Pilot:
     def suitable(self, methods: Sequence[Method]) -> list[Method]:
         """Those of `methods` that no audit has ruled out, and whose fit suits the observation density."""
         left = [method for method in methods if self.fewest.get(method.filter) != np.inf]
-        fitted = [method for method in left if method.kind.fits]
-        points = self.gauge.points[:: max(1, len(self.gauge.points) - 1)][: 1 + self.final]
-        if len(fitted) in (0, len(left)) or all(
-            has_shape(self.estimator, fitted[-1], inputs, self.gauge.rng) for inputs in points
-        ):
+        if all(method.kind.fits for method in left):  # The user has named it.
             return left
-        return [method for method in left if not method.kind.fits]
+        points = self.gauge.points[:: max(1, len(self.gauge.points) - 1)][: 1 + self.final]
+        askers = {method.kind.fits: method for method in left if method.kind.fits}
+        for shape in (shape for shape in Shape if shape in askers):  # Each implies those after it.
+            if all(has_shape(self.estimator, askers[shape], inputs, self.gauge.rng) for inputs in points):
+                break
+            left = [method for method in left if method.kind.fits is not shape]
+        return left
 
     def choose(self, current: list[Choice], methods: Sequence[Method] | None = None) -> Trial:
         """The cheapest sound filter among `methods`, by default all. Raises `OutOfReach` if none is."""
@@ -170,6 +177,10 @@ class Pilot:
 
     def tune(self, choices: list[Choice], give_up_above: float = np.inf) -> Trial:
         """The best counts for the method of `choices`, measured again while the answer lies far off."""
+        if give_up_above < np.inf and len(self.gauge.points) > 2 * _GLANCE:
+            glance = self._rated(self.gauge.measure(choices, _GLANCE))
+            if glance.log_expense > give_up_above + _BENEFIT_OF_DOUBT:
+                return glance
         for _ in range(_MOST_ROUNDS if self.final else 1):
             trial = self._rated(self.gauge.measure(choices))
             if trial.is_settled or trial.log_expense > give_up_above:

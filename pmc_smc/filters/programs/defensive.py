@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from pmc_smc.filters.programs.laws import NEW, Law, has_no_atom, normal_law, transition_law
-from pmc_smc.filters.programs.newton import Table, lagged, nearest_peak
+from pmc_smc.filters.programs.newton import Sensor, Table, lagged, nearest_peak
 from pmc_smc.filters.programs.plain import (
     GUESSED_LOOK_RANGE,
     Unsuitable,
@@ -128,7 +128,7 @@ class Linearisation:
         def peak_from(start: Value, steps: int) -> list[Expr]:
             """The peak of g times the loosened move, with log g's curvature and slope."""
             arrays = as_array([expected]), as_array([[spread]]), as_array([start])
-            peak = nearest_peak(model, *arrays, _FIRST_RADIUS, steps)
+            peak = nearest_peak(Sensor(model), *arrays, _FIRST_RADIUS, steps)
             return [peak.state.item(), peak.curvature.item(), peak.slope.item()]
 
         rough = where(IS_START, typical(model.initial).item(), peak_from(0, _ROUGH_STEPS)[0])

@@ -22,6 +22,7 @@ from pmc_smc.symbolic.expr import (
     Expr,
     Source,
     Value,
+    apply,
     at_least,
     at_most,
     finite_or,
@@ -32,6 +33,7 @@ from pmc_smc.symbolic.expr import (
 )
 from pmc_smc.symbolic.matrices import (
     as_array,
+    cholesky,
     dot,
     elementwise,
     factorise,
@@ -44,7 +46,10 @@ from pmc_smc.symbolic.matrices import (
 MAX_STATES = 20
 STEP_LENGTH = leaf(Source.OTHER, 0)  # What the solver tells `forward`.
 _IMPOSSIBLE = -1e100  # Finite, so that paths with fewer impossible steps still compare as better.
-_JUMP_PENALTY = 1e10
+_JUMP_PENALTY = 30.0  # For a step. Closing a jump takes noise that costs about 1 near the posterior.
+_MOST_SQUARED_SLOPES = 4.0  # A curvature of this many squared slopes holds the gain of a step to 1/8.
+_LOOSENESS = 2.0  # The first guess takes the noise to be this much larger, so as not to lose the data.
+_GUESS_STEPS, _GUESS_RADIUS = 3, 1.0
 _LOOPS = {"guess": Loop.FORWARDS, "expand": Loop.STEPS, "backward": Loop.BACKWARDS}
 _LOOPS |= {"forward": Loop.FORWARDS, "spread": Loop.FORWARDS, "widen": Loop.STEPS, "finish": Loop.STEPS}
 
@@ -120,15 +125,40 @@ def tilt_noise(curvature: np.ndarray, slope: np.ndarray, loading: np.ndarray) ->
     return Tilt(precision, shift, feedback, remaining, product(closed.T, slope))
 
 
-def local_quadratic(model: Description, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The curvature and slope of the log observation density at `state`."""
-    gradient = jacobian([model.log_observation], model.states)[0]
-    curvature = symmetric(-jacobian(gradient, model.states))
-    return _concave(model.at(curvature, state)), elementwise(finite_or, model.at(gradient, state), 0)
+class Sensor:
+    """The log observation density as a function of the state.
+
+    Where that is not concave, its curvature is made up to the expected one, `information`, but no further
+    than its slope warrants. Without it, nothing would hold Newton's step there.
+    """
+
+    def __init__(self, model: Description, information: np.ndarray | None = None) -> None:
+        self._model, self._information = model, information
+        self._gradient = jacobian([model.log_observation], model.states)[0]
+        self._curvature = symmetric(-jacobian(self._gradient, model.states))
+
+    def height(self, state: np.ndarray) -> Expr:
+        return self._model.at(self._model.log_observation, state).item()
+
+    def quadratic(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The curvature and the slope at `state`."""
+        at = self._model.at
+        curvature, slope = (
+            _concave(at(self._curvature, state)),
+            elementwise(finite_or, at(self._gradient, state), 0),
+        )
+        if self._information is not None:
+            expected = elementwise(finite_or, at(self._information, state), 0)
+            whole = total(expected.diagonal())
+            lacking = apply("minimum", whole, _MOST_SQUARED_SLOPES * dot(slope, slope)) - total(
+                curvature.diagonal()
+            )
+            curvature = curvature + at_least(finite_or(lacking / whole, 0), 0) * expected
+        return curvature, slope
 
 
 class Peak(NamedTuple):
-    """A state and the noise that leads to it, with `local_quadratic` there."""
+    """A state and the noise that leads to it, with the sensor's quadratic there."""
 
     state: np.ndarray
     noise: np.ndarray
@@ -138,14 +168,14 @@ class Peak(NamedTuple):
 
 
 def nearest_peak(
-    model: Description, mean: np.ndarray, root: np.ndarray, start: np.ndarray, radius: Value, steps: int
+    sensor: Sensor, mean: np.ndarray, root: np.ndarray, start: np.ndarray, radius: Value, steps: int
 ) -> Peak:
     """The peak of g(mean + root z) N(z; 0, I), by Newton's method in a trust region from z = `start`."""
 
     def at(noise: np.ndarray) -> Peak:
         state = mean + product(root, noise)
-        height = model.at(model.log_observation, state) - 0.5 * dot(noise, noise)
-        return Peak(state, noise, *local_quadratic(model, state), elementwise(finite_or, height, -np.inf))
+        height = as_array(sensor.height(state) - 0.5 * dot(noise, noise))
+        return Peak(state, noise, *sensor.quadratic(state), elementwise(finite_or, height, -np.inf))
 
     best = at(start)
     for _ in range(steps):
@@ -162,6 +192,42 @@ def nearest_peak(
         best = Peak(*(elementwise(where, better, *pair) for pair in zip(tried, best, strict=True)))
         radius = at_most(length, radius) * where(better, 2, 0.3)
     return best
+
+
+def kalman_correction(
+    table: Table, sensor: Sensor, mean: np.ndarray, slopes: np.ndarray, loading: np.ndarray
+) -> np.ndarray:
+    """What an iterated extended Kalman filter adds to its prediction `mean`."""
+    n_states = len(mean)
+    covariance = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
+    carried = elementwise(finite_or, product(product(slopes, lagged(covariance, 1)), slopes.T), 0)
+    root = cholesky(symmetric(carried + _LOOSENESS**2 * product(loading, loading.T)), semidefinite=True)
+    peak = nearest_peak(sensor, mean, root, as_array(np.zeros(n_states)), _GUESS_RADIUS, _GUESS_STEPS)
+    precision = tilt_noise(peak.curvature, peak.slope, root).precision
+    table.assign("guess", covariance, symmetric(product(product(root, inverse(precision)), root.T)))
+    return product(root, peak.noise)
+
+
+@dataclass(frozen=True)
+class Jumps:
+    """The part of each step that no noise explains, which a first guess leaves and Newton's steps close.
+
+    A short step closes only its share of them, so that unstable dynamics cannot carry the path away.
+    """
+
+    sizes: np.ndarray
+    share: Expr  # What is left of the first guess's.
+    after_step: np.ndarray  # The sizes, as `forward` sets them.
+
+    @classmethod
+    def of(cls, table: Table, guessed: np.ndarray) -> Jumps:
+        if all(size is ZERO for size in guessed):
+            return cls(guessed, ZERO, guessed)
+        columns = table.columns(1 + len(guessed))
+        table.assign("guess", columns, [where(total(map(abs, guessed)) > 0, 1, 0), *guessed])
+        left = (1 - STEP_LENGTH) * table.keep("backward", columns)
+        table.assign("forward", columns, left)
+        return cls(columns[1:], columns[0], left[1:])
 
 
 @dataclass(frozen=True)
@@ -191,27 +257,24 @@ def _keep_observed(table: Table, curvature: np.ndarray, slope: np.ndarray) -> tu
 
 def backward_pass(
     table: Table,
-    model: Description,
+    sensor: Sensor,
     path: np.ndarray,
     shocks: np.ndarray,
     loading: np.ndarray,
     dynamics: np.ndarray,
-    jumps: np.ndarray,
+    jumps: Jumps,
 ) -> Backward:
-    """Write `expand` and `backward`, given the move's derivatives along the path by noise and by state.
-
-    `jumps` is the part of each step that no noise explains. Only a first guess has any.
-    """
+    """Write `expand` and `backward`, given the move's derivatives along the path by noise and by state.""" ""
     n_states = len(path)
-    fit = model.at(model.log_observation, path).item() - 0.5 * dot(shocks, shocks)
-    fit = fit - where(total(map(abs, jumps)) > 0, _JUMP_PENALTY, 0)
+    fit = sensor.height(path) - 0.5 * dot(shocks, shocks)
+    fit = fit - _JUMP_PENALTY * jumps.share
     table.assign("expand", leaf(Source.TWIST, MERIT_COLUMN), finite_or(fit, _IMPOSSIBLE))
-    bend, pull = _keep_observed(table, *local_quadratic(model, path))
+    bend, pull = _keep_observed(table, *sensor.quadratic(path))
 
     later_bend = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
     later_pull, reference = table.columns(n_states), table.columns(n_states)
     psi = bend + lagged(later_bend, -1), pull + lagged(later_pull, -1)
-    tilt, gap = tilt_noise(*psi, loading), -product(loading, shocks) - jumps
+    tilt, gap = tilt_noise(*psi, loading), -product(loading, shocks) - jumps.sizes
     newton = tilt.shift + product(tilt.feedback, gap) - shocks
     earlier_bend = symmetric(product(product(dynamics.T, tilt.curvature), dynamics))
     if n_states == 1:  # The same, in fewer operations that must wait for the step before.

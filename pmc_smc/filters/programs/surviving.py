@@ -47,7 +47,9 @@ def _has_additive_noise(model: Description) -> bool:
         if Source.STATE not in node.sources or node.sources.isdisjoint(NOISE):
             return True
         is_fixed = [arg.sources.isdisjoint({Source.STATE, *NOISE}) for arg in node.args]
-        is_scaled = (node.op == "multiply" and any(is_fixed)) or (node.op == "where" and is_fixed[0])
+        is_scaled = (node.op == "multiply" and any(is_fixed)) or (
+            node.op == "where" and Source.STATE not in node.args[0].sources
+        )
         return is_scaled or node.op in ("add", "subtract", "negative")
 
     return all(map(is_additive, walk(model.transition.values)))

@@ -1,134 +1,178 @@
-"""The tilted filter: twisting for moves built from Binomial and Poisson draws, such as epidemics.
+"""The tilted filter: twisting for any move, whatever its draws and however its spread depends on the state.
 
-To find psi (see `newton.py`), each count is given a stand-in whose square root is normal. The
-particles then use the true draws, exponentially tilted: P(k) exp(theta k) is again a Binomial or a Poisson,
-and theta, the slope of log psi in that count, is linear in the particle's state. Normal noise is shifted
-likewise, and other draws are left alone. The weights are exact, so the approximation only affects variance.
+`draws.py` writes the move as x_t = F(x_{t-1}, e), smooth in standard normal shocks e. Newton's method
+finds the likeliest shocks and, about them, the quadratic psi of `newton.py`. Each particle then draws
+
+    e ~ N(mu_t + G_t (x_{t-1} - r_{t-1}), S_t),
+
+and psi steers half of the resampling. The other half ignores it, because a fit that is made along one path
+knows little of the rest. The weights are exact, so the approximation only affects their variance.
 """
 
+import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from pmc_smc.filters.programs.newton import MAX_STATES, STEP_LENGTH, Table, backward_pass, lagged
-from pmc_smc.filters.programs.plain import Unsuitable, assemble, looking_by_quadratic, moving
-from pmc_smc.filters.programs.stand_ins import count_moments, rebuilt, relaxed
-from pmc_smc.machine.program import Program
-from pmc_smc.model.description import IS_START, Description
-from pmc_smc.model.draws import noise_of
-from pmc_smc.symbolic.calculus import COUNTS, jacobian
-from pmc_smc.symbolic.expr import (
-    ONE,
-    Expr,
-    Source,
-    apply,
-    at_least,
-    at_most,
-    finite_or,
-    sqrt,
-    total,
-    walk,
-    where,
+from pmc_smc.filters.programs.draws import Draws
+from pmc_smc.filters.programs.newton import (
+    MAX_STATES,
+    STEP_LENGTH,
+    Jumps,
+    Sensor,
+    Table,
+    backward_pass,
+    kalman_correction,
+    lagged,
+    tilt_noise,
 )
-from pmc_smc.symbolic.matrices import as_array, elementwise, product, substituted
+from pmc_smc.filters.programs.plain import Unsuitable, assemble, looking_by_quadratic, moving
+from pmc_smc.filters.programs.widening import write_widening
+from pmc_smc.machine.program import Program, Steering
+from pmc_smc.model.description import IS_START, Description, leaves, observed_leaves
+from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
+from pmc_smc.symbolic.expr import Source, apply, every, finite_or, where
+from pmc_smc.symbolic.matrices import (
+    as_array,
+    cholesky,
+    dot,
+    elementwise,
+    identity,
+    inverse,
+    product,
+    substituted,
+    symmetric,
+)
 
 _MOST_DRAWS = 30
-_LEAST_MEAN = 0.002  # Keeps the stand-in for a count smooth where a compartment is empty.
-# The fit knows nothing of extinction, so a stronger tilt leaves the weights heavy-tailed.
-_LARGEST_TILT = 0.6
+_MOST_NARROWED = 6  # Among more shocks each is narrowed little, and their joint root is dear.
+_FINEST_ROOT = 1e-9  # A narrower shock would be lost to rounding.
+_LARGEST_FALL = 0.7  # The share of a positive state that one observation may take off the first guess.
 
 
-def _smoothed(values: np.ndarray, noise: dict[Expr, Expr]) -> tuple[np.ndarray, dict[Expr, Expr]]:
-    """A differentiable stand-in for a random map, driven by `noise` for each draw, and each count's sd."""
-    sds = {}
+@dataclass(frozen=True)
+class _Fit:
+    """The solver's table, and what the particles need of its result."""
 
-    def change(node: Expr, *args: Expr) -> Expr | None:
-        if node.op in COUNTS:
-            mean, kept = count_moments(node, *args)
-            root = sqrt(at_least(mean, 0) + _LEAST_MEAN) + 0.5 * sqrt(abs(kept)) * noise.get(node, 0)
-            sds[node] = at_least(abs(root) * sqrt(abs(kept)), sqrt(_LEAST_MEAN))
-            return root * root - _LEAST_MEAN
-        if node.op == "leaf" and node.value[0] in (Source.NORMAL, Source.UNIFORM):
-            return as_array(noise.get(node, 0.5 * (node.value[0] is Source.UNIFORM))).item()
-        return relaxed(node, *args)
-
-    return rebuilt(values, change), sds
-
-
-def _tilted(values: np.ndarray, tilts: dict[Expr, Expr]) -> tuple[np.ndarray, Expr]:
-    """The map with its draws tilted, and the log of their true density over the tilted one."""
-    ratios = []
-
-    def change(node: Expr, *args: Expr) -> Expr | None:
-        if node not in tilts:
-            return None
-        theta = tilts[node]
-        if node.op == "leaf":
-            ratios.append(-theta * (node + 0.5 * theta))
-            return node + theta
-        growth = apply("expm1", theta)
-        if node.op == "draw_poisson":
-            count, log_scale = apply(node.op, args[0], args[1] * (1 + growth)), args[1] * growth
-        else:
-            u, n, p = args
-            count = apply(node.op, u, n, where(p < 1, at_most(p * (1 + growth) / (1 + p * growth), 1), p))
-            log_scale = n * apply("log1p", p * growth)
-        ratios.append(finite_or(log_scale - theta * count, 0))  # An invalid draw may go unused.
-        return count
-
-    return rebuilt(values, change), total(ratios)
+    table: Table
+    before: np.ndarray  # r_{t-1}
+    shift: np.ndarray
+    feedback: np.ndarray
+    precision: np.ndarray
+    units: np.ndarray
+    curvature: np.ndarray  # With `slope`, psi's integral over the shocks.
+    slope: np.ndarray
 
 
 class Tilting:
     """A model's tilted filter. Raises `Unsuitable` if it has none."""
 
     def __init__(self, model: Description) -> None:
-        self.model, values = model, model.transition.values
-        counts = [node for node in walk(values) if node.op in COUNTS]
-        self.draws = [*counts, *noise_of(values, Source.NORMAL)]
-        if not counts or model.layout.size > MAX_STATES or len(self.draws) > _MOST_DRAWS:
-            raise Unsuitable(
-                f"needs Binomial or Poisson moves, at most {MAX_STATES} states and {_MOST_DRAWS} draws"
-            )
+        self.model, self.move, self.start = model, Draws(model.transition.values), Draws(model.initial.values)
+        if not (self.move.all and self.move.has_stand_in) or (self.move.has_choices and not self.move.counts):
+            raise Unsuitable("needs moves that are made of continuous, Binomial or Poisson draws")
+        if model.layout.size > MAX_STATES or len(self.move.all) > _MOST_DRAWS:
+            raise Unsuitable(f"takes at most {MAX_STATES} states and {_MOST_DRAWS} draws a step")
 
     @cached_property
     def program(self) -> Program:
-        model, table = self.model, Table()
-        path, shocks = table.columns(model.layout.size), table.columns(len(self.draws))
-        smooth, sds = _smoothed(model.transition.values, dict(zip(self.draws, shocks, strict=True)))
-        start = _smoothed(model.initial.values, {})[0]
+        return self._written(hedged=False)
 
-        def along(expressions: object) -> np.ndarray:
-            return model.at(expressions, lagged(path, 1))
+    @cached_property
+    def hedged(self) -> Program:
+        """Half of the particles ignore the tilt."""
+        return self._written(hedged=True)
 
-        def advance(routine: str, noise: np.ndarray) -> None:
-            moved = substituted(along(smooth), dict(zip(shocks, noise, strict=True)))
-            table.assign(routine, [*path, *shocks], [*elementwise(where, IS_START, start, moved), *noise])
-
-        advance("guess", as_array(np.zeros(len(shocks))))
-        loading, dynamics = (
-            table.keep("expand", elementwise(where, IS_START, 0, along(jacobian(smooth, by))))
-            for by in (shocks, model.states)
+    @cached_property
+    def _fit(self) -> _Fit:
+        model, table, sensor = self.model, Table(), Sensor(self.model, _information(self.model))
+        path, shocks = (
+            table.columns(model.layout.size),
+            table.columns(max(len(self.move.all), len(self.start.all))),
         )
-        scales = table.keep("expand", along([sds.get(draw, ONE) for draw in self.draws]))
-        back = backward_pass(table, model, path, shocks, loading, dynamics, as_array(np.zeros(len(path))))
-        parts = (back.newton, back.newton + shocks, product(back.tilt.feedback, dynamics), scales)
-        newton, shift, feedback, scales = (table.keep("backward", part) for part in parts)
+        (smooth, units), (first, first_units) = self.move.stand_in(shocks), self.start.stand_in(shocks)
+
+        def by_step(at_the_start: object, later: object) -> np.ndarray:
+            return elementwise(where, IS_START, at_the_start, model.at(later, lagged(path, 1)))
+
+        def given(expressions: np.ndarray, values: np.ndarray) -> np.ndarray:
+            return substituted(expressions, dict(zip(shocks, values, strict=True)))
+
+        moved, loading = by_step(first, smooth), by_step(jacobian(first, shocks), jacobian(smooth, shocks))
+        dynamics, still = by_step(0, jacobian(smooth, model.states)), np.zeros(len(shocks))
+        # A linear model starts from its prior mean. Others may run far from the data, so they follow them.
+        mean, correction = given(moved, still), as_array(np.zeros(len(path)))
+        if not is_affine(given(smooth, still), {Source.STATE}):
+            correction = kalman_correction(table, sensor, mean, given(dynamics, still), given(loading, still))
+            floors = np.where(self._is_positive, -_LARGEST_FALL * abs(mean), correction)
+            correction = elementwise(lambda a, b: a if a is b else apply("maximum", a, b), correction, floors)
+        table.assign("guess", [*path, *shocks], [*(mean + correction), *still])
+        jumps = Jumps.of(table, correction)
+
+        padded = (as_array([*each, *[1] * (len(shocks) - len(each))]) for each in (first_units, units))
+        loading, dynamics, scales = (
+            table.keep("expand", part) for part in (loading, dynamics, by_step(*padded))
+        )
+        back = backward_pass(table, sensor, path, shocks, loading, dynamics, jumps)
+        pull = back.tilt.feedback
+        parts = (*back.psi, back.newton, back.newton + shocks, pull, product(pull, dynamics), scales, loading)
+        curvature, slope, newton, shift, pull, feedback, scales, loading = (
+            table.keep("backward", p) for p in parts
+        )
         before = lagged(back.reference, 1)
-        advance("forward", shift - (1 - STEP_LENGTH) * newton + product(feedback, lagged(path, 1) - before))
+        stepped = shift - (1 - STEP_LENGTH) * newton + product(feedback, lagged(path, 1) - before)
+        table.assign("forward", [*path, *shocks], [*(given(moved, stepped) + jumps.after_step), *stepped])
+        write_widening(
+            table, sensor, replace(back, psi=(curvature, slope), newton=newton), loading, dynamics, pull
+        )
+        precision = tilt_noise(curvature, slope, loading).precision
+        return _Fit(table, before, shift, feedback, precision, scales, back.later_curvature, back.later_slope)
 
-        tables = (before, shift / scales, feedback / scales[:, None], back.later_curvature, back.later_slope)
-        before, shift, feedback, curvature, slope = (
-            table.keep("finish", elementwise(finite_or, part, 0)) for part in tables
+    @property
+    def _is_positive(self) -> np.ndarray:
+        """The states that are counts, or that the move keeps above a bound."""
+        layout = self.model.layout
+        is_whole = np.repeat(layout.integer, [np.prod(shape, dtype=int) for shape in layout.shapes])
+        return is_whole | [value.op == "maximum" for value in self.model.transition.values]
+
+    def _written(self, hedged: bool) -> Program:
+        model, fit = self.model, self._fit
+        table = copy.copy(fit.table)
+        before, shift, feedback, units, curvature, slope = (
+            table.keep("finish", elementwise(finite_or, part, 0))
+            for part in (fit.before, fit.shift, fit.feedback, fit.units, fit.curvature, fit.slope)
         )
+
+        def root(draws: Draws) -> np.ndarray:
+            if not 0 < (n_plain := len(draws.plain)) <= _MOST_NARROWED:
+                return identity(n_plain)
+            lower = cholesky(inverse(fit.precision)[:n_plain, :n_plain])
+            is_sound = every(entry > _FINEST_ROOT for entry in lower.diagonal())
+            return table.keep("finish", elementwise(where, is_sound, lower, identity(n_plain)))
+
         gap = model.states - before
-        tilts = (
-            at_least(at_most(finite_or(t, 0), _LARGEST_TILT), -_LARGEST_TILT)
-            for t in shift + product(feedback, gap)
-        )
-        states, ratio = _tilted(model.transition.values, dict(zip(self.draws, tilts, strict=True)))
+        states, ratio = self.move.tilted(shift + product(feedback, gap), root(self.move), units, hedged)
         routines = {
+            "start": moving(*self.start.tilted(shift, root(self.start), units, hedged)),
             "move": moving(states, model.at(model.log_observation, states).item() + ratio),
             "look": looking_by_quadratic(gap, curvature, slope),
         }
-        return assemble(model, routines | table.routines())
+        return assemble(model, table.routines() | routines, steering=Steering.DEFENSIVE)
+
+
+def _information(model: Description) -> np.ndarray | None:
+    """H' R^-1 H, for a normal observation whose spread depends on the state, which is not log-concave."""
+    if model.observation is None or depends_on(model.observation.values, {Source.UNIFORM}):
+        return None
+    draws = Draws(model.observation.values)
+    shocks = leaves(Source.OTHER, len(draws.all))
+    smooth, still = draws.stand_in(shocks)[0], dict.fromkeys(shocks, 0)
+    slopes, loading = (substituted(jacobian(smooth, by), still) for by in (model.states, shocks))
+    if not depends_on(loading.flat, {Source.STATE}):
+        return None
+    seen = observed_leaves(model.n_observed)[1]
+    precisions = as_array(
+        [where(flag, 1 / dot(row, row), 0) for flag, row in zip(seen, loading, strict=True)]
+    )
+    return symmetric(product(slopes.T * precisions, slopes))

@@ -14,11 +14,13 @@ import numpy as np
 from pmc_smc.filters.programs.newton import (
     MAX_STATES,
     STEP_LENGTH,
+    Jumps,
+    Sensor,
     Table,
     Tilt,
     backward_pass,
+    kalman_correction,
     lagged,
-    nearest_peak,
     tilt_noise,
 )
 from pmc_smc.filters.programs.plain import (
@@ -47,7 +49,6 @@ from pmc_smc.symbolic.expr import (
 )
 from pmc_smc.symbolic.matrices import (
     as_array,
-    cholesky,
     dot,
     elementwise,
     identity,
@@ -56,12 +57,8 @@ from pmc_smc.symbolic.matrices import (
     left_inverse,
     product,
     solve_triangular,
-    symmetric,
 )
 from pmc_smc.symbolic.rounding import FINEST_SPREAD
-
-_LOOSENESS = 2.0  # The first guess takes the noise to be this much larger, so as not to lose the data.
-_GUESS_STEPS, _GUESS_RADIUS = 3, 1.0
 
 
 class Twist:
@@ -102,7 +99,7 @@ class Twist:
     def _solver(self) -> tuple:
         """The table with the routines that fit psi, and the arguments that `_particle_routines` takes."""
         model, move, start, table = self.model, self.move, self.start, Table()
-        n_states = model.layout.size
+        n_states, sensor = model.layout.size, Sensor(model)
         start_mean = start.mean if start else typical(model.initial)
         loadings = [start.loading if start else np.empty((n_states, 0), object), move.loading]
         n_noise = max(matrix.shape[1] for matrix in loadings)
@@ -115,19 +112,18 @@ class Twist:
         # A linear model starts from its prior mean. Chaos would make that useless, so others follow the data.
         if self.linear:
             table.assign("guess", [*path, *shocks], [*mean, *[0] * n_noise])
-            jumps = as_array(np.zeros(n_states))
+            jumps = Jumps.of(table, as_array(np.zeros(n_states)))
         else:
-            correction = _correction(table, model, mean, slopes, loading)
+            correction = kalman_correction(table, sensor, mean, slopes, loading)
             undo = elementwise(where, IS_START, *map(left_inverse, wide))
             guess = elementwise(finite_or, product(undo, correction), 0)
             table.assign("guess", [*path, *shocks], [*(mean + correction), *guess])
             # With fewer noises than states, no noise leads along that guess.
-            jumps, unreached = table.columns(n_states), correction - product(loading, guess)
-            table.assign("guess", jumps, elementwise(_unless_rounding, unreached, correction))
-            table.assign("forward", jumps, np.zeros(n_states))
+            unreached = correction - product(loading, guess)
+            jumps = Jumps.of(table, elementwise(_unless_rounding, unreached, correction))
 
         dynamics = table.keep("expand", slopes)
-        back = backward_pass(table, model, path, shocks, loading, dynamics, jumps)
+        back = backward_pass(table, sensor, path, shocks, loading, dynamics, jumps)
         reference, psi = (
             back.reference,
             (table.keep("backward", back.psi[0]), table.keep("backward", back.psi[1])),
@@ -137,9 +133,11 @@ class Twist:
         )
 
         stepped = (shift - (1 - STEP_LENGTH) * newton) + product(feedback, mean - reference)
-        table.assign("forward", [*path, *shocks], [*(mean + product(loading, stepped)), *stepped])
+        table.assign(
+            "forward", [*path, *shocks], [*(mean + product(loading, stepped) + jumps.after_step), *stepped]
+        )
 
-        write_widening(table, model, replace(back, psi=psi, newton=newton), loading, dynamics, feedback)
+        write_widening(table, sensor, replace(back, psi=psi, newton=newton), loading, dynamics, feedback)
 
         resolved = every(bend < FINEST_SPREAD**-2 for bend in psi[0].diagonal() * reference * reference)
         return table, tilt_noise(*psi, loading), reference, wide, resolved
@@ -201,20 +199,6 @@ class Twist:
         if self.start:
             routines["start"] = moving(*tilted(self.start.mean, loadings[0], self.start.loading.shape[1]))
         return routines
-
-
-def _correction(
-    table: Table, model: Description, mean: np.ndarray, slopes: np.ndarray, loading: np.ndarray
-) -> np.ndarray:
-    """What an iterated extended Kalman filter adds to its prediction `mean`."""
-    n_states = len(mean)
-    covariance = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
-    carried = elementwise(finite_or, product(product(slopes, lagged(covariance, 1)), slopes.T), 0)
-    root = cholesky(symmetric(carried + _LOOSENESS**2 * product(loading, loading.T)), semidefinite=True)
-    peak = nearest_peak(model, mean, root, as_array(np.zeros(n_states)), _GUESS_RADIUS, _GUESS_STEPS)
-    precision = tilt_noise(peak.curvature, peak.slope, root).precision
-    table.assign("guess", covariance, symmetric(product(product(root, inverse(precision)), root.T)))
-    return product(root, peak.noise)
 
 
 def _unless_rounding(remainder: Expr, whole: Expr) -> Expr:

@@ -16,9 +16,8 @@ the smaller it takes c's place, and the mean of the fit stays where it was. A wi
 
 import numpy as np
 
-from pmc_smc.filters.programs.newton import Backward, Table, lagged, local_quadratic, tilt_noise
+from pmc_smc.filters.programs.newton import Backward, Sensor, Table, lagged, tilt_noise
 from pmc_smc.machine.particles.twist_solver import GAIN_COLUMN, UNEVEN_COLUMN
-from pmc_smc.model.description import Description
 from pmc_smc.symbolic.calculus import depends_on
 from pmc_smc.symbolic.expr import (
     ZERO,
@@ -54,7 +53,7 @@ _CLIFF = _REACH**2 / 2  # A further fall in log g this large leaves many particl
 
 def write_widening(
     table: Table,
-    model: Description,
+    sensor: Sensor,
     back: Backward,
     loading: np.ndarray,
     dynamics: np.ndarray,
@@ -66,17 +65,15 @@ def write_widening(
         return
     shift, covariance = _write_spread(table, back, loading, dynamics, feedback)
     mean, slope_at_mean = path + shift, slope - product(curvature, shift)
-    lower, pivots, _ = factorise(local_quadratic(model, path)[0], semidefinite=True)
+    lower, pivots, _ = factorise(sensor.quadratic(path)[0], semidefinite=True)
     # g curves along the columns of `lower`. Each of these steps changes the state along one of them alone.
-    steps, height = solve_triangular(lower, identity(len(path))), model.at(model.log_observation, mean).item()
+    steps, height = solve_triangular(lower, identity(len(path))), sensor.height(mean)
     widened, changes, is_uneven = pivots.copy(), [], []
     for j in (j for j in range(len(path)) if curvature[j, j] is not ZERO):
         variance = at_least(dot(lower[:, j], product(covariance, lower[:, j])), 0)
         reach, half_square = steps[j] * (_REACH * sqrt(variance)), 0.5 * _REACH**2 * variance
         falls = [
-            finite_or(
-                height + dot(slope_at_mean, d) - model.at(model.log_observation, mean + d).item(), np.inf
-            )
+            finite_or(height + dot(slope_at_mean, d) - sensor.height(mean + d), np.inf)
             for d in (reach, -reach)
         ]
         flattest = (at_least(apply("minimum", *falls), 0) + _ROUNDING) / half_square

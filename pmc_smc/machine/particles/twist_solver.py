@@ -17,7 +17,7 @@ UNEVEN_COLUMN = 2  # Not zero at a step that leaves the weights uneven, so that 
 _TWIST, _STEP_LENGTH = 2 * Source.TWIST, 2 * Source.OTHER
 _MAX_PASSES = 60
 _SHORTEST_STEP = 1e-9
-_ENOUGH = 0.5  # The log density that a further Newton step would gain.
+_ENOUGH, _ENOUGH_A_STEP = 0.5, 5e-4  # The log density that a further Newton step would gain.
 _MAX_WIDENINGS = 6
 _WIDE_ENOUGH = 0.2  # The share of their precision that the states would still lose, summed over the steps.
 
@@ -43,7 +43,7 @@ def solve_twist(address: int, _: int, __: int) -> None:
         if attempt == 0 or merit > best:
             best, length = merit, min(1.0, 4 * length)
             call(job.backward, address, 0, count)
-            if not _column_sum(frame, GAIN_COLUMN, count) > _ENOUGH:
+            if not _column_sum(frame, GAIN_COLUMN, count) > _ENOUGH + _ENOUGH_A_STEP * count:
                 break
         else:
             length *= 0.3

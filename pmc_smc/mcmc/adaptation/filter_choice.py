@@ -25,7 +25,7 @@ def first_choices(chain: Chain, rng: np.random.Generator) -> list[Choice]:
         methods = Pilot(Gauge(estimator, [likelihood.inputs(chain.output)], rng)).suitable(
             estimator.spec.methods()
         )
-        method = methods[-1] if methods[-1].kind.follows_anywhere else methods[0]
+        method = next((method for method in reversed(methods) if method.kind.follows_anywhere), methods[0])
         choices += [first_choice(estimator, method)] * estimator.n_series
     return choices
 
