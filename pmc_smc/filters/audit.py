@@ -97,7 +97,7 @@ class Audit:
             is_last = budget < len(points) * pooled * robust_cost or np.all(
                 np.median(shortfalls, axis=0) < _OUT_OF_SIGHT
             )
-            if (is_short := self._is_short(shortfalls, variances, is_last)) is not None:
+            if (is_short := self._is_short(shortfalls, variances, bool(is_last))) is not None:
                 missed = np.clip(shortfalls, -_LARGEST_COUNTED, _LARGEST_COUNTED).mean(axis=0).max()
                 return is_short * float(missed), float(np.median(claims.sum(axis=1)))
 

@@ -38,7 +38,8 @@ _HOPELESS = 8.0  # No chain of a sensible length mixes.
 _BEYOND_REPAIR = 1.0  # A shortfall in log-likelihood, of a filter that can have no more particles.
 
 _MOST_ROUNDS, _SETTLED_GROWTH = 8, 2.5  # Of measuring, which ends once the count grows by less than this.
-_LARGEST_CUT, _ROUGH_GROWTH, _GROWTH_AFTER_AUDIT = 3, 4, 3  # Of a count, in one round.
+_LARGEST_CUT, _ROUGH_GROWTH = 3, 4  # Of a count, in one round.
+_GROWTHS_AFTER_AUDIT = (2, 4)  # For a small shortfall, and for a large one.
 _GLANCE, _BENEFIT_OF_DOUBT = (
     5,
     0.5,
@@ -118,7 +119,8 @@ class Pilot:
             if missed and others and method != methods[0] and (method.kind.is_steered or not may_grow):
                 self.fewest[method.filter], methods = np.inf, others
             elif missed and may_grow:
-                self.fewest[method.filter] = _GROWTH_AFTER_AUDIT * min(c.n_particles for c in best.choices)
+                growth = _GROWTHS_AFTER_AUDIT[missed > _BEYOND_REPAIR / 2]
+                self.fewest[method.filter] = growth * min(c.n_particles for c in best.choices)
                 current = self._rated(best.measured).choices
             elif missed > _BEYOND_REPAIR:
                 raise self._out_of_reach(best)
@@ -156,16 +158,16 @@ class Pilot:
         for method in sorted(
             methods, key=lambda m: (m != current[0].method, m != methods[-1] or not m.kind.fits)
         ):
-            best = min(trials.values(), key=log_expense, default=None)
+            leader = min(trials.values(), key=log_expense, default=None)
             smallest = self.gauge.cost(Choice(method, max(method.kind.fewest, 3 * WIDTH))) * len(current)
             # Only a steered filter is surely audited by another, so any other must face the most robust here.
             if (
-                best is None
-                or log_expense(best) > np.log(_NEVER_BEATEN * (smallest + _ITERATION_OVERHEAD))
-                or (method == methods[0] and not best.choices[0].method.kind.is_steered)
+                leader is None
+                or log_expense(leader) > np.log(_NEVER_BEATEN * (smallest + _ITERATION_OVERHEAD))
+                or (method == methods[0] and not leader.choices[0].method.kind.is_steered)
             ):
                 fresh = [first_choice(self.estimator, method)] * len(current)
-                limit = np.inf if best is None else log_expense(best)
+                limit = np.inf if leader is None else log_expense(leader)
                 trials[method] = self.tune(current if current[0].method == method else fresh, limit)
         for _ in range(_MOST_ROUNDS):  # A later filter may have raised the floor under an earlier one.
             trials = {method: self._rated(trial.measured) for method, trial in trials.items()}
@@ -199,8 +201,8 @@ class Pilot:
             measured.choices[0].method,
             np.maximum(measured.spread, self.gauge.shortfall(measured)),
         )
-        loaded, fewest = self.estimator.filter(method, self.gauge.points[0]), method.kind.fewest
-        fewest = max(fewest, self.fewest.get(method.filter, 0))
+        loaded = self.estimator.filter(method, self.gauge.points[0])
+        fewest = max(method.kind.fewest, self.fewest.get(method.filter, 0))
         choices, variances, expenses, is_settled, is_capped = [], [], [], True, False
         for series, (old, noise) in enumerate(zip(measured.choices, noises, strict=True)):
             ladder, before = self._counts(method, series), old.n_particles

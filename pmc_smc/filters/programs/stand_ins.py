@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pmc_smc.symbolic.expr import Expr, apply, walk
+from pmc_smc.symbolic.expr import ONE, Expr, apply, walk
 from pmc_smc.symbolic.matrices import as_array
 
 
@@ -26,6 +26,6 @@ def relaxed(node: Expr, *args: Expr) -> Expr | None:
     return args[0] if node.op == "trunc" else args[1] if node.op == "rarely" else None
 
 
-def count_moments(node: Expr, *args: Expr) -> tuple[Expr, Expr | float]:
+def count_moments(node: Expr, *args: Expr) -> tuple[Expr, Expr]:
     """The mean of a Poisson or Binomial draw, and its variance as a share of that."""
-    return (args[1], 1.0) if node.op == "draw_poisson" else (args[1] * args[2], 1 - args[2])
+    return (args[1], ONE) if node.op == "draw_poisson" else (args[1] * args[2], 1 - args[2])

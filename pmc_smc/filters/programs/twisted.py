@@ -91,7 +91,7 @@ class Twist:
     def _written(self, hedged: bool) -> Program:
         table, *fit = self._solver
         table = copy.copy(table)
-        routines = self._particle_routines(table, *fit, hedged=hedged)
+        routines = self._particle_routines(hedged, table, *fit)
         steering = Steering.DEFENSIVE if hedged else Steering.DIRECT
         return assemble(self.model, table.routines() | routines, logged_states=self.logged, steering=steering)
 
@@ -144,12 +144,12 @@ class Twist:
 
     def _particle_routines(
         self,
+        hedged: bool,
         table: Table,
         tilt: Tilt,
         reference: np.ndarray,
         loadings: list[np.ndarray],
         resolved: Expr,
-        hedged: bool,
     ) -> dict[str, Routine]:
         root, log_scale = inverse_root(tilt.precision)
         parts = [
