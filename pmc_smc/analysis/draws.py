@@ -49,7 +49,7 @@ def is_point(source: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Batch:
+class DrawBatch:
     """Consecutive draws, from number `first`."""
 
     first: int
@@ -144,13 +144,13 @@ class Draws:
         fitting = _VALUES_PER_BATCH // (len(term.observed) * n_rows * term.spec.substeps * columns)
         return max(1, min(fitting, _LARGEST_BATCH, -(-self.count // _FEWEST_BATCHES)))
 
-    def batches(self, term: Term, size: int | None = None) -> Iterator[Batch]:
+    def batches(self, term: Term, size: int | None = None) -> Iterator[DrawBatch]:
         most = _PARAMETERS_PER_BATCH // max(1, len(term.observed) * term.spec.description.n_parameters)
         size = max(1, min(size or self.batch_size(term, term.observed.shape[1]), most))
         evaluate, seeds = self._evaluator(term), self.seeds(term)
         for first in range(0, self.count, size):
             span = slice(first, first + size)
-            yield Batch(first, *_arrange(term, evaluate(span)), None if seeds is None else seeds[span])
+            yield DrawBatch(first, *_arrange(term, evaluate(span)), None if seeds is None else seeds[span])
 
     def require_valid(self, term: Term) -> None:
         """Raise if invalid draws of the states or observations touch the posterior, judged at a few draws."""

@@ -12,7 +12,7 @@ from arviz_base import rcParams
 
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.forward_pass import describing_filter, each_draw
-from pmc_smc.analysis.marginals import Cloud, Mixture, Normal
+from pmc_smc.analysis.marginals import MixtureOverDraws, Normal, WeightedPoints
 from pmc_smc.machine.progress import Advance, progress
 from pmc_smc.model.structure import FiniteSystem
 from pmc_smc.variables.labels import Labels, as_one_dataset
@@ -100,20 +100,24 @@ def summarise(
     spec, choice = describing_filter(term, draws, rng, **options)
     (n_series, n_rows, n_observed), n_states = term.observed.shape, spec.description.layout.size
     sizes = {"predicted": n_states, "filtered": n_states, "forecast": n_observed}
-    mixtures = {name: Mixture((size, n_series, n_rows), draws.count, levels) for name, size in sizes.items()}
+    mixtures = {
+        name: MixtureOverDraws((size, n_series, n_rows), draws.count, levels) for name, size in sizes.items()
+    }
     exact = term.declared.derived.exact
     n_values = len(exact.p0) if isinstance(exact, FiniteSystem) else 0
     chances = {
-        name: Mixture((n_values, n_series, n_rows), draws.count, levels[:0])
+        name: MixtureOverDraws((n_values, n_series, n_rows), draws.count, levels[:0])
         for name in ("predicted", "filtered")
         if n_values
     }
 
-    def report(draw: int, series: int, name: str, first_row: int, part: Cloud | Normal) -> None:
+    def report(draw: int, series: int, name: str, first_row: int, part: WeightedPoints | Normal) -> None:
         mixtures[name].add(draw, series, first_row, part, rng)
-        if name in chances and isinstance(part, Cloud):
+        if name in chances and isinstance(part, WeightedPoints):
             indicators = part.values[:1] == np.arange(n_values)[:, None, None]
-            chances[name].add(draw, series, first_row, Cloud(indicators.astype(float), part.weights), rng)
+            chances[name].add(
+                draw, series, first_row, WeightedPoints(indicators.astype(float), part.weights), rng
+            )
 
     totals = {name: np.zeros((n_series, n_rows)) for name in ("loglik", "ess", "resampled")}
     for draw, forward in enumerate(each_draw(term, spec, draws, rng)):

@@ -12,7 +12,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pmc_smc.analysis.draws import Batch, Draws, select_terms
+from pmc_smc.analysis.draws import DrawBatch, Draws, select_terms
 from pmc_smc.analysis.future import Future, futures, require_fitted_past
 from pmc_smc.analysis.paths import Paths
 from pmc_smc.analysis.results import Results, require_room
@@ -87,7 +87,9 @@ def forecast(
     return with_groups(idata, {"predictions": predictions})
 
 
-def _continue(last: np.ndarray, future: Future, batch: Batch, dynamics: Dynamics, results: Results) -> None:
+def _continue(
+    last: np.ndarray, future: Future, batch: DrawBatch, dynamics: Dynamics, results: Results
+) -> None:
     """Simulate a batch onwards from its `last` states, (draw, series, state)."""
     tables = batch.tables(future.spec.data_table(future.observed, batch.times))
     paths = results.states[batch.span].transpose(3, 2, 0, 1)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pmc_smc.analysis.draws import Draws
-from pmc_smc.analysis.marginals import Cloud, Normal
+from pmc_smc.analysis.marginals import Normal, WeightedPoints
 from pmc_smc.exact.forward import forward_filter
 from pmc_smc.exact.kalman_states import kalman_filter
 from pmc_smc.filters.choice import Choice, Method
@@ -24,7 +24,7 @@ from pmc_smc.machine.particles.particle_filter import ParticleFilter, Recording
 from pmc_smc.model.structure import FiniteSystem
 from pmc_smc.variables.terms import Term
 
-type Report = Callable[[str, int, Cloud | Normal], None]
+type Report = Callable[[str, int, WeightedPoints | Normal], None]
 """Takes the name of a distribution, the first row that it covers, and its values over some rows."""
 
 type System = Callable[[int], dict[str, np.ndarray]]
@@ -141,14 +141,18 @@ class ForwardPass:
         states, log_weights = part.states[::substeps].swapaxes(0, 1), part.log_weights[::substeps]
         weights = np.exp(log_weights - np.nan_to_num(log_weights.max(axis=1, keepdims=True)))
         skipped = int(time == 0)
-        report("filtered", time + skipped - 1, Cloud(states[:, skipped:], weights[skipped:]))
+        report("filtered", time + skipped - 1, WeightedPoints(states[:, skipped:], weights[skipped:]))
         count, tables = min(len(weights), self.estimator.n_rows - time), self._tables(series)
         if count:
             states, weights, before = states[:, :count], weights[:count], (time + np.arange(count)) * substeps
             for substep in range(1, substeps + 1):
                 states = self.dynamics.move(states, tables, before + substep)
-            report("predicted", time, Cloud(states, weights))
-            report("forecast", time, Cloud(self.dynamics.observe(states, tables, before + substeps), weights))
+            report("predicted", time, WeightedPoints(states, weights))
+            report(
+                "forecast",
+                time,
+                WeightedPoints(self.dynamics.observe(states, tables, before + substeps), weights),
+            )
 
     def _exact(
         self, system: dict[str, np.ndarray], series: int, n_draws: int, report: Report | None
@@ -170,14 +174,16 @@ class ForwardPass:
     ) -> None:
         values = np.arange(predicted.shape[1], dtype=float)
         for name, chances in (("predicted", predicted), ("filtered", filtered)):
-            report(name, 0, Cloud(np.broadcast_to(values, (1, *chances.shape)), chances))
+            report(name, 0, WeightedPoints(np.broadcast_to(values, (1, *chances.shape)), chances))
         copies, length = -(-n_draws // len(values)), self._rows_at_once(n_draws)
         for first in range(0, len(predicted), length):
             weights = np.repeat(predicted[first : first + length], copies, axis=1)
             states = np.broadcast_to(np.repeat(values, copies), (1, *weights.shape))
             steps = (first + 1 + np.arange(len(weights))) * self.spec.substeps
             report(
-                "forecast", first, Cloud(self.dynamics.observe(states, self._tables(series), steps), weights)
+                "forecast",
+                first,
+                WeightedPoints(self.dynamics.observe(states, self._tables(series), steps), weights),
             )
 
 

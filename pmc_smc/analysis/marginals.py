@@ -13,7 +13,7 @@ _POOL_VALUES, _SMALLEST_POOL, _LARGEST_POOL = 2**22, 200, 4_000
 
 
 @dataclass(frozen=True)
-class Cloud:
+class WeightedPoints:
     """`values` is (component, row, point) and `weights` (row, point). A row with no weight gives NaN."""
 
     values: np.ndarray
@@ -81,7 +81,7 @@ def _at_levels(values: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> n
     return np.where(empty, np.nan, np.take_along_axis(values, np.minimum(found, length - 1), axis=-1))
 
 
-class Mixture:
+class MixtureOverDraws:
     """An equal mixture over draws, of shape (component, series, row). A draw counts wherever it is not NaN.
 
     Moments are exact. With several draws, quantiles come from a pool to which each adds a few points.
@@ -96,7 +96,7 @@ class Mixture:
         self._count, self._mean, self._squares = np.zeros((3, *shape))
 
     def add(
-        self, draw: int, series: int, first_row: int, part: Cloud | Normal, rng: np.random.Generator
+        self, draw: int, series: int, first_row: int, part: WeightedPoints | Normal, rng: np.random.Generator
     ) -> None:
         mean, variance = part.moments()
         at, counts = np.s_[:, series, first_row : first_row + mean.shape[1]], ~np.isnan(mean)

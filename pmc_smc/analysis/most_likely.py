@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pmc_smc.analysis.draws import Batch, Draws, is_point, select_terms
+from pmc_smc.analysis.draws import DrawBatch, Draws, is_point, select_terms
 from pmc_smc.exact.kalman_states import kalman_sample_path
 from pmc_smc.exact.viterbi import viterbi_path
 from pmc_smc.filters.dynamics import Dynamics
@@ -47,7 +47,7 @@ def most_likely_states(
     return xr.Dataset(arrays)
 
 
-def _decoded(term: Term, batch: Batch, data: np.ndarray, advance: Advance) -> np.ndarray:
+def _decoded(term: Term, batch: DrawBatch, data: np.ndarray, advance: Advance) -> np.ndarray:
     """As (series, row, state)."""
     spec, paths = term.spec, []
     if reason := spec.derived.objection("exact"):

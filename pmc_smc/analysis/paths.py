@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from pmc_smc.analysis.draws import Batch, Draws
+from pmc_smc.analysis.draws import DrawBatch, Draws
 from pmc_smc.exact.forward import forward_sample_path
 from pmc_smc.exact.kalman_states import kalman_sample_path
 from pmc_smc.filters.choice import Choice, low_bits
@@ -97,8 +97,8 @@ class Paths:
         return _Task(term.spec, term.observed, int(self.rng.integers(2**62)), self.last_row_only, choices)
 
     def _shared(
-        self, kind: type[_Sampler], task: _Task, batches: Iterator[Batch]
-    ) -> Iterator[tuple[Batch, Any]]:
+        self, kind: type[_Sampler], task: _Task, batches: Iterator[DrawBatch]
+    ) -> Iterator[tuple[DrawBatch, Any]]:
         """Each batch with what a sampler draws for it, on the client's workers if there are any."""
         if self.client is None:
             sampler = kind(task, first := next(batches))
@@ -122,7 +122,7 @@ class _Task:
     last_row_only: bool
     choices: list[Choice] | None  # The filters for conditional SMC.
 
-    def room(self, batch: Batch) -> np.ndarray:
+    def room(self, batch: DrawBatch) -> np.ndarray:
         """For paths, as (draw, series, row, state)."""
         n_series, n_rows, _ = self.observed.shape
         return np.empty(
@@ -134,12 +134,12 @@ class _Task:
         return steps[-1:] if self.last_row_only else steps[self.spec.substeps - 1 :: self.spec.substeps]
 
 
-def _draw_alone(kind: type[_Sampler], task: _Task, batch: Batch) -> Any:
+def _draw_alone(kind: type[_Sampler], task: _Task, batch: DrawBatch) -> Any:
     return kind(task, batch).draw(batch, lambda _: None)
 
 
 class _Replayed:
-    def __init__(self, task: _Task, example: Batch) -> None:
+    def __init__(self, task: _Task, example: DrawBatch) -> None:
         assert example.seeds is not None
         self.task = task
         self.estimator = Estimator(task.spec, task.observed, example.times, example.seeds.shape[2])
@@ -147,7 +147,7 @@ class _Replayed:
         self._bits: list[int] = []
         self._filters: list[ParticleFilter] = []
 
-    def draw(self, batch: Batch, advance: Advance) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, batch: DrawBatch, advance: Advance) -> tuple[np.ndarray, np.ndarray]:
         """The paths of the seeds' runs, and each draw's log-likelihood estimate."""
         assert batch.seeds is not None
         task, paths, logliks = self.task, self.task.room(batch), np.zeros(len(batch))
@@ -181,13 +181,13 @@ class _Replayed:
 
 
 class _Afresh:
-    def __init__(self, task: _Task, example: Batch) -> None:
+    def __init__(self, task: _Task, example: DrawBatch) -> None:
         self.task, self.data = task, task.spec.data_table(task.observed, example.times)
         self.conditional = task.choices and ConditionalPaths(
             task.spec, task.observed, example.times, task.choices
         )
 
-    def draw(self, batch: Batch, advance: Advance) -> np.ndarray:
+    def draw(self, batch: DrawBatch, advance: Advance) -> np.ndarray:
         task, paths = self.task, self.task.room(batch)
         exact = None if self.conditional else batch.exact_values(task.spec, self.data)
         for draw, out in enumerate(paths):
@@ -198,7 +198,7 @@ class _Afresh:
         return paths
 
     def _each_series(
-        self, batch: Batch, draw: int, exact: ExactValues | None, rng: np.random.Generator
+        self, batch: DrawBatch, draw: int, exact: ExactValues | None, rng: np.random.Generator
     ) -> Iterator[np.ndarray]:
         if self.conditional:
             yield from (path.T[1:] for path in self.conditional.draw(batch.inputs(draw), rng))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import xarray as xr
 
-from pmc_smc.analysis.draws import Batch, Draws
+from pmc_smc.analysis.draws import DrawBatch, Draws
 from pmc_smc.analysis.trace import SAMPLE_DIMS
 from pmc_smc.filters.dynamics import Dynamics, Tables
 from pmc_smc.machine.limits import require_memory
@@ -31,7 +31,7 @@ class Results:
         require_room(math.prod(shape) * sum(sizes), draws.count, shape[2])
         self.states, self.observations, self.quantities = (np.empty((*shape, size)) for size in sizes)
 
-    def fill_from_states(self, batch: Batch, dynamics: Dynamics, tables: Tables, substeps: int) -> None:
+    def fill_from_states(self, batch: DrawBatch, dynamics: Dynamics, tables: Tables, substeps: int) -> None:
         """Whatever is wanted at each of the batch's states, which must be filled already."""
         states = self.states[batch.span].transpose(3, 2, 0, 1)
         for out, draw in ((self.observations, dynamics.observe), (self.quantities, dynamics.derive)):

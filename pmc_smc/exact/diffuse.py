@@ -35,7 +35,7 @@ from pmc_smc.machine.jit import helper, kernel
 _FORGOTTEN = 1e-100  # A response that has decayed this far is dropped, before it turns subnormal and slow.
 
 
-class Start(NamedTuple):
+class DiffuseStart(NamedTuple):
     """Given all the data, the filter is the ordinary one from x_0 ~ N(mean + root' z, cov), z ~ N(0, I)."""
 
     mean: Array
@@ -133,7 +133,7 @@ def _regress(tape: Tape, A: Array, C: Array, span: Span, record: bool) -> tuple[
 @kernel
 def run_diffuse_filter(
     y: Array, A: Array, c: Array, Q: Array, C: Array, d: Array, R: Array, m0: Array, P0: Array, record: int
-) -> tuple[float, int, Tape, Start]:
+) -> tuple[float, int, Tape, DiffuseStart]:
     """As `run_filter`, with the marginal moments if they are recorded, and what the data say of x_0."""
     n, cov = len(m0), P0.copy()
     flat, noise = np.zeros(n, np.int64), 0.0
@@ -160,7 +160,7 @@ def run_diffuse_filter(
     else:
         loglik, done = -math.inf, 0
     poll_now()
-    return loglik, done, tape, Start(mean, root, cov, span)
+    return loglik, done, tape, DiffuseStart(mean, root, cov, span)
 
 
 @helper

@@ -44,6 +44,16 @@ class Audit:
     choices: list[Choice]
     referee: Method
 
+    @property
+    def _length(self) -> float:
+        """By how much more a long series' filter may fall short."""
+        return max(1, np.sqrt(self.gauge.estimator.n_rows / _SHORT_SERIES))
+
+    @property
+    def _allowed(self) -> float:
+        """The shortfall that one point may have."""
+        return _HARMFUL_AT_A_POINT + (self._length - 1) * _HARMFUL
+
     def shortfall(self, beyond: Sequence[tuple[Inputs, float]] = ()) -> float:
         """The log-likelihood that the filter is found to miss: zero if none.
 
@@ -87,11 +97,11 @@ class Audit:
             pooled, budget = pooled + growth, budget - len(points) * (count * own_cost + growth * robust_cost)
             claims, variances = _bulk(runs)
             shortfalls = np.nan_to_num(found - np.log(pooled) - claims)
-            is_suspect = (shortfalls - _NOT_QUITE_NORMAL * variances).max(axis=1) > _HARMFUL_AT_A_POINT
+            is_suspect = (shortfalls - _NOT_QUITE_NORMAL * variances).max(axis=1) > self._allowed
             suspects = set(np.flatnonzero(is_suspect).tolist()) - cleared
             worst = sorted(suspects, key=lambda index: -shortfalls[index].max())[:_MOST_SUSPECTS]
             for index in worst:
-                if self._fails_at(points[index]):
+                if self._fails_at(points[index], self._allowed):
                     return float(shortfalls[index].max()), np.nan
             cleared.update(worst)
             is_last = budget < len(points) * pooled * robust_cost or np.all(
@@ -103,27 +113,27 @@ class Audit:
 
     def _is_short(self, shortfalls: np.ndarray, variances: np.ndarray, is_last: bool) -> bool | None:
         """From shortfalls as (point, series). None if another round is needed to tell."""
-        length = max(1, np.sqrt(self.gauge.estimator.n_rows / _SHORT_SERIES))
+        harmful = self._length * _HARMFUL
         excess = np.clip(shortfalls, -_LARGEST_COUNTED, _LARGEST_COUNTED) - _NOT_QUITE_NORMAL * variances
         error = excess.std(ddof=1) / np.sqrt(excess.size)
         errors = np.maximum(excess.std(axis=0, ddof=1) / np.sqrt(len(excess)), error)
         is_sure = len(excess) == _MOST_POINTS or not is_last  # Few points give a poor standard error.
-        if excess.mean() > length * _HARMLESS + (_LIKELY if is_last and is_sure else _SURE) * error or np.any(
-            excess.mean(axis=0) > length * _HARMFUL + _SURE_OF_A_SERIES * errors
-        ):
+        if excess.mean() > harmful - _HARMFUL + _HARMLESS + (
+            _LIKELY if is_last and is_sure else _SURE
+        ) * error or np.any(excess.mean(axis=0) > harmful + _SURE_OF_A_SERIES * errors):
             return True
         # Noise in the robust filter lowers its mean by half its variance, and so could hide a shortfall.
         worst = np.max(np.maximum(excess.mean(axis=0), 0) + excess.var(axis=0) / 2) + _LIKELY * error
-        return False if is_last or worst < length * _HARMFUL else None
+        return False if is_last or worst < harmful else None
 
     def _is_cut_off(self, inputs: Inputs, offset: float) -> bool:
         """Whether the chain may stop short of a likely point because its filter fails there."""
         claimed, found = self._own(inputs, 1)[0], self._robust(inputs)
         depth = -offset - max(claimed.sum(), found.sum())
-        allowed = _HARMFUL_AT_A_POINT + max(0, depth - _TAIL) / 2
+        allowed = self._allowed + max(0, depth - _TAIL) / 2
         return depth < _UNLIKELY and (found - claimed).max() > allowed and self._fails_at(inputs, allowed)
 
-    def _fails_at(self, inputs: Inputs, allowed: float = _HARMFUL_AT_A_POINT) -> bool:
+    def _fails_at(self, inputs: Inputs, allowed: float) -> bool:
         """Whether fresh runs at one point confirm a shortfall there."""
         runs, found = np.empty((1, 0, len(self.choices))), list[np.ndarray]()
         for _ in range(_CONFIRMING_ROUNDS):

@@ -164,9 +164,10 @@ class Spec:
         return [Method(name, noise) for name in names or self._names for noise in self._noises(name)]
 
     def referee(self, fitted: bool) -> Method:
-        """The most robust method or, if `fitted` ones may serve, the quietest whose weights are bounded."""
-        bounded = [name for name in self._names if FILTERS[name].fits and not FILTERS[name].is_steered]
-        name = bounded[-1] if fitted and bounded else self._names[0]
+        """The most robust method or, if a `fitted` one may serve, the quietest with bounded weights."""
+        names = self.derived.automatic
+        bounded = [name for name in names if FILTERS[name].fits and not FILTERS[name].is_steered]
+        name = bounded[-1] if fitted and bounded else names[0]
         return Method(name, self._noises(name)[0])
 
     def _noises(self, name: str) -> list[Noise]:

@@ -44,6 +44,7 @@ _GLANCE, _BENEFIT_OF_DOUBT = (
     5,
     0.5,
 )  # A rival is dropped after so many points if its log expense is this far off.
+_TRIAL_COUNT, _CLEARLY_HIGHER = 64, 2.0  # To pick a referee: particles, and a gap in log-likelihood.
 _POINTS_AT_A_POINT = 16
 _LAST_RESORT = 16_384  # Particles, before a likelihood is taken to be zero.
 
@@ -134,8 +135,16 @@ class Pilot:
         return Audit(self.gauge, choices, self._referee(choices[0].method)).shortfall(self.beyond)
 
     def _referee(self, method: Method) -> Method:
-        """A fitted filter with bounded weights is the quietest of the robust ones, wherever a fit suits."""
-        return self.estimator.spec.referee(fitted=bool(method.kind.fits))
+        """For a fitted filter, one with bounded weights, unless the most robust filter is clearly higher."""
+        robust, fitted = (self.estimator.spec.referee(fits) for fits in (False, bool(method.kind.fits)))
+        if robust == fitted:
+            return robust
+        n_series = self.estimator.n_series
+        heights = [
+            self.gauge.measure([Choice(each, _TRIAL_COUNT)] * n_series, 2).heights
+            for each in (robust, fitted)
+        ]
+        return robust if np.any(np.all(heights[0] > heights[1] + _CLEARLY_HIGHER, axis=0)) else fitted
 
     def _out_of_reach(self, failed: Trial) -> OutOfReach:
         series = int(np.argmax(failed.variances))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pmc_smc.mcmc.proposals import Proposal
+from pmc_smc.mcmc.proposals import BlockProposal
 from pmc_smc.mcmc.surrogate import Surrogate
 from pmc_smc.mcmc.target import Target
 
@@ -26,7 +26,7 @@ class Block:
     coordinates: np.ndarray
     units: range  # The filters that a move runs.
     seeds_refreshed: int  # Of each unit's, in each move.
-    proposal: Proposal
+    proposal: BlockProposal
     repeats: int = 1
     shears: bool = False
     surrogate: Surrogate | None = None  # Screens the independent proposals.
@@ -41,14 +41,14 @@ class Kernel:
     shear: np.ndarray
     sweeps_per_draw: int = 1
 
-    def with_proposals(self, proposals: list[Proposal]) -> Kernel:
+    def with_proposals(self, proposals: list[BlockProposal]) -> Kernel:
         blocks = (replace(block, proposal=new) for block, new in zip(self.blocks, proposals, strict=True))
         return replace(self, blocks=tuple(blocks))
 
     def with_root(self, index: int, root: np.ndarray) -> Kernel:
         """With one block's proposal replaced by a walk of these steps."""
         return self.with_proposals(
-            [Proposal(root) if i == index else b.proposal for i, b in enumerate(self.blocks)]
+            [BlockProposal(root) if i == index else b.proposal for i, b in enumerate(self.blocks)]
         )
 
     def with_block(self, **changes: Any) -> Kernel:
@@ -68,7 +68,7 @@ def _block(
     coordinates: np.ndarray, units: range, seeds: int, repeats: int = 1, shears: bool = False
 ) -> Block:
     return Block(
-        coordinates, units, seeds, Proposal(np.eye(len(coordinates)), _UNTUNED_STEP), repeats, shears
+        coordinates, units, seeds, BlockProposal(np.eye(len(coordinates)), _UNTUNED_STEP), repeats, shears
     )
 
 

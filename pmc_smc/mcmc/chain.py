@@ -84,7 +84,7 @@ class Chain:
         """Compile every filter that tuning might choose."""
         for likelihood in self.likelihoods:
             estimator, spec = likelihood.estimator, likelihood.estimator.spec
-            for method in [*spec.methods(), spec.referee(fitted=True)]:
+            for method in [*spec.methods(), spec.referee(fitted=True), spec.referee(fitted=False)]:
                 estimator.filter(method, likelihood.fixed)
 
     def move_to(self, position: np.ndarray, seeds: np.ndarray) -> None:

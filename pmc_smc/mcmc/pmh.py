@@ -25,7 +25,7 @@ from pmc_smc.mcmc.adaptation.warmup import Warmup
 from pmc_smc.mcmc.assignment import seeds_of, suits_pmh
 from pmc_smc.mcmc.blocks import Kernel, find_kernel, joint_kernel
 from pmc_smc.mcmc.chain import Chain
-from pmc_smc.mcmc.proposals import Proposal
+from pmc_smc.mcmc.proposals import BlockProposal
 from pmc_smc.mcmc.reports import describe_trouble, describe_tuning, require_valid_draws
 from pmc_smc.mcmc.starting import find_start
 from pmc_smc.mcmc.target import Target
@@ -236,7 +236,7 @@ def _openblas() -> ThreadpoolController:
     return ThreadpoolController().select(internal_api="openblas")
 
 
-def _fixed_walk(covariance: Any, size: int) -> Proposal:
+def _fixed_walk(covariance: Any, size: int) -> BlockProposal:
     covariance = np.asarray(covariance, dtype=float)
     if covariance.shape not in ((), (size,), (size, size)):
         raise ValueError(
@@ -245,7 +245,7 @@ def _fixed_walk(covariance: Any, size: int) -> Proposal:
     covariance = covariance if covariance.ndim == 2 else covariance * np.eye(size)
     if not np.allclose(covariance, covariance.T) or not np.all(np.linalg.eigvalsh(covariance) > 0):
         raise ValueError("proposal_cov is not symmetric and positive definite. Give a covariance matrix.")
-    return Proposal(np.linalg.cholesky(covariance))
+    return BlockProposal(np.linalg.cholesky(covariance))
 
 
 STEP_METHODS.append(PMH)

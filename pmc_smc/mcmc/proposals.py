@@ -146,7 +146,7 @@ class Multimodal(Mixture):
 
 
 @dataclass(frozen=True)
-class Proposal:
+class BlockProposal:
     """A random walk, `walk_scale * root @ z`, mixed with draws from `mixture`."""
 
     root: np.ndarray

@@ -22,7 +22,7 @@ from pmc_smc.online.population.cloud import Cloud, Members
 from pmc_smc.online.population.cloud_filter import FilterParts
 from pmc_smc.online.population.learning import Settings, State
 from pmc_smc.online.problem import Problem
-from pmc_smc.online.table import Rows, Table
+from pmc_smc.online.table import Rows, RowStore
 
 FORMAT, VERSION = "pmc_smc.SMC2", 1
 
@@ -83,7 +83,7 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
 def load(path: Path, problem: Problem) -> tuple[Settings, State]:
     tree = _read(path)
     stored = json.loads(tree.attrs["model"])
-    rows = Table(_as_arrays(tree["rows"]), tree["rows"].sizes.get("row", 0))
+    rows = RowStore(_as_arrays(tree["rows"]), tree["rows"].sizes.get("row", 0))
     if stored["series"] == outline(problem)["series"]:
         problem = problem.allowing_for(rows)
     for part, own in outline(problem).items():
@@ -159,11 +159,11 @@ def _as_arrays(group: Any) -> Rows:
     return {name: array.values for name, array in group.data_vars.items()}
 
 
-def _history(tree: xr.DataTree, problem: Problem) -> Table:
+def _history(tree: xr.DataTree, problem: Problem) -> RowStore:
     """A Deterministic may have been added or dropped since. A new one has no past."""
     history = _as_arrays(tree["history"])
     if not history:
-        return Table()
+        return RowStore()
     columns = problem.parameters.tracked.columns
     stored = Columns({name: tuple(shape) for name, shape in json.loads(tree.attrs["tracked"]).items()})
     for name in SUMMARIES:

@@ -6,7 +6,7 @@ from pmc_smc.online.parameters import Function
 from pmc_smc.online.population.cloud import Cloud
 from pmc_smc.online.population.cloud_weights import follow_rows
 from pmc_smc.online.population.moves import Effort
-from pmc_smc.online.table import Rows, Table
+from pmc_smc.online.table import Rows, RowStore
 
 QUANTILES = np.array([0.005, 0.025, 0.055, 0.25, 0.5, 0.75, 0.945, 0.975, 0.995])
 STATISTICS = ("log_evidence", "log_evidence_error", "ess", "n_particles", "sweeps", "acceptance_rate")
@@ -49,7 +49,7 @@ class Tracker:
         return row
 
 
-def by_name(history: Table) -> Rows:
+def by_name(history: RowStore) -> Rows:
     """Summaries have the tracked variables' columns last."""
     if not len(history):
         return {}
@@ -59,7 +59,7 @@ def by_name(history: Table) -> Rows:
     return named | {name: named[name].astype(int) for name in ("n_particles", "sweeps")}
 
 
-def from_names(named: Rows) -> Table:
+def from_names(named: Rows) -> RowStore:
     summaries = np.hstack([named["mean"][:, None], named["sd"][:, None], named["quantiles"]])
     figures = np.column_stack([named[name] for name in STATISTICS])
-    return Table({"figures": figures, "summaries": summaries}, len(figures))
+    return RowStore({"figures": figures, "summaries": summaries}, len(figures))

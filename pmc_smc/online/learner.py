@@ -20,7 +20,7 @@ from pmc_smc.online.population.learning import Learning, Settings, State
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.reports import DEFAULT_DRAWS, Report
 from pmc_smc.online.stream import model_rows, new_rows, unobserved_rows
-from pmc_smc.online.table import Table
+from pmc_smc.online.table import RowStore
 from pmc_smc.online.timing import on_local_clock
 from pmc_smc.online.workers import Workers
 
@@ -96,7 +96,7 @@ class SMC2:
         now = self._report.learning
         return now if problem is now.problem else Learning(problem, now.settings, now.workers)
 
-    def _take_in(self, problem: Problem, rows: Table) -> None:
+    def _take_in(self, problem: Problem, rows: RowStore) -> None:
         learning, state = self._learning(problem.allowing_for(rows, self.n_observations)), self._state
         if learning.problem is not problem:  # The first missing lag changes the state, so the rows run again.
             count = _first_count(learning.problem, learning.settings.max_particles)

@@ -19,7 +19,7 @@ from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, STEP_STAR
 from pmc_smc.online.covariates import Covariates, value_of
 from pmc_smc.online.parameters import Parameters, on_rows
 from pmc_smc.online.population.cloud_filter import CloudFilter, FilterParts, Window
-from pmc_smc.online.table import Table
+from pmc_smc.online.table import RowStore
 from pmc_smc.symbolic.expr import Source, walk
 from pmc_smc.variables.labels import Labels
 from pmc_smc.variables.new_rows import NewCovariates, RowReader
@@ -108,13 +108,13 @@ class Problem:
         self.fitted_method = methods[-1] if not self.exact and methods[-1].kind.fits else None
         self.engine = functools.cache(self._engine)
 
-    def suited_to(self, rows: Table, first: int = 0) -> Problem:
+    def suited_to(self, rows: RowStore, first: int = 0) -> Problem:
         """This problem, or a copy with the steps that the rows from `first` on need."""
         if not self.spec.timed or first == len(rows):
             return self
         return self._with(self.declared.suited_to(self.clock(rows, first, len(rows))), self.forced)
 
-    def allowing_for(self, rows: Table, first: int = 0) -> Problem:
+    def allowing_for(self, rows: RowStore, first: int = 0) -> Problem:
         """This problem or, if a lag is missing from row `first` on, a copy whose states carry the lags."""
         if self._carries or first == len(rows) or not (lags := self.spec.description.lags):
             return self
@@ -128,7 +128,7 @@ class Problem:
         changed._use(self.declared)
         return changed
 
-    def _presample(self, rows: Table, first: int) -> Presample | None:
+    def _presample(self, rows: RowStore, first: int) -> Presample | None:
         """That of the rows from `first` on."""
         if not (presample := self.spec.presample):
             return None
@@ -136,7 +136,7 @@ class Problem:
             presample = replace(presample, waiting=rows["times"].searchsorted(self.grid[..., :1].ravel()))
         return presample.after(rows["observed"][:first].swapaxes(0, 1))
 
-    def forced_by(self, new: NewCovariates, past: Table | None) -> Problem:
+    def forced_by(self, new: NewCovariates, past: RowStore | None) -> Problem:
         """With the `new` forcings from where they begin. They may not change the rows of a `past`."""
         if not new.knots:
             return self
@@ -184,14 +184,14 @@ class Problem:
         log_prior, log_others = np.where(outputs[:, :2] < np.inf, outputs[:, :2], -np.inf).T
         return log_prior, log_others, np.ascontiguousarray(outputs[:, self._places])
 
-    def clock(self, rows: Table, first: int, stop: int) -> np.ndarray:
+    def clock(self, rows: RowStore, first: int, stop: int) -> np.ndarray:
         """The time before row `first`, then those of the rows up to `stop`."""
         times = rows["times"][max(first - 1, 0) : stop].T
         if first and self.grid.ndim == 1:
             return times
         return from_start(self.grid[..., 0], times)[..., int(first > 0) :]
 
-    def tables(self, rows: Table, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    def tables(self, rows: RowStore, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The data and covariate columns of some rows, as (series or 1, column, step)."""
         observed, covariates = rows["observed"][first:stop], rows["covariates"][first:stop]
         times = self.clock(rows, first, stop)
@@ -218,7 +218,7 @@ class Problem:
         data = self.spec.data_table(observed.swapaxes(0, 1), times, presample)
         return data, self.spec.covariate_table(self.n_series, times, list(values.values()))
 
-    def window(self, method: Method, rows: Table, first: int, stop: int) -> Window:
+    def window(self, method: Method, rows: RowStore, first: int, stop: int) -> Window:
         if stop == 0:  # x_0 reads only the first step of the model's own first row.
             unseen = np.full((1, self.n_series, self.spec.description.n_observed), np.nan)
             tables = self._tables(unseen, self._first_covariates, self.grid[..., :2])

@@ -17,7 +17,7 @@ from pmc_smc.online.parameters import Columns
 from pmc_smc.online.population.cloud import systematic
 from pmc_smc.online.population.learning import Learning, State
 from pmc_smc.online.states import draw_states, state_moments
-from pmc_smc.online.table import Table
+from pmc_smc.online.table import RowStore
 from pmc_smc.online.timing import index_of
 from pmc_smc.variables.labels import TIME_DIM, Axes, labelled_quantities
 
@@ -134,7 +134,7 @@ class Report:
             {name: self._over(self._now, values, labels.state, {}) for name, values in moments}
         ).squeeze(labels.time)
 
-    def forecast(self, rows: Table) -> xr.Dataset:
+    def forecast(self, rows: RowStore) -> xr.Dataset:
         """Over those of `rows` that the cloud has not seen."""
         problem, cloud, states = self.learning.problem, self.state.cloud, self._draws[1]
         description, labels = problem.declared.description, problem.labels
@@ -162,7 +162,7 @@ class Report:
             | self._quantities(index, quantities)
         )
 
-    def _tables(self, rows: Table, first: int) -> Tables:
+    def _tables(self, rows: RowStore, first: int) -> Tables:
         """For the drawn members, over the rows from `first` on."""
         over_steps = self.learning.problem.tables(rows, first, len(rows))
         parameters = self.state.cloud.members.parameters[self._draws[0]]

@@ -18,24 +18,26 @@ from pmc_smc.data.covariates import named_values
 from pmc_smc.data.dates import has_labels
 from pmc_smc.data.observed import Labelled, require_counts
 from pmc_smc.online.problem import Problem
-from pmc_smc.online.table import Table
+from pmc_smc.online.table import RowStore
 from pmc_smc.online.timing import plain_labels, stored_times, time_columns, timeline_of
 from pmc_smc.variables.new_rows import require_known
 
 
-def model_rows(problem: Problem) -> Table:
+def model_rows(problem: Problem) -> RowStore:
     """The rows that the model itself observes."""
     if not problem.is_observed:
-        return Table()
+        return RowStore()
     observed, timeline = problem.term.observed.swapaxes(0, 1), problem.reader.timeline
     rows = {"observed": observed, "covariates": problem.covariates.own_table(len(observed), problem.n_series)}
     rows["times"] = stored_times(timeline)
     if timeline.index is not None and has_labels(timeline.index):
         rows["labels"] = plain_labels(timeline.index)
-    return Table().extended(rows)
+    return RowStore().extended(rows)
 
 
-def new_rows(problem: Problem, past: Table, y_new: Any, covariates: Any, times: Any) -> tuple[Problem, Table]:
+def new_rows(
+    problem: Problem, past: RowStore, y_new: Any, covariates: Any, times: Any
+) -> tuple[Problem, RowStore]:
     """The rows with the new ones, and the problem as it must be to take them."""
     spec, data = problem.spec, problem.reader.layout.observed.read(y_new, "`y_new`")
     observed, index = data.values.reshape(len(data.values), problem.n_series, -1), data.index
@@ -57,8 +59,8 @@ def new_rows(problem: Problem, past: Table, y_new: Any, covariates: Any, times: 
 
 
 def unobserved_rows(
-    problem: Problem, past: Table, count: int, covariates: Any, times: Any
-) -> tuple[Problem, Table]:
+    problem: Problem, past: RowStore, count: int, covariates: Any, times: Any
+) -> tuple[Problem, RowStore]:
     """As `new_rows`, for `count` rows that are to be forecast."""
     unseen = np.full((count, problem.n_series, problem.spec.description.n_observed), np.nan)
     return _extended(problem, past, unseen, covariates, times, None, is_forecast=True)
@@ -66,13 +68,13 @@ def unobserved_rows(
 
 def _extended(
     problem: Problem,
-    past: Table,
+    past: RowStore,
     observed: np.ndarray,
     covariates: Any,
     times: Any,
     index: pd.Index | None,
     is_forecast: bool,
-) -> tuple[Problem, Table]:
+) -> tuple[Problem, RowStore]:
     reader, count, given = problem.reader, len(observed), named_values(covariates)
     if times is None and index is None and not (problem.spec.timed or "labels" in past):
         timeline = Timeline(None, len(past), None, length=count, first=len(past))  # Nothing to check.

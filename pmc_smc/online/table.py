@@ -9,7 +9,7 @@ type Rows = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Table:
+class RowStore:
     """A longer table shares the memory of the one that it came from, and leaves that one's rows alone."""
 
     buffers: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -24,7 +24,7 @@ class Table:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.buffers[name][: self.length]
 
-    def extended(self, rows: Mapping[str, np.ndarray]) -> Table:
+    def extended(self, rows: Mapping[str, np.ndarray]) -> RowStore:
         length, buffers = self.length + len(next(iter(rows.values()))), {}
         for name, values in rows.items():
             old = buffer = self.buffers.get(name, values[:0])
@@ -32,4 +32,4 @@ class Table:
                 buffer = np.empty((2 * length, *values.shape[1:]), np.result_type(old, values))
                 buffer[: self.length] = old[: self.length]
             buffer[self.length : length], buffers[name] = values, buffer
-        return Table(buffers, length)
+        return RowStore(buffers, length)

@@ -8,12 +8,12 @@ import pandas as pd
 from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.dates import as_dates, comparable, in_zone, storable
 from pmc_smc.online.problem import Problem
-from pmc_smc.online.table import Rows, Table
+from pmc_smc.online.table import Rows, RowStore
 
 _LABELS_CONSULTED = 30  # Enough to tell a calendar, and few enough that an update takes constant time.
 
 
-def index_of(rows: Table, first: int = 0) -> pd.Index:
+def index_of(rows: RowStore, first: int = 0) -> pd.Index:
     """The labels of the rows from `first` on, or else their times."""
     if "labels" in rows:
         return pd.Index(rows["labels"][first:])
@@ -29,7 +29,7 @@ def plain_labels(labels: pd.Index) -> np.ndarray:
     return array.astype(str) if array.dtype == object else array
 
 
-def timeline_of(problem: Problem, past: Table) -> Timeline:
+def timeline_of(problem: Problem, past: RowStore) -> Timeline:
     """The latest of the `past` rows. They may have come from a checkpoint, and not from the model."""
     own, first = problem.reader.timeline, max(0, len(past) - _LABELS_CONSULTED)
     before = problem.grid[:, :1] if own.has_own_times else problem.times[:1]
@@ -65,7 +65,7 @@ def stored_times(rows: Timeline) -> np.ndarray:
     return rows.grid(rows.length)[:, 1:].T if rows.has_own_times else rows.row_times(rows.length)
 
 
-def time_columns(past: Table, rows: Timeline) -> Rows:
+def time_columns(past: RowStore, rows: Timeline) -> Rows:
     """The `times` of new rows, and their `labels` if rows have any."""
     steps = len(past) + np.arange(1, rows.length + 1)
     columns = {"times": stored_times(rows)}
@@ -82,7 +82,7 @@ def time_columns(past: Table, rows: Timeline) -> Rows:
     return columns
 
 
-def on_local_clock(problem: Problem, rows: Table) -> Table:
+def on_local_clock(problem: Problem, rows: RowStore) -> RowStore:
     """Release 0.1.0 stored labels in UTC if the model's own ran through an hour that the clocks repeat."""
     index = problem.reader.timeline.index
     dates = None if index is None or "labels" not in rows else as_dates(index)

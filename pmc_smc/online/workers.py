@@ -17,7 +17,7 @@ import numpy as np
 from numba import config
 
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL
-from pmc_smc.online.population.cloud_filter import Batch
+from pmc_smc.online.population.cloud_filter import FilterBatch
 
 # In nanoseconds of work. Less than this is done sooner than it is handed over.
 _WORTH_A_THREAD, _WORTH_A_CLUSTER, _WORTH_A_BYTE = 3e5, 5e6, 10
@@ -43,7 +43,7 @@ class Workers:
     cores: int | None = None
     client: Any = None
 
-    def run(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    def run(self, batch: FilterBatch) -> tuple[np.ndarray, np.ndarray]:
         """As `batch.run()`."""
         (filters, logliks), cost = batch.empty_results(), batch.cost()
         traffic = filters.nbytes * (1 if batch.filters is None else 2)
@@ -53,7 +53,7 @@ class Workers:
             self._on_threads(batch, cost, filters, logliks)
         return filters, logliks
 
-    def _on_threads(self, batch: Batch, cost: float, filters: np.ndarray, logliks: np.ndarray) -> None:
+    def _on_threads(self, batch: FilterBatch, cost: float, filters: np.ndarray, logliks: np.ndarray) -> None:
         cores, count = self.cores or config.NUMBA_DEFAULT_NUM_THREADS, len(filters)
         threads = max(1, min(int(cost / _WORTH_A_THREAD), cores))
         if threads == 1 and cost < NANOSECONDS_PER_CALL:
@@ -79,10 +79,10 @@ class Workers:
         finally:
             pending.clear()  # After Ctrl-C the other threads stop too.
 
-    def _on_cluster(self, batch: Batch, filters: np.ndarray, logliks: np.ndarray) -> None:
+    def _on_cluster(self, batch: FilterBatch, filters: np.ndarray, logliks: np.ndarray) -> None:
         length = len(filters) / (_TASKS_PER_THREAD * max(1, sum(self.client.nthreads().values())))
         pieces = list(_split(len(filters), 1, length, length))
-        futures = self.client.map(Batch.run, [batch.piece(members) for members in pieces], pure=False)
+        futures = self.client.map(FilterBatch.run, [batch.piece(members) for members in pieces], pure=False)
         try:
             for members, results in zip(pieces, self.client.gather(futures), strict=True):
                 filters[members], logliks[members] = results

@@ -79,8 +79,8 @@ class StateSpace:
     proposal, lookahead
         Functions of the state and the coming observation `y`, for the guided and auxiliary filters.
     filter
-        "auto", "bootstrap", "adapted", "twisted", "hedged", "tilted", "defensive", "linearised", "guided",
-        "auxiliary" or "exact".
+        "auto", "bootstrap", "adapted", "twisted", "hedged", "tilted", "defensive", "surviving",
+        "linearised", "guided", "auxiliary" or "exact".
     n_particles
         None tunes it in warm-up.
     resampling

@@ -272,7 +272,7 @@ def test_refusals(linear_fit):
 
 def test_observations_that_only_pytensor_can_draw():
     with pm.Model() as model:
-        observation = lambda x: pm.VonMises.dist(0.1 * pt.tanh(x) + 1, 50.0)  # noqa: E731
+        observation = lambda x: pm.Wald.dist(0.1 * pt.tanh(x) + 1, 50.0)  # noqa: E731
         smc.StateSpace(
             "y",
             initial=0.0,

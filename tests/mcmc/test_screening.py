@@ -15,7 +15,7 @@ from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.charts import Chart
 from pmc_smc.mcmc.loop.charts import EXPIT
 from pmc_smc.mcmc.mixing import independent_time
-from pmc_smc.mcmc.proposals import Mixture, Proposal, fit_mixture
+from pmc_smc.mcmc.proposals import BlockProposal, Mixture, fit_mixture
 from pmc_smc.mcmc.starting import find_start
 from pmc_smc.mcmc.surrogate import fit_surrogate
 from tests.mcmc.posteriors import assert_matches, grid, lgss_data, lgss_loglik, moments, sample
@@ -43,7 +43,7 @@ def wrong_surrogate(rng):
 @pytest.mark.parametrize("screened", [False, True])
 def test_a_poor_proposal_is_still_exact(screened):
     rng = np.random.default_rng(1)
-    chain, proposal = two_parameter_chain(rng), Proposal(np.eye(2), 0.3, MIXTURE, 1.0)
+    chain, proposal = two_parameter_chain(rng), BlockProposal(np.eye(2), 0.3, MIXTURE, 1.0)
     surrogate = wrong_surrogate(rng) if screened else None
     chain.load(joint_kernel(2, 1).with_block(proposal=proposal, surrogate=surrogate))
     draws = chain.observe(60_000, rng)[0].points[None]
@@ -103,7 +103,7 @@ def test_a_mixture_can_be_fitted_to_points_far_outside_the_last():
 def test_the_compiled_loop_and_the_fit_agree_on_a_mixtures_density():
     rng = np.random.default_rng(2)
     kernel = joint_kernel(2, 1).with_block(
-        proposal=Proposal(np.eye(2), 0.3, MIXTURE, 1.0), surrogate=wrong_surrogate(rng)
+        proposal=BlockProposal(np.eye(2), 0.3, MIXTURE, 1.0), surrogate=wrong_surrogate(rng)
     )
     points, heights, corrections = two_parameter_chain(rng).rehearse(kernel, 500, rng)
     np.testing.assert_allclose(heights - corrections, MIXTURE.logpdf(points), rtol=1e-9)

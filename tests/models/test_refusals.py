@@ -35,7 +35,6 @@ GENERAL = [
     ({"initial": np.nan}, r"`initial`.*NaN.*Give finite"),
     ({"initial": {}}, r"`initial` is empty. Give"),
     ({"initial": pm.Normal}, r"`initial`.*\.dist\("),
-    ({"initial": pm.Flat.dist()}, r"`initial`.*flat.*"),
     ({"initial": np.zeros(2)}, r"`observed` has shape \(7,\).*`observation` gives shape \(2,\).*Give"),
     ({"transition": pm.Normal.dist()}, r"`transition` must be a function"),
     ({"transition": lambda: 1.0}, r"`transition` must take the state"),

@@ -16,7 +16,7 @@ import xarray as xr
 from arviz_stats import summary
 
 from pmc_smc.analysis.diagnosis.hard_rows import HardRow, describe, find_hard_rows
-from pmc_smc.analysis.diagnosis.noise import Noise, measure_noise, require_replicates
+from pmc_smc.analysis.diagnosis.noise import NoiseReport, measure_noise, require_replicates
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.trace import has_group, parameters_of
 from pmc_smc.filters.measure import CORRELATED_ALLOWANCE
@@ -135,7 +135,7 @@ def _autocorrelation_times(idata: Any) -> pd.Series:
     return (Draws(idata).count / effective).rename("autocorrelation_time")
 
 
-def _is_noisy(term: Term, draws: Draws, noise: Noise, longest_run: int) -> bool:
+def _is_noisy(term: Term, draws: Draws, noise: NoiseReport, longest_run: int) -> bool:
     """PMH can move the series of a panel one at a time, and the seeds of a long series a few at a time."""
     seeds = draws.seeds(term)
     allowance = CORRELATED_ALLOWANCE if seeds is not None and seeds.shape[2] > 1 else 1
@@ -145,10 +145,10 @@ def _is_noisy(term: Term, draws: Draws, noise: Noise, longest_run: int) -> bool:
     return bool(is_loud and np.isfinite(noise.variance).any())
 
 
-def _noise_advice(term: Term, draws: Draws, noise: Noise, longest_run: int | None, rng: Any) -> str:
+def _noise_advice(term: Term, draws: Draws, noise: NoiseReport, longest_run: int | None, rng: Any) -> str:
     """The count is measured again, because a variance far above 1 says little about how fast it falls."""
 
-    def variance_of(measured: Noise) -> float:
+    def variance_of(measured: NoiseReport) -> float:
         return float(
             np.ma.masked_invalid(measured.variance).mean(axis=0).filled(_VARIANCE_OF_A_FAILURE).sum()
         )

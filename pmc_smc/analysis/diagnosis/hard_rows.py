@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmc_smc.analysis.diagnosis.noise import Noise
+from pmc_smc.analysis.diagnosis.noise import NoiseReport
 from pmc_smc.analysis.draws import Draws
 from pmc_smc.analysis.filtering import summarise
 from pmc_smc.analysis.forward_pass import usual_count
@@ -42,7 +42,9 @@ def describe(row: HardRow, term: Term) -> str:
     return replace(term.spec, index=None if plain else index).describe_row(row.series, row.row)
 
 
-def find_hard_rows(term: Term, source: Any, noise: Noise | None, rng: np.random.Generator) -> list[HardRow]:
+def find_hard_rows(
+    term: Term, source: Any, noise: NoiseReport | None, rng: np.random.Generator
+) -> list[HardRow]:
     """For each problem, the worst rows first."""
     labels, seen = Labels.of(term), ~np.isnan(term.observed).all(axis=2)
     surprise = _surprise(term, Draws(source, _DRAWS_FOR_SURPRISE), labels, rng)

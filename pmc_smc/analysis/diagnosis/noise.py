@@ -21,7 +21,7 @@ from pmc_smc.variables.terms import Term
 
 
 @dataclass(frozen=True)
-class Noise:
+class NoiseReport:
     """Repeated runs of one variable's filters at some draws."""
 
     choices: list[Choice]  # For each series, the smallest filter that a draw used.
@@ -37,7 +37,7 @@ def measure_noise(
     rng: np.random.Generator,
     advance: Advance = lambda _: None,
     n_particles: int | None = None,
-) -> Noise:
+) -> NoiseReport:
     """With each draw's own filter, or the one that tuning would choose; at `n_particles` if given."""
     seeds, shape, used = draws.seeds(term), term.observed.shape[:2], list[list[Choice]]()
     estimates = np.empty((draws.count, shape[0], replicates))
@@ -61,7 +61,7 @@ def measure_noise(
         advance(1)
     smallest = [min(each, key=lambda choice: choice.n_particles) for each in zip(*used, strict=True)]
     support /= np.where(survivors > 0, survivors, np.nan)
-    return Noise(smallest, _variance(estimates), support, failures / (draws.count * replicates))
+    return NoiseReport(smallest, _variance(estimates), support, failures / (draws.count * replicates))
 
 
 def _support(course: Course, choice: Choice, spec: Spec) -> np.ndarray:

@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from pmc_smc.filters.programs.laws import NEW, Law, has_no_atom, normal_law, transition_law
-from pmc_smc.filters.programs.newton import Sensor, Table, lagged, nearest_peak
+from pmc_smc.filters.programs.newton import Sensor, TwistTable, lagged, nearest_peak
 from pmc_smc.filters.programs.plain import (
     GUESSED_LOOK_RANGE,
     Unsuitable,
@@ -119,7 +119,7 @@ class Linearisation:
 
     @cached_property
     def program(self) -> Program:
-        model, (path, centre, sd) = self.model, Table().columns(3)
+        model, (path, centre, sd) = self.model, TwistTable().columns(3)
         (before,) = earlier = lagged(as_array([path]), 1)
         expected, variance = model.at([self.move.centre, _LOOSENESS**2 * self.move.variance], earlier)
         expected = finite_or(expected, before)

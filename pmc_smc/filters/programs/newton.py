@@ -54,15 +54,15 @@ _LOOPS = {"guess": Loop.FORWARDS, "expand": Loop.STEPS, "backward": Loop.BACKWAR
 _LOOPS |= {"forward": Loop.FORWARDS, "spread": Loop.FORWARDS, "widen": Loop.STEPS, "finish": Loop.STEPS}
 
 
-class Table:
+class TwistTable:
     """Hands out columns of the twist table, and collects each routine's assignments to them."""
 
     def __init__(self) -> None:
         self.used = 1 + max(MERIT_COLUMN, GAIN_COLUMN, UNEVEN_COLUMN)
         self.assignments: dict[str, dict[Expr, Expr]] = {}
 
-    def __copy__(self) -> Table:
-        twin = Table()
+    def __copy__(self) -> TwistTable:
+        twin = TwistTable()
         twin.used, twin.assignments = self.used, {name: dict(each) for name, each in self.assignments.items()}
         return twin
 
@@ -195,7 +195,7 @@ def nearest_peak(
 
 
 def kalman_correction(
-    table: Table, sensor: Sensor, mean: np.ndarray, slopes: np.ndarray, loading: np.ndarray
+    table: TwistTable, sensor: Sensor, mean: np.ndarray, slopes: np.ndarray, loading: np.ndarray
 ) -> np.ndarray:
     """What an iterated extended Kalman filter adds to its prediction `mean`."""
     n_states = len(mean)
@@ -220,7 +220,7 @@ class Jumps:
     after_step: np.ndarray  # The sizes, as `forward` sets them.
 
     @classmethod
-    def of(cls, table: Table, guessed: np.ndarray) -> Jumps:
+    def of(cls, table: TwistTable, guessed: np.ndarray) -> Jumps:
         if all(size is ZERO for size in guessed):
             return cls(guessed, ZERO, guessed)
         columns = table.columns(1 + len(guessed))
@@ -243,7 +243,9 @@ class Backward:
     later_slope: np.ndarray
 
 
-def _keep_observed(table: Table, curvature: np.ndarray, slope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _keep_observed(
+    table: TwistTable, curvature: np.ndarray, slope: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """If the curvature varies, each entry gets a column of its own, where widening can change it."""
     if not depends_on(curvature.flat, {Source.TWIST}):
         return curvature, table.keep("expand", slope)
@@ -256,7 +258,7 @@ def _keep_observed(table: Table, curvature: np.ndarray, slope: np.ndarray) -> tu
 
 
 def backward_pass(
-    table: Table,
+    table: TwistTable,
     sensor: Sensor,
     path: np.ndarray,
     shocks: np.ndarray,

@@ -1,6 +1,6 @@
 """The tilted filter: twisting for any move, whatever its draws and however its spread depends on the state.
 
-`draws.py` writes the move as x_t = F(x_{t-1}, e), smooth in standard normal shocks e. Newton's method
+`shocks.py` writes the move as x_t = F(x_{t-1}, e), smooth in standard normal shocks e. Newton's method
 finds the likeliest shocks and, about them, the quadratic psi of `newton.py`. Each particle then draws
 
     e ~ N(mu_t + G_t (x_{t-1} - r_{t-1}), S_t),
@@ -15,19 +15,19 @@ from functools import cached_property
 
 import numpy as np
 
-from pmc_smc.filters.programs.draws import Draws
 from pmc_smc.filters.programs.newton import (
     MAX_STATES,
     STEP_LENGTH,
     Jumps,
     Sensor,
-    Table,
+    TwistTable,
     backward_pass,
     kalman_correction,
     lagged,
     tilt_noise,
 )
 from pmc_smc.filters.programs.plain import Unsuitable, assemble, looking_by_quadratic, moving
+from pmc_smc.filters.programs.shocks import Shocks
 from pmc_smc.filters.programs.widening import write_widening
 from pmc_smc.machine.program import Program, Steering
 from pmc_smc.model.description import IS_START, Description, leaves, observed_leaves
@@ -55,7 +55,7 @@ _LARGEST_FALL = 0.7  # The share of a positive state that one observation may ta
 class _Fit:
     """The solver's table, and what the particles need of its result."""
 
-    table: Table
+    table: TwistTable
     before: np.ndarray  # r_{t-1}
     shift: np.ndarray
     feedback: np.ndarray
@@ -69,7 +69,11 @@ class Tilting:
     """A model's tilted filter. Raises `Unsuitable` if it has none."""
 
     def __init__(self, model: Description) -> None:
-        self.model, self.move, self.start = model, Draws(model.transition.values), Draws(model.initial.values)
+        self.model, self.move, self.start = (
+            model,
+            Shocks(model.transition.values),
+            Shocks(model.initial.values),
+        )
         if not (self.move.all and self.move.has_stand_in) or (self.move.has_choices and not self.move.counts):
             raise Unsuitable("needs moves that are made of continuous, Binomial or Poisson draws")
         if model.layout.size > MAX_STATES or len(self.move.all) > _MOST_DRAWS:
@@ -86,7 +90,7 @@ class Tilting:
 
     @cached_property
     def _fit(self) -> _Fit:
-        model, table, sensor = self.model, Table(), Sensor(self.model, _information(self.model))
+        model, table, sensor = self.model, TwistTable(), Sensor(self.model, _information(self.model))
         path, shocks = (
             table.columns(model.layout.size),
             table.columns(max(len(self.move.all), len(self.start.all))),
@@ -144,7 +148,7 @@ class Tilting:
             for part in (fit.before, fit.shift, fit.feedback, fit.units, fit.curvature, fit.slope)
         )
 
-        def root(draws: Draws) -> np.ndarray:
+        def root(draws: Shocks) -> np.ndarray:
             if not 0 < (n_plain := len(draws.plain)) <= _MOST_NARROWED:
                 return identity(n_plain)
             lower = cholesky(inverse(fit.precision)[:n_plain, :n_plain])
@@ -165,7 +169,7 @@ def _information(model: Description) -> np.ndarray | None:
     """H' R^-1 H, for a normal observation whose spread depends on the state, which is not log-concave."""
     if model.observation is None or depends_on(model.observation.values, {Source.UNIFORM}):
         return None
-    draws = Draws(model.observation.values)
+    draws = Shocks(model.observation.values)
     shocks = leaves(Source.OTHER, len(draws.all))
     smooth, still = draws.stand_in(shocks)[0], dict.fromkeys(shocks, 0)
     slopes, loading = (substituted(jacobian(smooth, by), still) for by in (model.states, shocks))

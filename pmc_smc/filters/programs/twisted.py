@@ -16,8 +16,8 @@ from pmc_smc.filters.programs.newton import (
     STEP_LENGTH,
     Jumps,
     Sensor,
-    Table,
     Tilt,
+    TwistTable,
     backward_pass,
     kalman_correction,
     lagged,
@@ -98,7 +98,7 @@ class Twist:
     @cached_property
     def _solver(self) -> tuple:
         """The table with the routines that fit psi, and the arguments that `_particle_routines` takes."""
-        model, move, start, table = self.model, self.move, self.start, Table()
+        model, move, start, table = self.model, self.move, self.start, TwistTable()
         n_states, sensor = model.layout.size, Sensor(model)
         start_mean = start.mean if start else typical(model.initial)
         loadings = [start.loading if start else np.empty((n_states, 0), object), move.loading]
@@ -145,7 +145,7 @@ class Twist:
     def _particle_routines(
         self,
         hedged: bool,
-        table: Table,
+        table: TwistTable,
         tilt: Tilt,
         reference: np.ndarray,
         loadings: list[np.ndarray],

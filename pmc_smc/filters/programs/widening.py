@@ -16,7 +16,7 @@ the smaller it takes c's place, and the mean of the fit stays where it was. A wi
 
 import numpy as np
 
-from pmc_smc.filters.programs.newton import Backward, Sensor, Table, lagged, tilt_noise
+from pmc_smc.filters.programs.newton import Backward, Sensor, TwistTable, lagged, tilt_noise
 from pmc_smc.machine.particles.twist_solver import GAIN_COLUMN, UNEVEN_COLUMN
 from pmc_smc.symbolic.calculus import depends_on
 from pmc_smc.symbolic.expr import (
@@ -52,7 +52,7 @@ _CLIFF = _REACH**2 / 2  # A further fall in log g this large leaves many particl
 
 
 def write_widening(
-    table: Table,
+    table: TwistTable,
     sensor: Sensor,
     back: Backward,
     loading: np.ndarray,
@@ -90,7 +90,7 @@ def write_widening(
 
 
 def _write_spread(
-    table: Table, back: Backward, loading: np.ndarray, dynamics: np.ndarray, feedback: np.ndarray
+    table: TwistTable, back: Backward, loading: np.ndarray, dynamics: np.ndarray, feedback: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each state's mean, less the path, and covariance: those of the twisted moves, carried forward."""
     n_states = len(dynamics)

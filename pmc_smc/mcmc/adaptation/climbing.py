@@ -11,7 +11,7 @@ import numpy as np
 
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.blocks import Kernel
-from pmc_smc.mcmc.proposals import Proposal
+from pmc_smc.mcmc.proposals import BlockProposal
 from pmc_smc.mcmc.samples import Samples
 
 STEP_IN_SDS = 3.0  # The length of a step that is accepted a third of the time.
@@ -61,7 +61,7 @@ def climb(
     return result
 
 
-def _turned(root: np.ndarray, scales: np.ndarray, points: np.ndarray) -> Proposal:
+def _turned(root: np.ndarray, scales: np.ndarray, points: np.ndarray) -> BlockProposal:
     """Axes turned to the principal directions of the last window's path, and stretched where it went far.
 
     An axis whose step is still far too long or short is left out, since no mixture with it could be right.
@@ -71,4 +71,4 @@ def _turned(root: np.ndarray, scales: np.ndarray, points: np.ndarray) -> Proposa
         white = np.linalg.solve(root, (points - points.mean(axis=0)).T)[free]
         spreads, directions = np.linalg.eigh(white @ white.T / (len(points) - 1))
         root[:, free] = root[:, free] @ directions * np.clip(2 * np.sqrt(np.abs(spreads)), *_TURNED_STEPS)
-    return Proposal(root)
+    return BlockProposal(root)

@@ -18,7 +18,7 @@ from pmc_smc.mcmc.adaptation.starts import Axes, mirror_images
 from pmc_smc.mcmc.blocks import ALL_SEEDS, Block, Kernel
 from pmc_smc.mcmc.charts import Chart
 from pmc_smc.mcmc.loop.chain_records import Task
-from pmc_smc.mcmc.proposals import Proposal
+from pmc_smc.mcmc.proposals import BlockProposal
 from pmc_smc.mcmc.samples import Samples
 
 # Nanoseconds, by the cost model, for draws and again for scans. Cheap filters get more than the fewest.
@@ -229,7 +229,7 @@ class Explorer:
         # The nearest mode's own axes would mix a coordinate that is far narrower here into all the others.
         (nearest,) = self._nearest(start.point[None])
         steps = np.diag(STEP_IN_SDS * nearest.sds + _FIRST_STEP * np.abs(start.point - nearest.peak))
-        kernel = self._kernel.with_proposals([Proposal(steps if start.steps is None else start.steps)])
+        kernel = self._kernel.with_proposals([BlockProposal(steps if start.steps is None else start.steps)])
         climbed = run_through(climb(self.runner, kernel, most_windows, self._is_futile))
         if self._is_futile(climbed):
             return

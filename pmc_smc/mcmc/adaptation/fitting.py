@@ -9,7 +9,7 @@ from pmc_smc.mcmc.adaptation.mode_fitting import refit_modes
 from pmc_smc.mcmc.blocks import Block, Kernel
 from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.mixing import autocorrelation_time
-from pmc_smc.mcmc.proposals import Mixture, Multimodal, Proposal, fit_mixture, n_coefficients
+from pmc_smc.mcmc.proposals import BlockProposal, Mixture, Multimodal, fit_mixture, n_coefficients
 from pmc_smc.mcmc.samples import Samples
 
 HOPELESS_NOISE = 4.0  # No proposal makes up for this variance, so longer runs would only delay the warning.
@@ -46,7 +46,9 @@ def _nominal_scale(size: int) -> float:
     return 2.38 / np.sqrt(max(size, 1))
 
 
-def adapted(proposal: Proposal, counts: np.void, mixture: Mixture, noise: float, floor: float) -> Proposal:
+def adapted(
+    proposal: BlockProposal, counts: np.void, mixture: Mixture, noise: float, floor: float
+) -> BlockProposal:
     """Proposals from `mixture`, with the walk's scale and share set by what the last round achieved."""
     nominal, walks = _nominal_scale(len(proposal.root)), counts["walks"]
     # Noise caps acceptance however short the step, so the goal falls with it and the step has a floor.
@@ -57,7 +59,7 @@ def adapted(proposal: Proposal, counts: np.void, mixture: Mixture, noise: float,
     leapt = counts["independent_jumps"] / (counts["independents"] + 1)
     most = _MOST_JUMPS if isinstance(mixture, Multimodal) else MOST_INDEPENDENT
     share = float(np.clip(leapt**2 / (leapt**2 + walked**2), _LEAST_INDEPENDENT, most))
-    return Proposal(mixture.walk_root, scale, mixture, share)
+    return BlockProposal(mixture.walk_root, scale, mixture, share)
 
 
 class Fitter:
@@ -74,12 +76,12 @@ class Fitter:
         for block in kernel.blocks:
             if isinstance(modes := block.proposal.mixture, Multimodal):
                 scale = _nominal_scale(len(block.coordinates))
-                proposals.append(Proposal(modes.walk_root, scale, modes, _MOST_JUMPS))
+                proposals.append(BlockProposal(modes.walk_root, scale, modes, _MOST_JUMPS))
                 continue
             root, mean = block.proposal.root / STEP_IN_SDS, searched.points[:, block.coordinates].mean(axis=0)
             mixture = Mixture.single(mean, root) if len(mean) else None
             proposals.append(
-                Proposal(root, _nominal_scale(len(mean)), mixture, _FIRST_INDEPENDENT * bool(mixture))
+                BlockProposal(root, _nominal_scale(len(mean)), mixture, _FIRST_INDEPENDENT * bool(mixture))
             )
         self.kernel = kernel.with_proposals(proposals)
 
@@ -119,7 +121,7 @@ class Fitter:
         pairs = zip(kernel.blocks, self.chain.blocks, strict=True)
         self.kernel = kernel.with_proposals([self._refitted(*pair, points, noise) for pair in pairs])
 
-    def _refitted(self, block: Block, counts: np.void, points: np.ndarray, noise: float) -> Proposal:
+    def _refitted(self, block: Block, counts: np.void, points: np.ndarray, noise: float) -> BlockProposal:
         if block.proposal.mixture is None:
             return block.proposal
         own = points[:, block.coordinates]

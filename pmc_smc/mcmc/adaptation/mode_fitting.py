@@ -14,9 +14,9 @@ from pmc_smc.mcmc.blocks import Kernel
 from pmc_smc.mcmc.charts import Chart
 from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.proposals import (
+    BlockProposal,
     Mixture,
     Multimodal,
-    Proposal,
     effective_size,
     fit_mixture,
     fit_quadratic,
@@ -48,7 +48,7 @@ def fit_modes(runner: Runner, kernel: Kernel, found: Found) -> tuple[Kernel, Cli
         if len(explorer.modes) > 1:
             alone = kernel.alone(kernel.blocks[explorer.index])
             mixture, largest = _weigh(Runner(runner.chain, runner.rng), alone, explorer.modes)
-            proposals[explorer.index] = Proposal(largest.steps, mixture=mixture)
+            proposals[explorer.index] = BlockProposal(largest.steps, mixture=mixture)
             if not mixture:
                 explorer.jump(largest.peak)
             climbed = largest.climb if len(proposals) == 1 else climbed
@@ -66,7 +66,7 @@ def _weigh(runner: Runner, kernel: Kernel, modes: list[Mode]) -> tuple[Multimoda
     for done in range(_MOST_ROUNDS):
         mixture, is_late = Multimodal.of(fits, np.ones(len(fits)), _EXPLORING), done >= _FIRST_ROUNDS
         length *= _ROUND_GROWTH if is_late else 1
-        kernel = kernel.with_proposals([Proposal(mixture.walk_root, 1.0, mixture, 1.0)])
+        kernel = kernel.with_proposals([BlockProposal(mixture.walk_root, 1.0, mixture, 1.0)])
         _, trials = run_through(runner.run(kernel, int(length * len(fits))))
         rounds = [*rounds[-2:], (trials.of(coordinates), mixture)]
         weighted = WeightedTrials.of(rounds)

@@ -14,7 +14,7 @@ from pmc_smc.mcmc.adaptation.climbing import MOST_WINDOWS, Climb, climb
 from pmc_smc.mcmc.adaptation.exploring import Explorer, Limits
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage, run_through
 from pmc_smc.mcmc.blocks import Kernel
-from pmc_smc.mcmc.proposals import Proposal
+from pmc_smc.mcmc.proposals import BlockProposal
 from pmc_smc.mcmc.starting import find_start
 
 _FEWEST_ROWS, _ROW_GROWTH = 40, 5  # From one stage to the next, a mode narrows by half or a little more.
@@ -57,7 +57,7 @@ class Search:
                     self.kernel = climbed.kernel
                     self._explore(climbed, Limits(n_rows, _MOST_EARLY_WINDOWS, _MOST_EARLY_MODES))
             roots = (block.proposal.root / np.sqrt(_ROW_GROWTH) for block in self.kernel.blocks)
-            self.kernel = self.kernel.with_proposals(list(map(Proposal, roots)))
+            self.kernel = self.kernel.with_proposals(list(map(BlockProposal, roots)))
         if stages and not self._resume(*first):
             find_start(chain, chain.choices, self.runner.rng)
 
@@ -89,7 +89,7 @@ class Search:
         if len(self.kernel.blocks) == 1:
             (explorer,) = self._explorers
             explorer.explore(climbed, self.kernel, limits)
-            self.kernel = self.kernel.with_proposals([Proposal(explorer.modes[0].steps)])
+            self.kernel = self.kernel.with_proposals([BlockProposal(explorer.modes[0].steps)])
             return Found(explorer.modes[0].climb, self._explorers)
         for remaining in reversed(range(_MOST_PASSES)):
             for explorer in self._explorers:

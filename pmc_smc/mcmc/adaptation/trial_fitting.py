@@ -23,8 +23,8 @@ from pmc_smc.mcmc.blocks import ALL_SEEDS, Kernel
 from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.proposals import (
+    BlockProposal,
     Mixture,
-    Proposal,
     effective_size,
     fit_mixture,
     fit_quadratic,
@@ -62,7 +62,7 @@ class TrialFitter(Fitter):
         mixture = fit_quadratic(tried.points, tried.log_densities, first.mixture, self._chart)
         self.kernel = self.kernel.with_proposals(
             [
-                Proposal(
+                BlockProposal(
                     mixture.overall()[1], first.walk_scale, replace(mixture, guard=_EXPLORING), _EARLY_SHARE
                 )
             ]

@@ -102,7 +102,7 @@ def _revive(pickled: bytes) -> CloudFilter:
 
 
 @dataclass(frozen=True)
-class Batch:
+class FilterBatch:
     """Filters to run from `steps[0]`, pausing at each later entry. From step 0, `filters` is None."""
 
     engine: CloudFilter
@@ -114,7 +114,7 @@ class Batch:
     filters: np.ndarray | None
     first_member: int = 0
 
-    def piece(self, members: slice) -> Batch:
+    def piece(self, members: slice) -> FilterBatch:
         filters = None if self.filters is None else self.filters[members]
         return replace(self, parameters=self.parameters[members], filters=filters, first_member=members.start)
 

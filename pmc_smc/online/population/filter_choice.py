@@ -32,7 +32,7 @@ _LARGEST_GROWTH = 4  # At once, since the points may still be poor ones.
 _POINTS = 32  # Enough to include a corner that holds a few percent of the posterior.
 
 
-class FilterChooser:
+class CloudFilterChooser:
     """Judges filters at draws from `guide`. They may have `most` particles, and `allowance` times the aim."""
 
     def __init__(self, mover: Mover, guide: Guide, most: int, allowance: float = 1.0) -> None:

@@ -16,13 +16,13 @@ from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL
 from pmc_smc.online.history import Tracker
 from pmc_smc.online.population import liu_west
 from pmc_smc.online.population.cloud import Cloud, Weights, gain, resampled, systematic
-from pmc_smc.online.population.cloud_filter import Batch
-from pmc_smc.online.population.filter_choice import FilterChooser
+from pmc_smc.online.population.cloud_filter import FilterBatch
+from pmc_smc.online.population.filter_choice import CloudFilterChooser
 from pmc_smc.online.population.moves import Effort, Moved, Mover, prior
 from pmc_smc.online.population.proposer import Guide
 from pmc_smc.online.population.renewal import refilter, renew
 from pmc_smc.online.problem import Problem
-from pmc_smc.online.table import Rows, Table
+from pmc_smc.online.table import Rows, RowStore
 from pmc_smc.online.timing import index_of
 from pmc_smc.online.workers import Workers
 
@@ -44,8 +44,8 @@ class State:
     """All that a learner knows. An update makes a new one."""
 
     cloud: Cloud
-    rows: Table
-    history: Table
+    rows: RowStore
+    history: RowStore
 
 
 class Learning:
@@ -56,13 +56,13 @@ class Learning:
     def generator(self, n_rows: int, purpose: int = 0) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, n_rows, purpose])
 
-    def _mover(self, rows: Table, n_rows: int, n_members: int) -> Mover:
+    def _mover(self, rows: RowStore, n_rows: int, n_members: int) -> Mover:
         rng = self.generator(n_rows)
         return Mover(self.problem, self.workers, rows, n_rows, rng, self.problem.method, n_members)
 
     def start(self, count: int, n_particles: int) -> State:
         """The posterior before any row: the prior, times the other terms."""
-        mover = self._mover(Table(), 0, count)
+        mover = self._mover(RowStore(), 0, count)
         cloud = mover.start(n_particles)
         log_weights = cloud.log_weights + gain(cloud.members.log_posterior, cloud.members.log_prior)
         if log_weights.max() == -np.inf:
@@ -71,10 +71,10 @@ class Learning:
                 "Check `initial`, the Potentials and the other observed variables."
             )
         if not self.problem.size or Weights.of(log_weights).ess_share >= _LOW_ESS:
-            return State(replace(cloud, log_weights=log_weights), Table(), Table())
-        return State(mover.bridge(cloud, prior)[0], Table(), Table())  # type: ignore[index]
+            return State(replace(cloud, log_weights=log_weights), RowStore(), RowStore())
+        return State(mover.bridge(cloud, prior)[0], RowStore(), RowStore())  # type: ignore[index]
 
-    def extend(self, state: State, rows: Table, advance: Callable[[int], None]) -> State:
+    def extend(self, state: State, rows: RowStore, advance: Callable[[int], None]) -> State:
         """The state after `rows`, which begin with those that it has seen."""
         cloud, history, calm = state.cloud, state.history, 0
         while (first := cloud.n_rows) < len(rows):
@@ -96,7 +96,7 @@ class Learning:
             self.require_valid_draws(cloud, rows, now)
         return State(cloud, rows, history)
 
-    def require_valid_draws(self, cloud: Cloud, rows: Table, n_rows: int) -> None:
+    def require_valid_draws(self, cloud: Cloud, rows: RowStore, n_rows: int) -> None:
         """Raise if invalid draws in the first `n_rows` rows touch the posterior that the cloud holds."""
         problem = self.problem
         if n_rows and may_stray(problem.spec):
@@ -108,7 +108,7 @@ class Learning:
             ]
             require_no_strays(replace(problem.spec, index=index_of(rows)), data, points)
 
-    def _before_a_surprise(self, cloud: Cloud, history: Table, log_evidences: np.ndarray) -> int:
+    def _before_a_surprise(self, cloud: Cloud, history: RowStore, log_evidences: np.ndarray) -> int:
         """How many of the rows that follow `cloud` come before the first surprise.
 
         That is a row whose log predictive density passes a new power of two, so there are few in any series.
@@ -128,13 +128,15 @@ class Learning:
         in_time = NANOSECONDS_PER_CALL / n_steps / problem.engine(problem.method).step_cost(cloud.n_particles)
         return 1 + min(_MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE // len(cloud.log_weights), int(in_time))
 
-    def _advanced(self, cloud: Cloud, rows: Table, count: int) -> tuple[Cloud, Rows]:
+    def _advanced(self, cloud: Cloud, rows: RowStore, count: int) -> tuple[Cloud, Rows]:
         """The cloud `count` rows on, and their history. That stops short where the ESS falls."""
         problem, members, first, stop = self.problem, cloud.members, cloud.n_rows, cloud.n_rows + count
         engine, window = problem.engine(problem.method), problem.window(problem.method, rows, first, stop)
         substeps, key = problem.spec.substeps, self.settings.seed
         steps = np.arange(1 + substeps * first, 2 + substeps * stop, substeps)
-        batch = Batch(engine, window, steps, cloud.n_particles, key, members.parameters, members.filters)
+        batch = FilterBatch(
+            engine, window, steps, cloud.n_particles, key, members.parameters, members.filters
+        )
         filters, logliks = self.workers.run(batch)
         log_weights, record = self._tracker.follow(cloud, logliks, _LOW_ESS)
         before = logliks[:, -2].copy() if count > 1 else members.loglik
@@ -153,7 +155,7 @@ class Learning:
         elif is_possible and self.problem.size:
             liu_west.warn_if_drifted(state.history)
             if is_surprise:
-                FilterChooser(mover, Guide.of(after), most).require_reach(
+                CloudFilterChooser(mover, Guide.of(after), most).require_reach(
                     Choice(mover.method, after.n_particles)
                 )
             renewed = liu_west.jittered(self.problem, resampled(after, mover.rng), mover.rng), Effort()

@@ -12,7 +12,7 @@ import numpy as np
 from pmc_smc.online.population.cloud import Cloud
 from pmc_smc.online.population.proposer import moments
 from pmc_smc.online.problem import Problem
-from pmc_smc.online.table import Table
+from pmc_smc.online.table import RowStore
 
 EXACT_ROWS = 128
 _FARTHEST_DRIFT = 3  # In posterior sds. Data that follow the model move the mean by about one, ever.
@@ -34,7 +34,7 @@ def jittered(problem: Problem, cloud: Cloud, rng: np.random.Generator) -> Cloud:
     return cloud
 
 
-def warn_if_drifted(history: Table) -> None:
+def warn_if_drifted(history: RowStore) -> None:
     (mean, sd), latest = history["summaries"][EXACT_ROWS - 1, :2], history["summaries"][-1, 0]
     if np.any(np.abs(latest - mean) > _FARTHEST_DRIFT * sd + 1e-9 * np.abs(mean)):
         warnings.warn(

@@ -18,10 +18,10 @@ import numpy as np
 from pmc_smc.filters.choice import Method
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.online.population.cloud import Cloud, Members, Weights, gain, resampled
-from pmc_smc.online.population.cloud_filter import Batch, Window
+from pmc_smc.online.population.cloud_filter import FilterBatch, Window
 from pmc_smc.online.population.proposer import Guide, Proposer, draw_from, fit
 from pmc_smc.online.problem import Problem
-from pmc_smc.online.table import Table
+from pmc_smc.online.table import RowStore
 from pmc_smc.online.workers import Workers
 
 type Base = Callable[[Members], np.ndarray]
@@ -56,7 +56,7 @@ class Mover:
 
     problem: Problem
     workers: Workers
-    rows: Table
+    rows: RowStore
     n_rows: int
     rng: np.random.Generator
     method: Method
@@ -74,7 +74,7 @@ class Mover:
         log_prior, log_others, parameters = problem.inputs(positions)
         pauses = 1 + problem.spec.substeps * np.array([max(self.n_rows - 1, 0), self.n_rows])
         key = int(self.rng.integers(2**63))
-        batch = Batch(engine, self._window, np.append(0, pauses), n_particles, key, parameters, None)
+        batch = FilterBatch(engine, self._window, np.append(0, pauses), n_particles, key, parameters, None)
         filters, logliks = self.workers.run(batch)
         return Members(positions, log_prior, log_others, parameters, filters, *logliks.T[::-1].copy())
 

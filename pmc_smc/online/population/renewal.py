@@ -19,7 +19,7 @@ import numpy as np
 
 from pmc_smc.filters.choice import Choice
 from pmc_smc.online.population.cloud import Cloud, resampled
-from pmc_smc.online.population.filter_choice import FilterChooser
+from pmc_smc.online.population.filter_choice import CloudFilterChooser
 from pmc_smc.online.population.moves import Effort, Moved, Mover, earlier_posterior, guide_between
 from pmc_smc.online.population.proposer import Guide
 
@@ -72,7 +72,7 @@ def refilter(mover: Mover, before: Cloud, after: Cloud, most: int, is_surprise: 
     is_noisy = after.evidence_error**2 > allowance * _TOLERATED_VARIANCE
     if not (is_surprise or (is_noisy and after.n_rows > _GROWTH_BETWEEN_CHECKS * before.started_at)):
         return resampled(after, mover.rng), Effort()
-    chooser = FilterChooser(mover, Guide.of(after), most, allowance)
+    chooser = CloudFilterChooser(mover, Guide.of(after), most, allowance)
     choice = first = Choice(mover.method, after.n_particles)
     while (better := chooser.improved(choice, is_suspect=True)) != choice:
         choice = better
@@ -101,7 +101,7 @@ def _refitted(
     moved = fitted.restart(guide, before.n_fitted)
     has_doubled = after.n_rows.bit_length() > before.started_at.bit_length()
     is_due = is_surprise or has_doubled or (moved and _is_below(moved[0], after))
-    if is_due and not FilterChooser(mover, guide, most).is_sound(Choice(fitted.method, before.n_fitted)):
+    if is_due and not CloudFilterChooser(mover, guide, most).is_sound(Choice(fitted.method, before.n_fitted)):
         return mover, mover.restart(guide, before.n_particles)
     return fitted, moved
 
@@ -118,9 +118,9 @@ def _with_sound_filters(
             Choice(mover.method, cloud.n_particles),
         )
         guide = guide if is_stuck else Guide.of(cloud)
-        better = FilterChooser(mover, guide, most).improved(current, is_suspect)
+        better = CloudFilterChooser(mover, guide, most).improved(current, is_suspect)
         if (is_stuck or is_suspect) and better.method == current.method:
-            FilterChooser(mover, Guide.of(cloud), most).require_reach(current, is_stuck)
+            CloudFilterChooser(mover, Guide.of(cloud), most).require_reach(current, is_stuck)
         changed = replace(mover, method=better.method)
         if better == current or not (again := changed.restart(guide, better.n_particles)):
             break

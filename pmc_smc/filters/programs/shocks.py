@@ -76,7 +76,7 @@ def _clipped(value: Expr, low: float, high: float) -> Expr:
     return at_least(at_most(finite_or(value, 0), high), low)
 
 
-class Draws:
+class Shocks:
     """The draws of a random map that have a shock: first its `plain` noise, then gammas and counts."""
 
     def __init__(self, values: np.ndarray) -> None:
