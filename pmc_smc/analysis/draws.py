@@ -15,10 +15,10 @@ from pytensor.graph.replace import graph_replace, vectorize_graph
 
 from pmc_smc.analysis.trace import SAMPLE_DIMS, has_group, posterior_of
 from pmc_smc.filters.choice import Choice, require_count
-from pmc_smc.filters.dynamics import Tables
 from pmc_smc.filters.exact_values import ExactValues
+from pmc_smc.filters.simulation.dynamics import Tables
+from pmc_smc.filters.simulation.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.filters.spec import Derived, Inputs, Spec
-from pmc_smc.filters.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.model.parameters import Input
 from pmc_smc.variables.terms import INTERPRETED, Term, find_terms, without_dims
 
@@ -150,7 +150,7 @@ class Draws:
         evaluate, seeds = self._evaluator(term), self.seeds(term)
         for first in range(0, self.count, size):
             span = slice(first, first + size)
-            yield DrawBatch(first, *_arrange(term, evaluate(span)), None if seeds is None else seeds[span])
+            yield DrawBatch(first, *_as_tables(term, evaluate(span)), None if seeds is None else seeds[span])
 
     def require_valid(self, term: Term) -> None:
         """Raise if invalid draws of the states or observations touch the posterior, judged at a few draws."""
@@ -189,7 +189,7 @@ class Draws:
         return evaluate
 
 
-def _arrange(term: Term, values: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _as_tables(term: Term, values: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The tables of many draws at once, by treating each draw of each series as a series of its own."""
     (times, *values), description = values, term.spec.description
     n_draws, (n_series, n_rows, _) = len(times), term.observed.shape

@@ -18,9 +18,9 @@ from pmc_smc.analysis.paths import Paths
 from pmc_smc.analysis.results import Results, require_room
 from pmc_smc.analysis.trace import with_groups
 from pmc_smc.filters.choice import require_count
-from pmc_smc.filters.dynamics import Dynamics
-from pmc_smc.filters.simulate import run_onwards
-from pmc_smc.filters.strays import CheckedDynamics
+from pmc_smc.filters.simulation.dynamics import Dynamics
+from pmc_smc.filters.simulation.simulate import run_onwards
+from pmc_smc.filters.simulation.strays import CheckedDynamics
 from pmc_smc.machine.progress import progress
 from pmc_smc.variables.labels import Labels
 

@@ -16,8 +16,8 @@ from pmc_smc.analysis.marginals import Normal, WeightedPoints
 from pmc_smc.exact.forward import forward_filter
 from pmc_smc.exact.kalman_states import kalman_filter
 from pmc_smc.filters.choice import Choice, Method
-from pmc_smc.filters.dynamics import Dynamics, Tables
 from pmc_smc.filters.estimator import Estimator
+from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.filters.tuning import choose_once, pilot_at_point
 from pmc_smc.machine.particles.particle_filter import ParticleFilter, Recording

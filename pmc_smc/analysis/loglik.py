@@ -9,7 +9,7 @@ import pymc as pm
 from pmc_smc.filters.choice import require_count
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.exact_values import ExactValues
-from pmc_smc.filters.strays import require_no_strays
+from pmc_smc.filters.simulation.strays import require_no_strays
 from pmc_smc.filters.tuning import choose_at_point
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.variables.terms import find_terms

@@ -10,7 +10,7 @@ import xarray as xr
 from pmc_smc.analysis.draws import DrawBatch, Draws, is_point, select_terms
 from pmc_smc.exact.kalman_states import kalman_sample_path
 from pmc_smc.exact.viterbi import viterbi_path
-from pmc_smc.filters.dynamics import Dynamics
+from pmc_smc.filters.simulation.dynamics import Dynamics
 from pmc_smc.machine.progress import Advance, progress
 from pmc_smc.variables.labels import Labels, labelled_quantities
 from pmc_smc.variables.terms import Term

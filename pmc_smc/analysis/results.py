@@ -7,7 +7,7 @@ import xarray as xr
 
 from pmc_smc.analysis.draws import DrawBatch, Draws
 from pmc_smc.analysis.trace import SAMPLE_DIMS
-from pmc_smc.filters.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.variables.labels import Axes, Labels, labelled_quantities
 from pmc_smc.variables.terms import Term

@@ -11,7 +11,7 @@ from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.paths import Paths
 from pmc_smc.analysis.results import Results
 from pmc_smc.analysis.trace import has_group, with_groups
-from pmc_smc.filters.strays import CheckedDynamics
+from pmc_smc.filters.simulation.strays import CheckedDynamics
 from pmc_smc.machine.progress import progress
 from pmc_smc.variables.labels import Labels
 

@@ -8,7 +8,6 @@ import pandas as pd
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pmc_smc.data.arrange import Arrangement, Placed
 from pmc_smc.data.blanks import without_blanks
 from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.covariates import Covariate
@@ -17,22 +16,23 @@ from pmc_smc.data.dims import Dims
 from pmc_smc.data.layout import Field, Layout
 from pmc_smc.data.matching import column_order
 from pmc_smc.data.observed import Labelled, refuse_clock_columns
+from pmc_smc.data.shape_inference import DataShape, Placed
 from pmc_smc.model.description import Description
 from pmc_smc.model.graphs import AT_ROWS
 
 
 def place_observed(
-    data: Labelled | None, arranged: Arrangement, row_shape: tuple[int, ...], dims: Dims, aligned: bool
+    data: Labelled | None, data_shape: DataShape, row_shape: tuple[int, ...], dims: Dims, aligned: bool
 ) -> tuple[Labelled | None, Field]:
     """The observations with their rows first. The keys of `observation` pick and order their columns."""
-    is_panel = arranged.n_series is not None
-    shape, time_axis = (arranged.n_series or 1,) * is_panel + row_shape, int(is_panel != arranged.turned)
+    is_panel = data_shape.n_series is not None
+    shape, time_axis = (data_shape.n_series or 1,) * is_panel + row_shape, int(is_panel != data_shape.turned)
     coords = (*dims.besides(time_axis if dims.time_axis is None else dims.time_axis), None, None)
     own = (data.columns, data.components) if data else (None, None)
     labels = [
         mine if has_labels(mine) or dim is None else dim for mine, dim in zip(own, coords, strict=False)
     ]
-    names = arranged.graphs.observation_names
+    names = data_shape.graphs.observation_names
     if names and row_shape == (len(names),):
         found, labels[is_panel] = own[is_panel], pd.Index(names, tupleize_cols=False)
         if found is not None and (absent := [name for name in names if name not in found]):
@@ -51,15 +51,15 @@ def place_observed(
 
 def place_covariates(
     covariates: Mapping[str, Covariate],
-    arranged: Arrangement,
+    data_shape: DataShape,
     description: Description,
     rows: Timeline,
     data: Labelled | None,
     observed: Field,
 ) -> tuple[list[Variable], Layout]:
     """Each covariate as the distribution takes it, with no blanks."""
-    values, layout, n_series = [], Layout(rows, observed, {}), arranged.n_series or 1
-    for key, placed in arranged.covariates.items():
+    values, layout, n_series = [], Layout(rows, observed, {}), data_shape.n_series or 1
+    for key, placed in data_shape.covariates.items():
         name = key.removesuffix(AT_ROWS)
         covariate, time_axis = covariates[name], int(placed.per_series != placed.turned)
         layout.covariates[name] = _field(name, covariate, placed, time_axis, observed)
@@ -72,7 +72,7 @@ def place_covariates(
         shape = (len(table.values), n_series, description.n_observed)
         seen = np.ones(shape, bool) if data is None else ~np.isnan(data.values.reshape(shape))
         # Past the end of a short series in a panel, its moves have no bearing on the likelihood.
-        goes_on = np.logical_or.accumulate(seen.any(axis=2)[::-1])[::-1] | (arranged.n_series is None)
+        goes_on = np.logical_or.accumulate(seen.any(axis=2)[::-1])[::-1] | (data_shape.n_series is None)
         moves = goes_on & (np.diff(np.atleast_2d(rows.grid(len(seen)))).T > 0)
         filled = without_blanks(table, name, description, seen, moves)
         values.append(pt.constant(filled.swapaxes(0, int(placed.per_series))))

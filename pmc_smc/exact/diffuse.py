@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pmc_smc.exact.arrays.short_rows import add_scaled, dot
+from pmc_smc.exact.arrays.strided import Array, for_any_layout
 from pmc_smc.exact.diffuse_span import Span, find_span
 from pmc_smc.exact.kalman import KALMAN_NDIMS, check_shapes, is_valid, observed_length, series_of
 from pmc_smc.exact.kalman_forward import (
@@ -27,8 +29,6 @@ from pmc_smc.exact.kalman_forward import (
     update_mean,
 )
 from pmc_smc.exact.kalman_step import compress, load, transform
-from pmc_smc.exact.short_rows import add_scaled, dot
-from pmc_smc.exact.strided import Array, for_any_layout
 from pmc_smc.machine.interrupts import poll, poll_interval, poll_now
 from pmc_smc.machine.jit import helper, kernel
 

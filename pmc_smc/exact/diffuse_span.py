@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pmc_smc.exact.arrays.strided import Array, row
 from pmc_smc.exact.kalman_forward import empty_sparse
 from pmc_smc.exact.kalman_step import Sparse, compress
-from pmc_smc.exact.strided import Array, row
 from pmc_smc.machine.interrupts import poll, poll_interval
 from pmc_smc.machine.jit import helper, inlined, kernel
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmc_smc.exact.strided import Array, broadcasts, for_any_layout, row
+from pmc_smc.exact.arrays.strided import Array, broadcasts, for_any_layout, row
 from pmc_smc.machine.interrupts import poll, poll_interval, poll_now
 from pmc_smc.machine.jit import helper, inlined, kernel
 

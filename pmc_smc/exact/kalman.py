@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from pmc_smc.exact.arrays.semidefinite import are_semidefinite
+from pmc_smc.exact.arrays.strided import Array, all_finite, broadcasts, for_any_layout, row
 from pmc_smc.exact.kalman_backward import add_gradient
 from pmc_smc.exact.kalman_forward import run_filter
 from pmc_smc.exact.kalman_scalar import add_scalar_gradient, run_scalar_filter
 from pmc_smc.exact.kalman_step import step_operations
-from pmc_smc.exact.semidefinite import are_semidefinite
-from pmc_smc.exact.strided import Array, all_finite, broadcasts, for_any_layout, row
 from pmc_smc.machine.interrupts import poll, poll_interval, poll_now
 from pmc_smc.machine.jit import helper, kernel
 

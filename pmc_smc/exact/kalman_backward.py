@@ -13,6 +13,8 @@ Like P, N does not depend on the values of y, and stops being updated at its fix
 
 import numpy as np
 
+from pmc_smc.exact.arrays.short_rows import add_scaled, clear, dot
+from pmc_smc.exact.arrays.strided import Array, row
 from pmc_smc.exact.kalman_forward import Tape, empty_sparse
 from pmc_smc.exact.kalman_step import (
     compress,
@@ -23,8 +25,6 @@ from pmc_smc.exact.kalman_step import (
     transform,
     write_total,
 )
-from pmc_smc.exact.short_rows import add_scaled, clear, dot
-from pmc_smc.exact.strided import Array, row
 from pmc_smc.machine.interrupts import poll, poll_interval
 from pmc_smc.machine.jit import helper, inlined, kernel
 

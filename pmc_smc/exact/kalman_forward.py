@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pmc_smc.exact.arrays.short_rows import dot
+from pmc_smc.exact.arrays.strided import Array, row
 from pmc_smc.exact.kalman_step import (
     Sparse,
     add_symmetric,
@@ -28,8 +30,6 @@ from pmc_smc.exact.kalman_step import (
     write_total,
     write_variances,
 )
-from pmc_smc.exact.short_rows import dot
-from pmc_smc.exact.strided import Array, row
 from pmc_smc.machine.interrupts import poll, poll_interval, poll_now
 from pmc_smc.machine.jit import helper, kernel
 

@@ -6,8 +6,8 @@ product, P R / F, so nothing cancels however diffuse the start.
 
 import math
 
+from pmc_smc.exact.arrays.strided import Array, row
 from pmc_smc.exact.kalman_forward import LOG_TWO_PI
-from pmc_smc.exact.strided import Array, row
 from pmc_smc.machine.jit import helper, inlined
 
 

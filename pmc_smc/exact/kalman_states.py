@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmc_smc.exact.arrays.strided import Array, for_any_layout, row
 from pmc_smc.exact.diffuse import run_diffuse_filter
 from pmc_smc.exact.kalman_backward import smooth, unwind_score
 from pmc_smc.exact.kalman_forward import (
@@ -22,7 +23,6 @@ from pmc_smc.exact.kalman_forward import (
     update_mean,
 )
 from pmc_smc.exact.kalman_step import compress, load, transform
-from pmc_smc.exact.strided import Array, for_any_layout, row
 from pmc_smc.machine.interrupts import poll_now
 from pmc_smc.machine.jit import kernel
 from pmc_smc.machine.limits import require_memory

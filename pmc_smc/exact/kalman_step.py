@@ -12,8 +12,8 @@ it is exact for any P0.
 
 import math
 
-from pmc_smc.exact.short_rows import add_scaled, clear, dot
-from pmc_smc.exact.strided import Array
+from pmc_smc.exact.arrays.short_rows import add_scaled, clear, dot
+from pmc_smc.exact.arrays.strided import Array
 from pmc_smc.machine.jit import helper, inlined
 
 ROUNDING = 1e-15

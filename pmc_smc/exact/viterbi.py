@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from pmc_smc.exact.strided import Array, row
+from pmc_smc.exact.arrays.strided import Array, row
 from pmc_smc.machine.interrupts import poll, poll_interval, poll_now
 from pmc_smc.machine.jit import kernel
 

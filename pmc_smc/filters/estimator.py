@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from pmc_smc.filters.choice import Choice, Method
+from pmc_smc.filters.simulation.strays import find_strays
 from pmc_smc.filters.spec import Inputs, Spec
-from pmc_smc.filters.strays import find_strays
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
 
 _REMEMBERED = 4

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from pmc_smc.filters.choice import Choice
-from pmc_smc.filters.dynamics import Tables
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.programs.surviving import far_move
+from pmc_smc.filters.simulation.dynamics import Tables
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.machine.particles.particle_filter import Recording
 from pmc_smc.machine.sampler import Sampler

@@ -10,7 +10,7 @@ import numpy as np
 from pmc_smc.filters.catalogue import Shape
 from pmc_smc.filters.choice import Method
 from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.simulate import simulate_steps
+from pmc_smc.filters.simulation.simulate import simulate_steps
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.symbolic.calculus import jacobian
 from pmc_smc.symbolic.expr import Source, evaluate

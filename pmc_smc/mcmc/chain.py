@@ -9,8 +9,8 @@ from pmc_smc.machine.jit import native
 from pmc_smc.machine.particles.job import N_STREAMS
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter, row_addresses
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
-from pmc_smc.mcmc.blocks import Kernel, joint_kernel
-from pmc_smc.mcmc.kernel_records import KernelRecords, screening, store
+from pmc_smc.mcmc.kernel.blocks import Kernel, joint_kernel
+from pmc_smc.mcmc.kernel.records import KernelRecords, store, surrogate_steps
 from pmc_smc.mcmc.loop.chain_loop import iterate
 from pmc_smc.mcmc.loop.chain_records import CHAIN, N_COUNTERS, SAMPLE_TAIL, UNIT, Phase, Task
 from pmc_smc.mcmc.loop.proposing import scratch_size
@@ -151,18 +151,18 @@ class Chain:
         """Use `kernel` from here on, with its counters at zero."""
         self.kernel, self._loaded = kernel, KernelRecords(kernel, self.record)
         self.blocks, self.axis_scales = self._loaded.blocks, self._loaded.axis_scales
-        self.record["task"], self._screening_cost = task, 0.0
+        self.record["task"], self._surrogate_cost = task, 0.0
         mixture, surrogate = kernel.blocks[0].proposal.mixture, kernel.blocks[0].surrogate
         if mixture and surrogate:
-            steps, self._screening_cost = screening(
+            steps, self._surrogate_cost = surrogate_steps(
                 mixture, surrogate, self.target.prior, self.run_costs.sum()
             )
-            self._loaded.add_screen(surrogate, steps, self.target.prior, self._proposal)
+            self._loaded.add_surrogate(surrogate, steps, self.target.prior, self._proposal)
 
     def sweep_cost(self) -> float:
         """Rough nanoseconds for one move of every block."""
         move = _MOVE_COST if self._is_compiled else _PYTHON_MOVE_COST
-        move += self._screening_cost
+        move += self._surrogate_cost
         return sum(
             b.repeats * (move + self.run_costs[b.units.start : b.units.stop].sum())
             for b in self.kernel.blocks
@@ -207,11 +207,13 @@ class Chain:
         self._set(given=(points := np.ascontiguousarray(points, dtype=float)))
         return self.observe(len(points), rng)[1]
 
-    def rehearse(self, kernel: Kernel, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        """Draws from a screened block's mixture q, with log s and log s - log q. No filter runs."""
+    def sample_surrogate(
+        self, kernel: Kernel, count: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, ...]:
+        """Draws from the mixture q, with the surrogate's log s and log s - log q. No filter runs."""
         self.load(kernel)
         draws = Samples(np.empty((count, self.target.size + SAMPLE_TAIL)))
         self._set(trials=draws.table, key=rng.bit_generator.random_raw() >> 1)
-        self._iterate(self._address, Phase.REHEARSE, count)
+        self._iterate(self._address, Phase.SAMPLE_SURROGATE, count)
         self._set(trials=0)
         return draws.points, draws.log_densities, draws.logliks

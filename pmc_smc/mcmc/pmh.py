@@ -23,9 +23,9 @@ from pmc_smc.mcmc.adaptation.filter_choice import first_choices
 from pmc_smc.mcmc.adaptation.stages import Stage
 from pmc_smc.mcmc.adaptation.warmup import Warmup
 from pmc_smc.mcmc.assignment import seeds_of, suits_pmh
-from pmc_smc.mcmc.blocks import Kernel, find_kernel, joint_kernel
 from pmc_smc.mcmc.chain import Chain
-from pmc_smc.mcmc.proposals import BlockProposal
+from pmc_smc.mcmc.kernel.blocks import Kernel, find_kernel, joint_kernel
+from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.reports import describe_trouble, describe_tuning, require_valid_draws
 from pmc_smc.mcmc.starting import find_start
 from pmc_smc.mcmc.target import Target

@@ -6,7 +6,7 @@ import numpy as np
 
 from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.measure import Gauge
-from pmc_smc.filters.strays import POINTS_CHECKED, may_stray, require_no_strays
+from pmc_smc.filters.simulation.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.filters.tuning import particles_for
 from pmc_smc.mcmc.chain import Chain
 
@@ -41,7 +41,7 @@ def describe_tuning(chain: Chain) -> str:
         moves = (
             f"{kernel.sweeps_per_draw} iterations a draw, {block.proposal.independent_share:.0%} independent"
         )
-        moves += ", screened" * bool(block.surrogate)
+        moves += ", delayed acceptance" * bool(block.surrogate)
         moves += ", correlated" * bool(block.seeds_refreshed < chain.units["n_seeds"].max())
     return f"PMH: {methods} filter, {particles} particles, {moves}."
 

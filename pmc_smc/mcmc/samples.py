@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmc_smc.mcmc.kernel.proposals import Mixture, effective_size
 from pmc_smc.mcmc.loop.chain_records import SAMPLE_TAIL, Move
 from pmc_smc.mcmc.mixing import independent_time
-from pmc_smc.mcmc.proposals import Mixture, effective_size
 
 
 @dataclass(frozen=True)

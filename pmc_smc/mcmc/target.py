@@ -16,7 +16,7 @@ from pytensor.graph.traversal import ancestors, graph_inputs
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.job import coarse
-from pmc_smc.mcmc.charts import Chart, natural_rate
+from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation, natural_rate
 from pmc_smc.model.flat_function import FlatFunction
 from pmc_smc.model.graphs import as_tensor, evaluate_once, shape_of
 from pmc_smc.model.parameters import Input
@@ -85,7 +85,9 @@ class Target:
         self.size = sum(int(np.prod(self.shapes[variable.name])) for variable in self.moved)
         rvs = [model.values_to_rvs[variable] for variable in self.moved]
         rates = [natural_rate(model.rvs_to_transforms.get(rv), rv) for rv in rvs]
-        self.chart = Chart(np.repeat(rates, [np.size(point[variable.name]) for variable in self.moved]))
+        self.reparam = Reparameterisation(
+            np.repeat(rates, [np.size(point[variable.name]) for variable in self.moved])
+        )
         self._layout, end = [], 0
         for variable in (*self.moved, *self.seeds):
             shape = self.shapes[variable.name]

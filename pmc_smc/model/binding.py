@@ -14,10 +14,10 @@ from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from pmc_smc.model.degenerate import with_limits
 from pmc_smc.model.description import RandomMap
-from pmc_smc.model.draws import NoiseSupply
-from pmc_smc.model.lower import Lowering
+from pmc_smc.model.lowering.degenerate import with_limits
+from pmc_smc.model.lowering.draws import NoiseSupply
+from pmc_smc.model.lowering.lower import Lowering
 from pmc_smc.symbolic.expr import Expr, Source, every, leaf, walk
 from pmc_smc.symbolic.matrices import as_array, substituted
 

@@ -18,9 +18,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.type import TensorType
 
-from pmc_smc.model.array_ops import MAX_ENTRIES
 from pmc_smc.model.binding import NO_DENSITY, Binding
-from pmc_smc.model.degenerate import with_limits
 from pmc_smc.model.description import (
     INTERVAL,
     RESTARTS,
@@ -35,11 +33,13 @@ from pmc_smc.model.description import (
     observed_leaves,
 )
 from pmc_smc.model.graphs import AT_ROWS, PAST, Graphs, shape_of
-from pmc_smc.model.lower import StrayDraw
+from pmc_smc.model.lowering.array_ops import MAX_ENTRIES
+from pmc_smc.model.lowering.degenerate import with_limits
+from pmc_smc.model.lowering.lower import StrayDraw
+from pmc_smc.model.lowering.scalar_ops import Unsupported
 from pmc_smc.model.observation import GeneralDraw, lower_observation
 from pmc_smc.model.parameters import Cut, Input, cut_parameters
 from pmc_smc.model.past.reach import require_enough_lags
-from pmc_smc.model.scalar_ops import Unsupported
 from pmc_smc.symbolic.expr import Expr, Source, total, truth, walk, where
 from pmc_smc.symbolic.faults import Invalid
 from pmc_smc.symbolic.matrices import as_array, substituted

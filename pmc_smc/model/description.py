@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from pmc_smc.model.draws import NoiseSupply, noise_of
+from pmc_smc.model.lowering.draws import NoiseSupply, noise_of
 from pmc_smc.model.parameters import Input
 from pmc_smc.model.past.lags import Lags
 from pmc_smc.symbolic.expr import NOISE, Expr, Source, equal, evaluate, every, leaf, truth, walk, where

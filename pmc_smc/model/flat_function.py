@@ -15,7 +15,7 @@ from pytensor.graph.traversal import graph_inputs
 from pmc_smc.machine.program import operation_cost
 from pmc_smc.machine.simd.routine import FRAME_LENGTH, Loop, Routine, compile_routines, run_routine
 from pmc_smc.model.description import leaves
-from pmc_smc.model.lower import Lowering, Unsupported
+from pmc_smc.model.lowering.lower import Lowering, Unsupported
 from pmc_smc.symbolic.expr import Source
 from pmc_smc.symbolic.rounding import less_rounding
 

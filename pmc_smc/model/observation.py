@@ -19,8 +19,8 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pmc_smc.model.binding import Binding
 from pmc_smc.model.description import RandomMap, observed_leaves
 from pmc_smc.model.graphs import shape_of
-from pmc_smc.model.lower import StrayDraw
-from pmc_smc.model.scalar_ops import Unsupported
+from pmc_smc.model.lowering.lower import StrayDraw
+from pmc_smc.model.lowering.scalar_ops import Unsupported
 from pmc_smc.model.structure import gaussian_form
 from pmc_smc.symbolic.expr import Expr, Source, evaluate, every, total, where
 from pmc_smc.symbolic.matrices import normal_logpdf

@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from pmc_smc.model.description import Description, RandomMap
-from pmc_smc.model.draws import noise_of
+from pmc_smc.model.lowering.draws import noise_of
 from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
 from pmc_smc.symbolic.expr import NOISE, Source, as_expr, every, exp, log, split_exponential, walk, where
 from pmc_smc.symbolic.faults import Invalid, checked

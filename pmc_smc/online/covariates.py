@@ -17,7 +17,7 @@ from pytensor.graph.traversal import ancestors
 
 from pmc_smc.model.description import Description, leaves
 from pmc_smc.model.graphs import evaluate_once, shape_of
-from pmc_smc.model.lower import Lowering, Unsupported
+from pmc_smc.model.lowering.lower import Lowering, Unsupported
 from pmc_smc.model.parameters import Input
 from pmc_smc.symbolic.expr import Expr, Source, at_least
 from pmc_smc.symbolic.matrices import as_array, product

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from pmc_smc.filters.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
 from pmc_smc.machine.sampler import Sampler
 from pmc_smc.online.population.cloud import systematic
 from pmc_smc.online.population.learning import State

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmc_smc.filters.dynamics import Dynamics, Tables
-from pmc_smc.filters.simulate import run_onwards
-from pmc_smc.filters.strays import CheckedDynamics
+from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulation.simulate import run_onwards
+from pmc_smc.filters.simulation.strays import CheckedDynamics
 from pmc_smc.online.history import QUANTILES, STATISTICS, SUMMARIES, by_name
 from pmc_smc.online.parameters import Columns
 from pmc_smc.online.population.cloud import systematic

@@ -14,7 +14,6 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from pmc_smc.data.arrange import Arrangement, Arranger
 from pmc_smc.data.clock.panel import has_own_times
 from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.covariates import read_covariates
@@ -23,9 +22,10 @@ from pmc_smc.data.dims import Dims
 from pmc_smc.data.observed import Labelled, read_array
 from pmc_smc.data.placing import place_covariates, place_observed
 from pmc_smc.data.presample import GivenPresample
+from pmc_smc.data.shape_inference import DataShape, ShapeInference
 from pmc_smc.filters.choice import FilterOptions, require_count
+from pmc_smc.filters.simulation.strays import require_valid_times
 from pmc_smc.filters.spec import Derived, Spec
-from pmc_smc.filters.strays import require_valid_times
 from pmc_smc.machine.limits import MAX_STEPS
 from pmc_smc.model.describe import Setting, describe
 from pmc_smc.model.description import Description
@@ -70,7 +70,7 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
 
     presample = None if request.presample is None else GivenPresample.read(request.presample)
     shape = presample.table.values.shape if presample else None
-    arranger = Arranger(
+    inference = ShapeInference(
         request.name,
         definition.functions,
         covariates,
@@ -80,21 +80,21 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
     )
     known = set(model.named_vars) if model else set()
     with telling_its_length(shape):
-        arranged, rows = _arrange(arranger, request, data, timeline)
+        data_shape, rows = _infer_shape(inference, request, data, timeline)
     if model and (created := sorted(set(model.named_vars) - known)):
         raise ValueError(f"The functions created the model variables {created}. Use `.dist()` inside them.")
-    n_series, n_rows = arranged.n_series or 1, int(_current(rows))
-    timeline = require_fitting_times(request.name, timeline, arranged, n_rows)
-    arranged = arranged.with_forcings_split()
+    n_series, n_rows = data_shape.n_series or 1, int(_current(rows))
+    timeline = require_fitting_times(request.name, timeline, data_shape, n_rows)
+    data_shape = data_shape.with_forcings_split()
     _require_lengths(request, n_series, n_rows)
     grid, timed = timeline.grid(n_rows), timeline.times is not None or bool(np.any(timeline.start))
     substeps, max_dt = count_substeps(request, grid, timed)
 
     accumulate = request.accumulate
     setting = Setting(
-        arranged.covariate_columns,
+        data_shape.covariate_columns,
         n_series,
-        arranged.broadcast,
+        data_shape.broadcast,
         None if timed else 1 / substeps,
         substeps if max_dt is None else MAX_STEPS,  # Later rows may take any number.
         [accumulate] if isinstance(accumulate, str | int) else list(() if accumulate is None else accumulate),
@@ -102,25 +102,25 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
     )
     matrices = definition.matrices if options.filter in ("auto", "exact") else None
     with telling_its_length(shape):
-        description, parameters = (matrices.describe if matrices else describe)(arranged.graphs, setting)
+        description, parameters = (matrices.describe if matrices else describe)(data_shape.graphs, setting)
     if description.exact_only and options.filter == "auto":
         options = replace(options, filter="exact")
-    is_panel = arranged.n_series is not None
+    is_panel = data_shape.n_series is not None
     row_shape = _row_shape(description, request, data, is_panel)
-    table, field = place_observed(data, arranged, row_shape, request.axes, aligned)
-    placed, layout = place_covariates(covariates, arranged, description, timeline, table, field)
+    table, field = place_observed(data, data_shape, row_shape, request.axes, aligned)
+    placed, layout = place_covariates(covariates, data_shape, description, timeline, table, field)
     spec = Spec(
         Derived(description), options, substeps, is_panel, row_shape, timeline.index, timed, layout, max_dt
     )
     if presample:
-        spec, value = with_presample(spec, presample, arranged, n_rows)
+        spec, value = with_presample(spec, presample, data_shape, n_rows)
         parameters.append(value)
     spec = spec.suited_to(grid)
     spec.require_suitable()
     spec.row_of_step(n_rows)  # Refuses a series that is past the limit.
     require_sound_clock(spec, grid, table)
 
-    observed, columns = _observed(spec, request, table, arranged) if table else (None, None)
+    observed, columns = _observed(spec, request, table, data_shape) if table else (None, None)
     values = [times_input(request, timeline, rows) if timed else pt.zeros((0,)), *parameters, *placed]
     if observed is not None and presample:
         suited = for_data(spec, spec.as_panel(_current(observed)), parameters, insist=request.names_filter)
@@ -128,7 +128,7 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
     if observed is not None and description.uses_time:
         require_valid_times(spec, spec.data_table(spec.as_panel(_current(observed)), grid))
     lengths = pt.stack([pt.cast(length, "int64") for length in (n_series, rows)])
-    return Built(spec, lengths, values, observed, columns, arranged.turned, n_series, n_rows)
+    return Built(spec, lengths, values, observed, columns, data_shape.turned, n_series, n_rows)
 
 
 def _current(value: Any) -> Any:
@@ -179,10 +179,10 @@ def _require_fitting_parameters(definition: Definition, data: Labelled, model: p
             )
 
 
-def _arrange(
-    arranger: Arranger, request: Request, data: Labelled | None, timeline: Timeline
-) -> tuple[Arrangement, Any]:
-    """The arrangement, and the number of rows, which follows `pm.set_data` where it can."""
+def _infer_shape(
+    inference: ShapeInference, request: Request, data: Labelled | None, timeline: Timeline
+) -> tuple[DataShape, Any]:
+    """The data's shape, and the number of rows, which follows `pm.set_data` where it can."""
     shape = request.shape or ()
     stated = tuple(None if length is None else int(_current(length)) for length in shape)
     if data:
@@ -194,26 +194,26 @@ def _arrange(
         time_axis = (
             request.axes.time_axis if data.time_axis is None and len(stated) == len(found) else data.time_axis
         )
-        arranged = arranger.for_data(found, time_axis, named_axes=bool(stated))
+        data_shape = inference.for_data(found, time_axis, named_axes=bool(stated))
         shape = tuple(request.observed.shape) if isinstance(request.observed, Variable) else found
     elif stated and None not in stated:
-        arranged = arranger.for_data(tuple(filter(None, stated)), request.axes.time_axis, named_axes=True)
+        data_shape = inference.for_data(tuple(filter(None, stated)), request.axes.time_axis, named_axes=True)
     else:
-        rows = _rows_without_data(arranger, request, timeline)
-        return arranger.without_data(
+        rows = _rows_without_data(inference, request, timeline)
+        return inference.without_data(
             int(_current(rows)), _size(request) or np.size(timeline.start) * np.ndim(timeline.start)
         ), rows
-    is_panel = arranged.n_series is not None
-    return arranged, shape[1 if is_panel != arranged.turned else 0]
+    is_panel = data_shape.n_series is not None
+    return data_shape, shape[1 if is_panel != data_shape.turned else 0]
 
 
-def _rows_without_data(arranger: Arranger, request: Request, timeline: Timeline) -> Any:
+def _rows_without_data(inference: ShapeInference, request: Request, timeline: Timeline) -> Any:
     if request.steps is not None:
         require_count(np.asarray(_current(request.steps))[()], "steps")
         return request.steps
     if timeline.times is not None:
         return request.times.shape[-1] if isinstance(request.times, Variable) else timeline.times.shape[-1]
-    for covariate in (covariate for covariate in arranger.covariates.values() if not covariate.knots):
+    for covariate in (covariate for covariate in inference.covariates.values() if not covariate.knots):
         by_series = (
             covariate.time_axis is None and covariate.shape[:1] == (_size(request),) and covariate.shape[1:]
         )
@@ -255,7 +255,7 @@ def _row_shape(
 
 
 def _observed(
-    spec: Spec, request: Request, table: Labelled, arranged: Arrangement
+    spec: Spec, request: Request, table: Labelled, data_shape: DataShape
 ) -> tuple[Variable, pd.Index | None]:
     """The checked observations in the distribution's shape, and the labels of their other axis."""
     values = np.ascontiguousarray(table.values.swapaxes(0, int(spec.is_panel)))
@@ -268,4 +268,4 @@ def _observed(
         )
     if not isinstance(request.observed, Variable):
         return pt.constant(values), table.columns
-    return request.observed.swapaxes(0, 1) if arranged.turned else request.observed, None
+    return request.observed.swapaxes(0, 1) if data_shape.turned else request.observed, None

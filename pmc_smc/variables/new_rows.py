@@ -74,7 +74,7 @@ class RowReader:
 
     def _field_of(self, data: Variable) -> Field:
         for name, value in self.covariates.items():
-            if _is_rearranged(value, data):
+            if _is_reshaped(value, data):
                 return self.layout.covariates[name]
         dims, shape = Dims.of(data, self.model), shape_of(data)
         is_named = dims.time_axis is not None and shape[dims.time_axis] == self.n_rows
@@ -148,7 +148,7 @@ class RowReader:
         value = self.covariates.get(name)
         if (
             value is not None
-            and not _is_rearranged(value, self.data[name])
+            and not _is_reshaped(value, self.data[name])
             and not _random_in(value, self.model)
         ):
             raise ValueError(
@@ -159,7 +159,7 @@ class RowReader:
     def _require_row_wise(self, name: str) -> None:
         """A running sum, a lag or a mean over time would start afresh on the new rows."""
         value, first = self.covariates[name], self.n_rows // 2
-        if name in self._row_wise or _is_rearranged(value, self.sources[name][0]):
+        if name in self._row_wise or _is_reshaped(value, self.sources[name][0]):
             return
         rng = np.random.default_rng(0)
         point = {rv: rng.random(shape_of(rv)).astype(rv.dtype) for rv in _random_in(value, self.model)}
@@ -182,7 +182,7 @@ class RowReader:
         self._row_wise.add(name)
 
 
-def _is_rearranged(value: Variable, data: Variable) -> bool:
+def _is_reshaped(value: Variable, data: Variable) -> bool:
     """Whether `value` is the data itself, but for the order of its axes."""
     while value.owner and type(value.owner.op).__name__ == "DimShuffle":
         value = value.owner.inputs[0]

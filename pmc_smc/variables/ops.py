@@ -22,12 +22,12 @@ from pytensor.tensor.random.basic import UniformRV
 from pytensor.tensor.random.op import RandomVariable
 
 from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.simulate import simulate_observations
+from pmc_smc.filters.simulation.simulate import simulate_observations
 from pmc_smc.filters.spec import Spec
 from pmc_smc.machine.jit import source_stamp
 from pmc_smc.model.graphs import evaluate_once
 from pmc_smc.model.pymc_hooks import print_as, register_logp, register_resizing, register_support_point
-from pmc_smc.variables.exact import exact_loglik, is_known
+from pmc_smc.variables.exact.loglik import exact_loglik, is_known
 from pmc_smc.variables.misuse import USE_PMH, Estimate, mark_as_whole
 from pmc_smc.variables.past import for_data
 

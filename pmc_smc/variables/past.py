@@ -12,8 +12,8 @@ import numpy as np
 from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Variable
 
-from pmc_smc.data.arrange import Arrangement
 from pmc_smc.data.presample import GivenPresample, Presample
+from pmc_smc.data.shape_inference import DataShape
 from pmc_smc.filters.spec import Derived, Spec
 from pmc_smc.model.description import lag_leaves
 from pmc_smc.model.graphs import PAST, evaluate_once
@@ -22,12 +22,16 @@ from pmc_smc.model.past.lags import Lags
 
 
 def with_presample(
-    spec: Spec, given: GivenPresample, arranged: Arrangement, n_rows: int
+    spec: Spec, given: GivenPresample, data_shape: DataShape, n_rows: int
 ) -> tuple[Spec, Variable]:
     """The spec with its lags, and the value of its new last parameter, the presample."""
-    model, timeline, (time_axis, per_series) = spec.description, spec.layout.timeline, arranged.presample_axes
+    model, timeline, (time_axis, per_series) = (
+        spec.description,
+        spec.layout.timeline,
+        data_shape.presample_axes,
+    )
     value = given.placed(time_axis, per_series, spec.layout.observed, timeline)
-    leaves = lag_leaves(arranged.graphs.arguments[PAST].type.shape[0], model.n_observed)
+    leaves = lag_leaves(data_shape.graphs.arguments[PAST].type.shape[0], model.n_observed)
     guides = [*(model.proposal.values if model.proposal else ()), model.log_proposal, model.lookahead]
     lags = Lags.of(
         leaves,

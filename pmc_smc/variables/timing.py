@@ -10,12 +10,12 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pmc_smc.data.arrange import Arrangement
 from pmc_smc.data.clock.panel import padded, read_panel_timeline, require_started
 from pmc_smc.data.clock.steps import count_moves
 from pmc_smc.data.clock.timeline import Timeline
 from pmc_smc.data.dates import has_labels, is_temporal
 from pmc_smc.data.observed import Labelled
+from pmc_smc.data.shape_inference import DataShape
 from pmc_smc.filters.spec import Spec
 from pmc_smc.variables.request import Request
 
@@ -31,11 +31,11 @@ def read_times(request: Request, times: Any, data: Labelled | None, series: Any)
     return replace(timeline, is_indexed=is_temporal(coords))
 
 
-def require_fitting_times(name: str, timeline: Timeline, arranged: Arrangement, n_rows: int) -> Timeline:
+def require_fitting_times(name: str, timeline: Timeline, data_shape: DataShape, n_rows: int) -> Timeline:
     """The timeline, with as many rows as the data. Only a series' own times may end sooner."""
-    if np.ndim(timeline.start) and len(timeline.start) != arranged.n_series:
+    if np.ndim(timeline.start) and len(timeline.start) != data_shape.n_series:
         raise ValueError(
-            f"{name} has {arranged.n_series or 'no panel of'} series, but `times` or `t0` is given for "
+            f"{name} has {data_shape.n_series or 'no panel of'} series, but `times` or `t0` is given for "
             f"{len(timeline.start)}. Give one for each series of a panel, with the series first."
         )
     found = n_rows if timeline.times is None else timeline.times.shape[-1]

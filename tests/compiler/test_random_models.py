@@ -8,7 +8,7 @@ from pytensor.compile.mode import Mode
 from scipy import stats
 
 import pmc_smc as smc
-from pmc_smc.filters.simulate import simulate_steps
+from pmc_smc.filters.simulation.simulate import simulate_steps
 from pmc_smc.variables.terms import find_terms
 
 ROWS, PATHS, RARE = 3, 20_000, 1e-6

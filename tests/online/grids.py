@@ -61,13 +61,13 @@ class Exact:
         """Within four standard errors. For moments, copies are taken to cut the ESS to a quarter."""
         for n_rows in times:
             history = fitted.history.isel({fitted.history["ess"].dims[0]: n_rows - 1})
-            error, worth = float(history["log_evidence_error"]), float(history["ess"]) / 4
+            error, ess = float(history["log_evidence_error"]), float(history["ess"]) / 4
             assert error < 0.15
             assert abs(history["log_evidence"] - self.log_evidence(n_rows)) < 4 * error
             for name, values in self.values.items():
                 mean, sd = self.moments(values, n_rows)
-                assert abs(history["mean"][name] - mean) < 4 * sd / np.sqrt(worth)
-                assert abs(history["sd"][name] / sd - 1) < 4 / np.sqrt(worth)
+                assert abs(history["mean"][name] - mean) < 4 * sd / np.sqrt(ess)
+                assert abs(history["sd"][name] / sd - 1) < 4 / np.sqrt(ess)
 
 
 PHI, _WIDTH = midpoints(-1, 1, 400)

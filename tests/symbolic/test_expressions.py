@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pytensor.compile.mode import Mode
 
 from pmc_smc.model.description import leaves
-from pmc_smc.model.lower import Lowering
+from pmc_smc.model.lowering.lower import Lowering
 from pmc_smc.symbolic.calculus import is_affine, jacobian
 from pmc_smc.symbolic.expr import Source
 from tests.machine.lanes import in_lanes

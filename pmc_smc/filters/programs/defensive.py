@@ -27,8 +27,8 @@ from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.maths import rarely
 from pmc_smc.machine.simd.routine import Loop, Routine
 from pmc_smc.model.description import IDLE, IS_START, Description, observed_leaves
-from pmc_smc.model.draws import checked
-from pmc_smc.model.scalar_ops import log_add_exp
+from pmc_smc.model.lowering.draws import checked
+from pmc_smc.model.lowering.scalar_ops import log_add_exp
 from pmc_smc.model.structure import STATE
 from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
 from pmc_smc.symbolic.expr import (

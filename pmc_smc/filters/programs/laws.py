@@ -8,7 +8,7 @@ from scipy import stats
 
 from pmc_smc.filters.programs.plain import typical
 from pmc_smc.model.description import Description, RandomMap, leaves
-from pmc_smc.model.draws import noise_of
+from pmc_smc.model.lowering.draws import noise_of
 from pmc_smc.symbolic.calculus import depends_on, jacobian
 from pmc_smc.symbolic.expr import (
     NOISE,

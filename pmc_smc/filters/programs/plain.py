@@ -8,7 +8,7 @@ import numpy as np
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.routine import Loop, Routine
 from pmc_smc.model.description import Description, RandomMap, leaves, observed_leaves
-from pmc_smc.model.draws import noise_of
+from pmc_smc.model.lowering.draws import noise_of
 from pmc_smc.model.structure import gaussian_form, linear_form
 from pmc_smc.symbolic.calculus import is_continuous
 from pmc_smc.symbolic.expr import NOISE, ZERO, Expr, Source, at_most, equal, every, leaf, where

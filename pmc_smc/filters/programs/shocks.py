@@ -16,7 +16,7 @@ import numpy as np
 
 from pmc_smc.filters.programs.stand_ins import count_moments, rebuilt, relaxed
 from pmc_smc.model.description import leaves
-from pmc_smc.model.draws import noise_of
+from pmc_smc.model.lowering.draws import noise_of
 from pmc_smc.symbolic.calculus import COUNTS
 from pmc_smc.symbolic.expr import (
     BOOLEAN,

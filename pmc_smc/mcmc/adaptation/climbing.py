@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage
-from pmc_smc.mcmc.blocks import Kernel
-from pmc_smc.mcmc.proposals import BlockProposal
+from pmc_smc.mcmc.kernel.blocks import Kernel
+from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.samples import Samples
 
 STEP_IN_SDS = 3.0  # The length of a step that is accepted a third of the time.

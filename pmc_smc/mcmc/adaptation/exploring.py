@@ -15,10 +15,10 @@ from pmc_smc.mcmc.adaptation.mode import Mode
 from pmc_smc.mcmc.adaptation.scanning import Line, Scanner
 from pmc_smc.mcmc.adaptation.stages import Runner, run_through
 from pmc_smc.mcmc.adaptation.starts import Axes, mirror_images
-from pmc_smc.mcmc.blocks import ALL_SEEDS, Block, Kernel
-from pmc_smc.mcmc.charts import Chart
+from pmc_smc.mcmc.kernel.blocks import ALL_SEEDS, Block, Kernel
+from pmc_smc.mcmc.kernel.proposals import BlockProposal
+from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.loop.chain_records import Task
-from pmc_smc.mcmc.proposals import BlockProposal
 from pmc_smc.mcmc.samples import Samples
 
 # Nanoseconds, by the cost model, for draws and again for scans. Cheap filters get more than the fewest.
@@ -75,8 +75,8 @@ class Explorer:
         """Find the modes, given a climb to one, and leave the chain in the largest."""
         block, chain = kernel.blocks[self.index], self.runner.chain
         self._kernel = kernel.alone(replace(block, seeds_refreshed=ALL_SEEDS * bool(block.units)))
-        rates = chain.target.chart.rates[block.coordinates]
-        self._charts = Chart(rates), Chart(0 * rates)
+        rates = chain.target.reparam.rates[block.coordinates]
+        self._reparams = Reparameterisation(rates), Reparameterisation(0 * rates)
         cost = (1 + chain.run_costs[block.units.start : block.units.stop].sum()) * len(kernel.blocks)
         self._affordable = _EFFORT / cost
         spare = min(_REFINED_PER_ROW * limits.rows, max(_SCAN_EFFORT / cost, _LEAST_REFINED))
@@ -148,11 +148,11 @@ class Explorer:
         def log_prior(points: np.ndarray) -> np.ndarray:
             return self._survey(points, Task.SURVEY_PRIOR).log_densities
 
-        return Axes.through(mode.peak, mode.sds, self._charts[0].rates != 0, log_prior)
+        return Axes.through(mode.peak, mode.sds, self._reparams[0].rates != 0, log_prior)
 
     def _signed(self, mode: Mode) -> np.ndarray:
         """The coordinates that are not scales, and lie clearly on one side of zero."""
-        return np.flatnonzero((self._charts[0].rates <= 0) & (np.abs(mode.peak) > _CLEAR_SIGN * mode.sds))
+        return np.flatnonzero((self._reparams[0].rates <= 0) & (np.abs(mode.peak) > _CLEAR_SIGN * mode.sds))
 
     def _look_around(self, mode: Mode, draws: int) -> Axes:
         """Add a mode's mirror images to the starts, and draws from the axes through it."""
@@ -186,24 +186,24 @@ class Explorer:
     def _next_start(self) -> Start | None:
         """The highest start that passes the hill-valley test."""
         if self._untested and self._starts:
-            self._starts = self._apart(self._starts, self._charts[0])
+            self._starts = self._apart(self._starts, self._reparams[0])
             self._starts.sort(key=lambda start: start.height)
         self._untested = False
         while self._starts:
             start = self._starts.pop()
             # A second test, on another way, catches most that passed by noise or by a ridge's bend.
             start.height = float(self._heights(start.point))
-            if self._apart([start], self._charts[1]):
+            if self._apart([start], self._reparams[1]):
                 return start
         return None
 
-    def _apart(self, starts: list[Start], chart: Chart) -> list[Start]:
+    def _apart(self, starts: list[Start], reparam: Reparameterisation) -> list[Start]:
         """The starts that are higher than the nearest mode, or have a valley on the way there."""
         points, heights = np.array([s.point for s in starts]), np.array([s.height for s in starts])
         nearest = self._nearest(points)
         peaks, tops = np.array([mode.peak for mode in nearest]), np.array([mode.height for mode in nearest])
         margins = np.array([self._valley(mode) for mode in nearest])
-        way = self._heights(waypoints := chart.between(peaks, points, _ON_THE_WAY))
+        way = self._heights(waypoints := reparam.between(peaks, points, _ON_THE_WAY))
         # A start that has overshot another mode moves back towards it.
         for i in np.flatnonzero(way[1] > np.maximum(way[0] + margins, heights)):
             starts[i].point, starts[i].height = points[i], heights[i] = waypoints[1, i], way[1, i]
@@ -249,7 +249,7 @@ class Explorer:
         """The known modes that no valley parts from this one."""
         near = sorted(self.modes, key=mode.separation)[:_NEIGHBOURS]
         peaks, own = np.array([other.peak for other in near]), np.tile(mode.peak, (len(near), 1))
-        ways = np.array([chart.between(peaks, own, _BETWEEN_MODES) for chart in self._charts])
+        ways = np.array([reparam.between(peaks, own, _BETWEEN_MODES) for reparam in self._reparams])
         passes = self._heights(ways).min(axis=1).max(axis=0)
         return [
             other

@@ -8,8 +8,8 @@ import numpy as np
 from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.measure import Gauge
 from pmc_smc.filters.tuning import Pilot, first_choice
-from pmc_smc.mcmc.blocks import ALL_SEEDS, Kernel
 from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.kernel.blocks import ALL_SEEDS, Kernel
 from pmc_smc.mcmc.starting import find_start
 
 _STICKY_POINTS = 8

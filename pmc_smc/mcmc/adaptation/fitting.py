@@ -6,10 +6,10 @@ import numpy as np
 
 from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS
 from pmc_smc.mcmc.adaptation.mode_fitting import refit_modes
-from pmc_smc.mcmc.blocks import Block, Kernel
 from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.kernel.blocks import Block, Kernel
+from pmc_smc.mcmc.kernel.proposals import BlockProposal, Mixture, Multimodal, fit_mixture, n_coefficients
 from pmc_smc.mcmc.mixing import autocorrelation_time
-from pmc_smc.mcmc.proposals import BlockProposal, Mixture, Multimodal, fit_mixture, n_coefficients
 from pmc_smc.mcmc.samples import Samples
 
 HOPELESS_NOISE = 4.0  # No proposal makes up for this variance, so longer runs would only delay the warning.

@@ -10,10 +10,8 @@ from pmc_smc.mcmc.adaptation.climbing import Climb
 from pmc_smc.mcmc.adaptation.mode import Mode
 from pmc_smc.mcmc.adaptation.search import Found
 from pmc_smc.mcmc.adaptation.stages import Runner, run_through
-from pmc_smc.mcmc.blocks import Kernel
-from pmc_smc.mcmc.charts import Chart
-from pmc_smc.mcmc.mixing import autocorrelation_time
-from pmc_smc.mcmc.proposals import (
+from pmc_smc.mcmc.kernel.blocks import Kernel
+from pmc_smc.mcmc.kernel.proposals import (
     BlockProposal,
     Mixture,
     Multimodal,
@@ -22,6 +20,8 @@ from pmc_smc.mcmc.proposals import (
     fit_quadratic,
     n_coefficients,
 )
+from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
+from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.samples import Samples, WeightedTrials
 
 _FIRST_ROUNDS = 4  # Later ones grow, and drop the modes that have no mass.
@@ -58,9 +58,9 @@ def fit_modes(runner: Runner, kernel: Kernel, found: Found) -> tuple[Kernel, Cli
 def _weigh(runner: Runner, kernel: Kernel, modes: list[Mode]) -> tuple[Multimodal | None, Mode]:
     """The mixture, unless just one mode proves to have mass, and the largest mode."""
     coordinates, depth = modes[0].coordinates, _NEGLIGIBLE + _NOISE_MARGIN * modes[0].noise
-    chart = Chart(runner.chain.target.chart.rates[coordinates])
-    chart = chart.usable_at(np.vstack([mode.points for mode in modes]))
-    fits = [Mixture.single(*chart.enter(mode.points.mean(axis=0), mode.root), chart) for mode in modes]
+    reparam = Reparameterisation(runner.chain.target.reparam.rates[coordinates])
+    reparam = reparam.usable_at(np.vstack([mode.points for mode in modes]))
+    fits = [Mixture.single(*reparam.enter(mode.points.mean(axis=0), mode.root), reparam) for mode in modes]
     rounds = list[tuple[Samples, Mixture]]()
     length: float = _TRIALS + _TRIALS_PER_COEFFICIENT * n_coefficients(len(coordinates))
     for done in range(_MOST_ROUNDS):
@@ -101,14 +101,14 @@ def _ess(log_weights: np.ndarray) -> float:
 
 
 def _refitted(fit: Mixture, trials: Samples, log_weights: np.ndarray) -> Mixture:
-    assert fit.chart
+    assert fit.reparam
     if not np.isfinite(log_weights).any():
         return fit
     weights = np.exp(log_weights - log_weights.max())
     weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))  # Truncated importance sampling.
     if (ess := effective_size(weights)) < _ENOUGH * n_coefficients(trials.points.shape[1]):
-        return fit_quadratic(trials.points, trials.log_densities, fit, fit.chart)
-    return fit_mixture(trials.points, weights, ess, fit, trials.log_densities, fit.chart)
+        return fit_quadratic(trials.points, trials.log_densities, fit, fit.reparam)
+    return fit_mixture(trials.points, weights, ess, fit, trials.log_densities, fit.reparam)
 
 
 def refit_modes(mixture: Multimodal, states: np.ndarray) -> Multimodal:
@@ -117,6 +117,6 @@ def refit_modes(mixture: Multimodal, states: np.ndarray) -> Multimodal:
     for index, fit in enumerate(fits):
         own, enough = states[owners == index], _STATES_PER_COEFFICIENT * n_coefficients(states.shape[1])
         if len(own) > enough and (ess := len(own) / autocorrelation_time(own)) > enough:
-            fits[index] = fit_mixture(own, np.ones(len(own)), ess, fit, chart=fit.chart)
+            fits[index] = fit_mixture(own, np.ones(len(own)), ess, fit, reparam=fit.reparam)
     visited = (np.bincount(owners, minlength=len(fits)) / len(states)) ** _SHARE_POWER
     return Multimodal.of(fits, mixture.shares + visited / visited.sum())

@@ -13,8 +13,8 @@ import numpy as np
 from pmc_smc.mcmc.adaptation.climbing import MOST_WINDOWS, Climb, climb
 from pmc_smc.mcmc.adaptation.exploring import Explorer, Limits
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage, run_through
-from pmc_smc.mcmc.blocks import Kernel
-from pmc_smc.mcmc.proposals import BlockProposal
+from pmc_smc.mcmc.kernel.blocks import Kernel
+from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.starting import find_start
 
 _FEWEST_ROWS, _ROW_GROWTH = 40, 5  # From one stage to the next, a mode narrows by half or a little more.

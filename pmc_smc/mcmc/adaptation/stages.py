@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmc_smc.mcmc.blocks import Kernel
 from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.loop.chain_records import Task
 from pmc_smc.mcmc.samples import Samples
 

@@ -2,7 +2,7 @@
 
 Then every proposal tells the height of the density, not only where the chain went. A quadratic is regressed
 on those heights until the posterior is located, and then a mixture is fitted by importance weights. Last
-comes a surrogate, which screens the mixture's proposals.
+comes a surrogate, for delayed acceptance of the mixture's proposals.
 """
 
 from dataclasses import replace
@@ -18,11 +18,10 @@ from pmc_smc.mcmc.adaptation.fitting import (
     most_refinements,
     refining_round,
 )
-from pmc_smc.mcmc.adaptation.screen_fitting import Fit, fit_screen
-from pmc_smc.mcmc.blocks import ALL_SEEDS, Kernel
+from pmc_smc.mcmc.adaptation.surrogate_fitting import Fit, fit_delayed_acceptance
 from pmc_smc.mcmc.chain import Chain
-from pmc_smc.mcmc.mixing import autocorrelation_time
-from pmc_smc.mcmc.proposals import (
+from pmc_smc.mcmc.kernel.blocks import ALL_SEEDS, Kernel
+from pmc_smc.mcmc.kernel.proposals import (
     BlockProposal,
     Mixture,
     effective_size,
@@ -30,6 +29,7 @@ from pmc_smc.mcmc.proposals import (
     fit_quadratic,
     n_coefficients,
 )
+from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.samples import Samples, WeightedTrials
 
 MOST_REGRESSED = 40  # Coordinates.
@@ -45,7 +45,7 @@ _TIMES_IN_ROUND, _TIMES_IN_LAST_ROUND = 25, 60  # Autocorrelation times.
 _LOCATING_ROUND, _TRIALS_PER_COEFFICIENT = 35, 3  # A regression's trials: a fixed number, and these.
 _ROUND_GROWTH = 1.4
 _EARLY_SHARE, _LATE_SHARE = 0.7, 0.2  # The least share of independent proposals, from which the fits learn.
-_ESS_PER_COEFFICIENT = 4  # What importance weights must be worth before a mixture is fitted to them.
+_ESS_PER_COEFFICIENT = 4  # The ESS that importance weights need before a mixture is fitted to them.
 _VISITED_STRETCH = (
     1.3  # Of the component that covers the chain's states, which are too few to show the tails.
 )
@@ -57,9 +57,9 @@ class TrialFitter(Fitter):
     ) -> None:
         super().__init__(chain, kernel, searched)
         self.rng = rng
-        self._chart, first = chain.target.chart.usable_at(searched.points), self.kernel.blocks[0].proposal
+        self._reparam, first = chain.target.reparam.usable_at(searched.points), self.kernel.blocks[0].proposal
         assert first.mixture is not None
-        mixture = fit_quadratic(tried.points, tried.log_densities, first.mixture, self._chart)
+        mixture = fit_quadratic(tried.points, tried.log_densities, first.mixture, self._reparam)
         self.kernel = self.kernel.with_proposals(
             [
                 BlockProposal(
@@ -84,7 +84,7 @@ class TrialFitter(Fitter):
     def learn(self, states: Samples, trials: Samples, noise: float) -> None:
         current = self.kernel.blocks[0].proposal.mixture
         assert current is not None
-        self._counts = self.chain.blocks[0]  # A rehearsal would reset them.
+        self._counts = self.chain.blocks[0]  # Sampling the surrogate would reset them.
         self.rounds.append(states)
         self._trials.append((trials, current))
         self.is_lost = (self._is_near or noise > _NOISY) and self._has_escaped()
@@ -123,7 +123,7 @@ class TrialFitter(Fitter):
 
     def _quadratic(self, current: Mixture) -> Mixture:
         trials = Samples.join([trials for trials, _ in self._trials[-2:]])
-        return fit_quadratic(trials.points, trials.log_densities, current, self._chart)
+        return fit_quadratic(trials.points, trials.log_densities, current, self._reparam)
 
     def _locating(self, weighted: WeightedTrials, current: Mixture, noise: float) -> Mixture:
         fitted = self._quadratic(current)
@@ -134,14 +134,14 @@ class TrialFitter(Fitter):
         # A quadratic follows the peak. Where the chain has been tells of the rest.
         visited = np.concatenate([self._searched, *(states.points for states in self.rounds)])
         spread = fit_mixture(
-            visited, np.ones(len(visited)), 3 * n_coefficients(self.size), fitted, chart=self._chart
+            visited, np.ones(len(visited)), 3 * n_coefficients(self.size), fitted, reparam=self._reparam
         )
         means, roots = (
             np.vstack([fitted.means, spread.means]),
             np.concatenate([fitted.roots, _VISITED_STRETCH * spread.roots]),
         )
         share = 1.5 / (1 + self.size)
-        return Mixture(np.array([1 - share, share]), means, roots, chart=self._chart)
+        return Mixture(np.array([1 - share, share]), means, roots, reparam=self._reparam)
 
     def _despite_poor_weights(self, weighted: WeightedTrials, current: Mixture) -> Mixture:
         weights, enough = weighted.weights, _ESS_PER_COEFFICIENT * n_coefficients(self.size)
@@ -153,27 +153,27 @@ class TrialFitter(Fitter):
                 evened,
                 min(enough, effective_size(evened)),
                 current,
-                chart=self._chart,
+                reparam=self._reparam,
             )
         states = self.recent_points()
         if (ess := len(states) / self.slowest) > max(weighted.ess, enough / 2):
-            return fit_mixture(states, np.ones(len(states)), ess, current, chart=self._chart)
+            return fit_mixture(states, np.ones(len(states)), ess, current, reparam=self._reparam)
         return self._quadratic(current)
 
     def _refine(self, weighted: WeightedTrials, current: Mixture, noise: float) -> None:
         trials, weights, likely = weighted.trials, weighted.weights, weighted.weights > 0
-        self._chart = self.chain.target.chart.best_for(trials.points[likely], weights[likely])
+        self._reparam = self.chain.target.reparam.best_for(trials.points[likely], weights[likely])
         mixture = fit_mixture(
-            trials.points, weights, weighted.ess, current, trials.log_densities, self._chart
+            trials.points, weights, weighted.ess, current, trials.log_densities, self._reparam
         )
         log_mixture = mixture.logpdf(trials.points)
         shortfalls = np.where(weights > weights.mean(), trials.log_densities - log_mixture, -np.inf)
         self.sticky_points = trials.points[np.argsort(-shortfalls)]
 
         fit = Fit(mixture, _OPTIMISM * weighted.time(log_mixture), self.chain.run_costs.sum())
-        screened = fit_screen(self.chain, self.kernel, weighted, mixture, self.rng) or fit
-        if screened.is_checked and screened.time * screened.cost < fit.time * fit.cost:
-            fit = screened
+        delayed = fit_delayed_acceptance(self.chain, self.kernel, weighted, mixture, self.rng) or fit
+        if delayed.is_checked and delayed.time * delayed.cost < fit.time * fit.cost:
+            fit = delayed
         # The chain's own figure is noisy, and is for the fit that this one replaces.
         if self.kernel.blocks[0].seeds_refreshed == ALL_SEEDS:
             self.slowest = min(fit.time, 3 * self.slowest)
@@ -181,9 +181,9 @@ class TrialFitter(Fitter):
             self.slowest = min(self.slowest, max(fit.time, self.slowest / 2))
         is_even = weights.max() / weights.sum() < _SURPRISING * np.exp(np.sqrt(noise))
         is_long = len(self.rounds[-1]) >= _TIMES_IN_LAST_ROUND * self.slowest
-        self.finished |= screened.is_checked and is_even and is_long
+        self.finished |= delayed.is_checked and is_even and is_long
         if self.finished:
             self._propose(fit.mixture, noise)
             self.kernel = self.kernel.with_block(surrogate=fit.surrogate)
         else:  # The next round tests what the surrogate claims.
-            self._propose(screened.mixture, noise)
+            self._propose(delayed.mixture, noise)

@@ -17,7 +17,7 @@ from pmc_smc.mcmc.adaptation.mode_fitting import fit_modes
 from pmc_smc.mcmc.adaptation.search import Search
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.adaptation.trial_fitting import MOST_REGRESSED, TrialFitter
-from pmc_smc.mcmc.blocks import Kernel
+from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.mixing import autocorrelation_time, has_moved
 
 _DRAW_OVERHEAD = 1.4e5  # Nanoseconds that PyMC spends on a draw, its set-up included.

@@ -25,8 +25,8 @@ from pmc_smc.mcmc.loop.chain_records import (
     chain_at,
     unit_at,
 )
+from pmc_smc.mcmc.loop.delayed_acceptance import propose_by_surrogate, weigh_proposal
 from pmc_smc.mcmc.loop.proposing import choose_move, next_word, propose, propose_given, uniform
-from pmc_smc.mcmc.loop.screening import propose_screened, weigh_proposal
 from pmc_smc.symbolic.expr import Source
 
 _PARAMETER, _COVARIATE = 2 * Source.PARAMETER, 2 * Source.COVARIATE
@@ -181,13 +181,13 @@ def iterate(address: int, phases: int, count: int) -> None:
     chain = chain_at(address)
     for done in range(count):
         block = block_at(chain.blocks + integers(chain.schedule)[chain.slot] * BLOCK_BYTES)
-        if phases & Phase.REHEARSE.value:
+        if phases & Phase.SAMPLE_SURROGATE.value:
             log_q, correction = weigh_proposal(chain, block, done + 1)
             _record(chain, chain.trials, done, chain.proposal, log_q, correction)
         if phases & Phase.PROPOSE.value:
             choose_move(chain, block)
-            if block.screen and chain.move == Move.INDEPENDENT:
-                propose_screened(chain, block)
+            if block.surrogate and chain.move == Move.INDEPENDENT:
+                propose_by_surrogate(chain, block)
             elif chain.move == Move.GIVEN:
                 propose_given(chain, block)
             else:

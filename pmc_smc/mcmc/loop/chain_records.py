@@ -34,7 +34,7 @@ class Phase(IntEnum):
     FILTER = 8
     DECIDE = 16
     ALL = 31
-    REHEARSE = 32  # Instead of all the others: record a draw from the mixture, and the surrogate there.
+    SAMPLE_SURROGATE = 32  # Instead of the others: record a draw from the mixture, and the surrogate there.
 
 
 def _record(integers: str, reals: str) -> np.dtype:
@@ -50,12 +50,12 @@ UNIT = _record(
 # Coordinates that move together, the units whose seeds they refresh, and their proposals.
 BLOCK = _record(
     "coordinates size first_unit n_units seeds_refreshed shears root axis_scales next_axis"
-    " components n_components n_charted rates screen rejections walks independents",
+    " components n_components n_reparameterised rates surrogate rejections walks independents",
     "walk_scale independent_share walk_accepted independent_accepted walk_jumps independent_jumps noise",
 )
 
 # A `Surrogate`, and how many `steps` to take on it. `prior` is 0 if the polynomial includes it.
-SCREEN = _record(
+SURROGATE = _record(
     "centre rates shift whitening parents factors coefficients n_terms terms"
     " prior prior_frame log_prior steps",
     "radius lowest highest",
@@ -71,7 +71,7 @@ CHAIN = _record(
 
 SAMPLE_TAIL = 3  # A stored point is followed by its log density, its log-likelihood and its `Move`.
 
-unit_at, block_at, screen_at, chain_at = map(record_at, (UNIT, BLOCK, SCREEN, CHAIN))
+unit_at, block_at, surrogate_at, chain_at = map(record_at, (UNIT, BLOCK, SURROGATE, CHAIN))
 UNIT_BYTES, BLOCK_BYTES = UNIT.itemsize, BLOCK.itemsize
 
 # A mixture component is: cumulative weight, log normaliser, degrees of freedom, mean, root, inverse root.

@@ -8,13 +8,13 @@ carries every series' own parameters with it.
 import math
 from typing import Any
 
-from pmc_smc.exact.short_rows import dot
+from pmc_smc.exact.arrays.short_rows import dot
 from pmc_smc.machine.jit import helper, inlined
 from pmc_smc.machine.particles.noise import GOLDEN, fill_uniform, hashed, to_normal, to_unit
 from pmc_smc.machine.simd.emit import WIDTH
 from pmc_smc.machine.simd.intrinsics import floats, integers, offset
 from pmc_smc.mcmc.loop.chain_records import COMPONENT_HEAD, MOST_DEGREES, Move, Task
-from pmc_smc.mcmc.loop.charts import from_chart, to_chart
+from pmc_smc.mcmc.loop.reparameterisation import reparameterise, undo_reparameterisation
 
 _SHORT_WALK_SHARE, _SHORT_WALK = 0.15, 0.3  # For the neck of a funnel.
 
@@ -55,17 +55,19 @@ def _distance(block: Any, k: int, point: Any, origin: Any) -> float:
 
 
 @helper
-def log_mixture(block: Any, point: Any, charted: Any) -> float:
-    """The first `n_charted` components live in the block's chart. `charted` receives the point there."""
+def log_mixture(block: Any, point: Any, transformed: Any) -> float:
+    """The first `n_reparameterised` components live on another scale. `transformed` gets the point there."""
     top, scaled, log_slope = -math.inf, 0.0, 0.0
     for i in range(block.size):
-        charted[i], slope = to_chart(point[i], floats(block.rates)[i])
+        transformed[i], slope = reparameterise(point[i], floats(block.rates)[i])
         log_slope += slope
     for k in range(block.n_components):
-        component, in_chart = _component(block, k), k < block.n_charted
-        distance = _distance(block, k, charted if in_chart else point, offset(component, COMPONENT_HEAD))
+        component, is_reparameterised = _component(block, k), k < block.n_reparameterised
+        distance = _distance(
+            block, k, transformed if is_reparameterised else point, offset(component, COMPONENT_HEAD)
+        )
         term = component[1] - 0.5 * (component[2] + block.size) * math.log1p(distance / component[2])
-        term += log_slope if in_chart else 0.0
+        term += log_slope if is_reparameterised else 0.0
         if term > top:
             top, scaled = term, scaled * math.exp(top - term) + 1
         elif term > -math.inf:
@@ -75,7 +77,7 @@ def log_mixture(block: Any, point: Any, charted: Any) -> float:
 
 @helper
 def draw_independent(chain: Any, block: Any, new: Any, z: Any) -> None:
-    """Draws that fall off the chart are made again, which scales the density by a constant that cancels."""
+    """Draws that fall out of range are made again, which scales the density by a constant that cancels."""
     size, found = block.size, False
     while not found:
         pick, k, found = uniform(chain), 0, True
@@ -86,8 +88,8 @@ def draw_independent(chain: Any, block: Any, new: Any, z: Any) -> None:
         stretch = math.sqrt(degrees / dot(offset(z, size), offset(z, size), degrees))
         for i in range(size):
             new[i] = mean[i] + stretch * dot(offset(mean, size * (1 + i)), z, size)
-            if k < block.n_charted:
-                new[i] = from_chart(new[i], floats(block.rates)[i])
+            if k < block.n_reparameterised:
+                new[i] = undo_reparameterisation(new[i], floats(block.rates)[i])
                 found &= abs(new[i]) < math.inf
 
 

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from pmc_smc.model.description import Description, RandomMap, leaves, observed_leaves
-from pmc_smc.model.draws import noise_of
+from pmc_smc.model.lowering.draws import noise_of
 from pmc_smc.model.structure import gaussian_form
 from pmc_smc.symbolic.calculus import depends_on, is_affine
 from pmc_smc.symbolic.expr import NOISE, ZERO, Expr, Source, equal, every, leaf, where

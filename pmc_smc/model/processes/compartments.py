@@ -16,8 +16,8 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.random.basic import BinomialRV
 from pytensor.tensor.variable import TensorVariable
 
-from pmc_smc.model.draws import SAMPLERS
 from pmc_smc.model.graphs import as_tensor, shape_of
+from pmc_smc.model.lowering.draws import SAMPLERS
 
 
 class EulerMultinomialRV(BinomialRV):

@@ -19,8 +19,8 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from pmc_smc.machine.simd.maths import next_uniform, open_stream
-from pmc_smc.model.array_ops import WHOLE_ARRAY
 from pmc_smc.model.graphs import as_tensor, shape_of
+from pmc_smc.model.lowering.array_ops import WHOLE_ARRAY
 from pmc_smc.model.processes.compartments import read_rates, require_not_negative, rows_of
 from pmc_smc.symbolic.expr import Expr, equal, every, log, where
 from pmc_smc.symbolic.faults import KEEP_IN_RANGE, Fault, checked

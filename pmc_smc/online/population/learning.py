@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pmc_smc.filters.choice import Choice
+from pmc_smc.filters.simulation.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.filters.spec import Inputs
-from pmc_smc.filters.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL
 from pmc_smc.online.history import Tracker
 from pmc_smc.online.population import liu_west

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmc_smc.mcmc.proposals import Mixture, effective_size, fit_mixture
+from pmc_smc.mcmc.kernel.proposals import Mixture, effective_size, fit_mixture
 from pmc_smc.online.population.cloud import Cloud
 
 

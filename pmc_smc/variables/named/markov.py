@@ -9,8 +9,8 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 
 from pmc_smc.data.covariates import Shared
-from pmc_smc.model.draws import SUM_TOLERANCE
 from pmc_smc.model.graphs import Functions, as_tensor, shape_of
+from pmc_smc.model.lowering.draws import SUM_TOLERANCE
 from pmc_smc.variables.build import Built
 from pmc_smc.variables.named.arguments import indexed, read_argument
 from pmc_smc.variables.named.stationary import stationary

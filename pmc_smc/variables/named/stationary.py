@@ -10,9 +10,9 @@ from pytensor.graph import Apply, Op
 from pytensor.graph.basic import Constant, Variable
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
-from pmc_smc.exact.solve import solve_kernel
+from pmc_smc.exact.arrays.solve import solve_kernel
 from pmc_smc.machine.jit import by_symbol, caller_key
-from pmc_smc.model.array_ops import WHOLE_ARRAY
+from pmc_smc.model.lowering.array_ops import WHOLE_ARRAY
 from pmc_smc.symbolic import matrices
 
 

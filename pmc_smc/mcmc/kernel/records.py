@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from pmc_smc.mcmc.blocks import Block, Kernel
-from pmc_smc.mcmc.loop.chain_records import BLOCK, SCREEN
-from pmc_smc.mcmc.proposals import Mixture
-from pmc_smc.mcmc.surrogate import Surrogate
+from pmc_smc.mcmc.kernel.blocks import Block, Kernel
+from pmc_smc.mcmc.kernel.proposals import Mixture
+from pmc_smc.mcmc.kernel.surrogate import Surrogate
+from pmc_smc.mcmc.loop.chain_records import BLOCK, SURROGATE
 from pmc_smc.model.flat_function import FlatFunction
 
-_SCREENING_SHARE, _FEWEST_STEPS, _MOST_STEPS = 0.12, 5, 60  # The share is of a filter run's cost.
+_SURROGATE_SHARE, _FEWEST_STEPS, _MOST_STEPS = 0.12, 5, 60  # The share is of a filter run's cost.
 
 
 def store(record: np.void, **fields: float | np.ndarray) -> None:
@@ -17,7 +17,7 @@ def store(record: np.void, **fields: float | np.ndarray) -> None:
         record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
 
 
-def screening(
+def surrogate_steps(
     mixture: Mixture, surrogate: Surrogate, prior: FlatFunction | None, run_cost: float
 ) -> tuple[int, float]:
     """How many steps to take on a surrogate, and rough nanoseconds for them all."""
@@ -25,7 +25,7 @@ def screening(
     densities = (len(mixture.weights) + 3) * (30 + size**2 / 2) + 2 * len(surrogate.coefficients)
     step = 200 + 60 * size + densities + (prior.cost if prior else 0)
     fewest = min(_FEWEST_STEPS + size, 2.5 * _FEWEST_STEPS)
-    steps = int(np.clip(_SCREENING_SHARE * run_cost / step, fewest, _MOST_STEPS))
+    steps = int(np.clip(_SURROGATE_SHARE * run_cost / step, fewest, _MOST_STEPS))
     return steps, steps * step
 
 
@@ -64,19 +64,19 @@ class KernelRecords:
         )
         if mixture := proposal.mixture:
             self._store(record, components=(table := mixture.table()), n_components=len(table))
-            if mixture.chart:
-                self._store(record, rates=mixture.chart.rates, n_charted=len(mixture.weights))
+            if mixture.reparam:
+                self._store(record, rates=mixture.reparam.rates, n_reparameterised=len(mixture.weights))
 
-    def add_screen(
+    def add_surrogate(
         self, surrogate: Surrogate, steps: int, prior: FlatFunction | None, proposal: np.ndarray
     ) -> None:
         """For a kernel of one block. `prior` will read the chain's `proposal`."""
-        screen, n_terms = np.zeros(1, SCREEN), len(surrogate.coefficients)
+        record, n_terms = np.zeros(1, SURROGATE), len(surrogate.coefficients)
         terms = np.zeros(n_terms + len(surrogate.centre))
-        self._store(screen[0], **vars(surrogate), n_terms=n_terms, terms=terms, steps=steps)
+        self._store(record[0], **vars(surrogate), n_terms=n_terms, terms=terms, steps=steps)
         if prior:
             result = prior(proposal)
             self._store(
-                screen[0], prior=prior.address, prior_frame=prior.frame(proposal, result), log_prior=result
+                record[0], prior=prior.address, prior_frame=prior.frame(proposal, result), log_prior=result
             )
-        self._store(self.blocks[0], screen=screen)
+        self._store(self.blocks[0], surrogate=record)

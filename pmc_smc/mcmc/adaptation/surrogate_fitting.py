@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.mcmc.blocks import Kernel
 from pmc_smc.mcmc.chain import Chain
-from pmc_smc.mcmc.kernel_records import screening
-from pmc_smc.mcmc.proposals import Mixture, effective_size, fit_mixture, n_coefficients
+from pmc_smc.mcmc.kernel.blocks import Kernel
+from pmc_smc.mcmc.kernel.proposals import Mixture, effective_size, fit_mixture, n_coefficients
+from pmc_smc.mcmc.kernel.records import surrogate_steps
+from pmc_smc.mcmc.kernel.surrogate import Surrogate, fit_surrogate
 from pmc_smc.mcmc.samples import WeightedTrials
-from pmc_smc.mcmc.surrogate import Surrogate, fit_surrogate
 
-_REHEARSED, _WIDER, _REHEARSAL_GUARD, _LOOSEST = 1_000, 1.3, 0.25, 3.5
+_SURROGATE_DRAWS, _WIDER, _WIDE_GUARD, _LOOSEST = 1_000, 1.3, 0.25, 3.5
 _GUARD, _MOST_GUARDED_AXES = 0.15, 6  # Each guard makes a step on the surrogate dearer.
 # A chain mixes this much slower than the points that it was fitted to predict.
 _OPTIMISM, _OPTIMISM_PER_COORDINATE = 1.1, 0.07
@@ -29,36 +29,40 @@ class Fit:
 
 
 def _is_within_reach(mixture: Mixture, points: np.ndarray) -> np.ndarray:
-    """Far out the polynomial may claim anything, and in a chart one such point would decide the whole fit."""
-    assert mixture.chart
-    mean, root = mixture.overall(mixture.chart)
-    white = np.linalg.solve(root, (mixture.chart(points)[0] - mean).T)
+    """Far out the polynomial may claim anything, and one such point would decide the whole fit."""
+    assert mixture.reparam
+    mean, root = mixture.overall(mixture.reparam)
+    white = np.linalg.solve(root, (mixture.reparam(points)[0] - mean).T)
     return np.linalg.norm(white, axis=0) < np.sqrt(len(mean)) + _FARTHEST
 
 
-def fit_screen(
+def fit_delayed_acceptance(
     chain: Chain, kernel: Kernel, weighted: WeightedTrials, mixture: Mixture, rng: np.random.Generator
 ) -> Fit | None:
     """`kernel` made the last of the trials, and `mixture` is fitted to them all."""
     trials, prior, tried = weighted.trials, chain.target.prior, kernel.blocks[0].proposal.mixture
-    assert mixture.chart and tried
-    size, charted = chain.target.size, mixture.chart(trials.points)[0]
+    assert mixture.reparam and tried
+    size, transformed = chain.target.size, mixture.reparam(trials.points)[0]
     values = trials.logliks if prior else trials.log_densities
-    if not (regression := fit_surrogate(charted, trials.log_densities, values, weighted.weights)):
+    if not (regression := fit_surrogate(transformed, trials.log_densities, values, weighted.weights)):
         return None
     surrogate, unseen = regression
 
     # The surrogate sees further into the tails than the trials do, so the mixture is fitted again to it.
     guarded = replace(mixture, guard=_GUARD, guards_axes=size <= _MOST_GUARDED_AXES)
-    wide = replace(guarded, roots=_WIDER * mixture.roots, guard=_REHEARSAL_GUARD)
+    wide = replace(guarded, roots=_WIDER * mixture.roots, guard=_WIDE_GUARD)
     loose = replace(
         surrogate.lowered(weighted.level(mixture.logpdf(trials.points))), lowest=-20.0, highest=_LOOSEST
     )
-    rehearsal = kernel.with_block(proposal=replace(kernel.blocks[0].proposal, mixture=wide), surrogate=loose)
-    points, heights, log_weights = chain.rehearse(rehearsal, _REHEARSED + 30 * n_coefficients(size), rng)
+    wide_kernel = kernel.with_block(
+        proposal=replace(kernel.blocks[0].proposal, mixture=wide), surrogate=loose
+    )
+    points, heights, log_weights = chain.sample_surrogate(
+        wide_kernel, _SURROGATE_DRAWS + 30 * n_coefficients(size), rng
+    )
     weights = np.exp(log_weights) * _is_within_reach(mixture, points)
     weights /= weights.sum()
-    refitted = fit_mixture(points, weights, effective_size(weights), mixture, heights, mixture.chart)
+    refitted = fit_mixture(points, weights, effective_size(weights), mixture, heights, mixture.reparam)
     mixture = replace(refitted, guard=guarded.guard, guards_axes=guarded.guards_axes)
     excess = heights - tried.logpdf(points)
     is_checked = weights[excess > weights @ excess + _HARDLY_TRIED].sum() < _UNEXPLORED
@@ -67,5 +71,5 @@ def fit_screen(
     level, run_cost = weighted.level(log_mixture), chain.run_costs.sum()
     corrections = np.clip(unseen - level - log_mixture, surrogate.lowest, surrogate.highest)
     time = (_OPTIMISM + _OPTIMISM_PER_COORDINATE * min(size, 10)) * weighted.time(log_mixture + corrections)
-    cost = run_cost + screening(mixture, surrogate, prior, run_cost)[1]
+    cost = run_cost + surrogate_steps(mixture, surrogate, prior, run_cost)[1]
     return Fit(mixture, time, cost, surrogate.lowered(level), is_checked)

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from pmc_smc.exact.strided import Array
+from pmc_smc.exact.arrays.strided import Array
 from pmc_smc.machine.jit import inlined
 
 _LANES = 4

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pmc_smc.exact.strided import Array, for_any_layout
+from pmc_smc.exact.arrays.strided import Array, for_any_layout
 from pmc_smc.machine.jit import kernel
 
 

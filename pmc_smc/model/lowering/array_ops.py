@@ -17,7 +17,7 @@ from pytensor.tensor.linalg.summary import Det
 from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.sort import SortOp
 
-from pmc_smc.model.scalar_ops import Unsupported, log_add_exp
+from pmc_smc.model.lowering.scalar_ops import Unsupported, log_add_exp
 from pmc_smc.symbolic import matrices
 from pmc_smc.symbolic.expr import Expr, apply, as_expr, equal, exp, finite_or, fold, log, total, where
 from pmc_smc.symbolic.loops import parts

@@ -17,9 +17,9 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors
 
+from pmc_smc.model.lowering.scalar_ops import by_class
 from pmc_smc.model.parameters import rebuilt
 from pmc_smc.model.pymc_hooks import LOGCCDF, LOGCDF, LOGP
-from pmc_smc.model.scalar_ops import by_class
 from pmc_smc.symbolic.expr import ONE, ZERO, Expr, Source, at_least, at_most, equal, every, exp, where
 
 type PointMass = tuple[Expr, Any]

@@ -12,8 +12,8 @@ import pytensor.tensor.random.basic as laws
 from pymc.distributions.continuous import SkewNormalRV
 
 from pmc_smc.machine.simd.maths import rarely
-from pmc_smc.model.array_ops import softmax
-from pmc_smc.model.degenerate import beta_limit, gamma_limit
+from pmc_smc.model.lowering.array_ops import softmax
+from pmc_smc.model.lowering.degenerate import beta_limit, gamma_limit
 from pmc_smc.symbolic.expr import (
     NOISE,
     ZERO,

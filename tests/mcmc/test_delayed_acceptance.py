@@ -1,4 +1,4 @@
-"""Proposals in a chart, screened by a surrogate, leave the posterior exact however poor both are."""
+"""Reparameterised proposals with delayed acceptance leave the posterior exact however poor both are."""
 
 from dataclasses import replace
 
@@ -9,20 +9,22 @@ import pytest
 from scipy import special, stats
 
 import pmc_smc as smc
-from pmc_smc.mcmc.adaptation import screen_fitting, trial_fitting, warmup
-from pmc_smc.mcmc.blocks import joint_kernel
+from pmc_smc.mcmc.adaptation import surrogate_fitting, trial_fitting, warmup
 from pmc_smc.mcmc.chain import Chain
-from pmc_smc.mcmc.charts import Chart
-from pmc_smc.mcmc.loop.charts import EXPIT
+from pmc_smc.mcmc.kernel.blocks import joint_kernel
+from pmc_smc.mcmc.kernel.proposals import BlockProposal, Mixture, fit_mixture
+from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
+from pmc_smc.mcmc.kernel.surrogate import fit_surrogate
+from pmc_smc.mcmc.loop.reparameterisation import EXPIT
 from pmc_smc.mcmc.mixing import independent_time
-from pmc_smc.mcmc.proposals import BlockProposal, Mixture, fit_mixture
 from pmc_smc.mcmc.starting import find_start
-from pmc_smc.mcmc.surrogate import fit_surrogate
 from tests.mcmc.posteriors import assert_matches, grid, lgss_data, lgss_loglik, moments, sample
 
 Y = lgss_data(30)
-# Off centre, and so wide that many draws fall off the chart.
-MIXTURE = Mixture.single(np.array([0.7, 0.9]), np.diag([0.3, 0.6]), Chart(np.array([EXPIT, 1.0])))
+# Off centre, and so wide that many draws fall out of range.
+MIXTURE = Mixture.single(
+    np.array([0.7, 0.9]), np.diag([0.3, 0.6]), Reparameterisation(np.array([EXPIT, 1.0]))
+)
 
 
 def two_parameter_chain(rng):
@@ -40,11 +42,11 @@ def wrong_surrogate(rng):
     return fit_surrogate(points, heights, heights, np.ones(len(points)))[0]
 
 
-@pytest.mark.parametrize("screened", [False, True])
-def test_a_poor_proposal_is_still_exact(screened):
+@pytest.mark.parametrize("delayed", [False, True])
+def test_a_poor_proposal_is_still_exact(delayed):
     rng = np.random.default_rng(1)
     chain, proposal = two_parameter_chain(rng), BlockProposal(np.eye(2), 0.3, MIXTURE, 1.0)
-    surrogate = wrong_surrogate(rng) if screened else None
+    surrogate = wrong_surrogate(rng) if delayed else None
     chain.load(joint_kernel(2, 1).with_block(proposal=proposal, surrogate=surrogate))
     draws = chain.observe(60_000, rng)[0].points[None]
     idata = az.from_dict({"posterior": {"phi": np.tanh(draws[..., 0] / 2), "sigma_v": np.exp(draws[..., 1])}})
@@ -61,14 +63,16 @@ def test_a_surrogate_that_rises_without_end_does_not_lead_warm_up_away(monkeypat
         return replace(surrogate, coefficients=coefficients, rates=np.abs(surrogate.rates)), unseen
 
     def watched(chain, kernel, weighted, mixture, rng):
-        fit = screen_fitting.fit_screen(chain, kernel, weighted, mixture, rng)
-        before, after = (np.linalg.norm(m.overall(mixture.chart)[1], axis=1) for m in (mixture, fit.mixture))
+        fit = surrogate_fitting.fit_delayed_acceptance(chain, kernel, weighted, mixture, rng)
+        before, after = (
+            np.linalg.norm(m.overall(mixture.reparam)[1], axis=1) for m in (mixture, fit.mixture)
+        )
         growths.append(np.max(after / before))
         return fit
 
     growths = []
-    monkeypatch.setattr(screen_fitting, "fit_surrogate", rising)
-    monkeypatch.setattr(trial_fitting, "fit_screen", watched)
+    monkeypatch.setattr(surrogate_fitting, "fit_surrogate", rising)
+    monkeypatch.setattr(trial_fitting, "fit_delayed_acceptance", watched)
     with pm.Model() as model:
         smc.LGSS("y", 0.7, pm.LogNormal("sigma_v", 0, 1), pm.LogNormal("sigma_e", -1, 1), observed=Y)
     idata = sample(model)
@@ -83,7 +87,7 @@ def test_a_surrogate_that_rises_without_end_does_not_lead_warm_up_away(monkeypat
 def test_warm_up_starts_again_after_a_fit_that_went_astray(monkeypatch):
     class Astray(trial_fitting.TrialFitter):
         def _propose(self, mixture, noise):
-            super()._propose(Mixture.single(np.full(2, 0.5), 1e3 * np.eye(2), self._chart), noise)
+            super()._propose(Mixture.single(np.full(2, 0.5), 1e3 * np.eye(2), self._reparam), noise)
 
     fitters = iter([Astray, trial_fitting.TrialFitter])
     monkeypatch.setattr(warmup, "TrialFitter", lambda *arguments: next(fitters)(*arguments))
@@ -105,7 +109,7 @@ def test_the_compiled_loop_and_the_fit_agree_on_a_mixtures_density():
     kernel = joint_kernel(2, 1).with_block(
         proposal=BlockProposal(np.eye(2), 0.3, MIXTURE, 1.0), surrogate=wrong_surrogate(rng)
     )
-    points, heights, corrections = two_parameter_chain(rng).rehearse(kernel, 500, rng)
+    points, heights, corrections = two_parameter_chain(rng).sample_surrogate(kernel, 500, rng)
     np.testing.assert_allclose(heights - corrections, MIXTURE.logpdf(points), rtol=1e-9)
 
 

@@ -29,7 +29,7 @@ from pytensor.tensor.subtensor import (
     Subtensor,
 )
 
-from pmc_smc.model.scalar_ops import Unsupported, by_class
+from pmc_smc.model.lowering.scalar_ops import Unsupported, by_class
 from pmc_smc.symbolic.expr import PER_PARTICLE, apply, equal, where
 from pmc_smc.symbolic.faults import Fault, invalid
 from pmc_smc.symbolic.matrices import as_array, elementwise

@@ -1,4 +1,7 @@
-"""Choose for each coordinate the chart (see `loop/charts.py`) in which the posterior is most Gaussian."""
+"""Choose for each coordinate the reparameterisation in which the posterior is most Gaussian.
+
+`loop/reparameterisation.py` defines them.
+"""
 
 from dataclasses import dataclass
 
@@ -7,17 +10,17 @@ from pymc.logprob.transforms import IntervalTransform, LogOddsTransform, LogTran
 from pytensor.graph.basic import Constant, Variable
 from scipy.special import expit, log_expit, logit
 
-from pmc_smc.mcmc.loop.charts import EXPIT
+from pmc_smc.mcmc.loop.reparameterisation import EXPIT
 
 _ROOT = 0.5  # A scale's square root has neither the long left tail of its log nor its own right one.
 _SATURATED = 15.0  # Past this, expit hardly tells points apart.
 _LARGEST_EXPONENT = 150.0
-# Tails are rarely seen in warm-up, so a chart that shortens them starts with this much log-likelihood.
+# Tails are rarely seen in warm-up, so shortening them is credited with this much log-likelihood.
 _HEAD_START = 0.06
 
 
 def natural_rate(transform: Transform | None, rv: Variable) -> float:
-    """The chart to start from, for a variable with this transform."""
+    """The reparameterisation to start from, for a variable with this transform."""
     if isinstance(transform, IntervalTransform):
         given = [bound for bound in transform.args_fn(*rv.owner.inputs) if bound is not None]
         return (0.0, _ROOT, EXPIT)[
@@ -27,11 +30,11 @@ def natural_rate(transform: Transform | None, rv: Variable) -> float:
 
 
 @dataclass(frozen=True)
-class Chart:
+class Reparameterisation:
     rates: np.ndarray
 
     def __call__(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The points in the chart, and the log of each coordinate's slope."""
+        """The reparameterised points, and the log of each coordinate's slope."""
         values, slopes = points.copy(), np.zeros(points.shape)
         if (positive := self.rates > 0).any():
             exponents = np.minimum(self.rates[positive] * points[:, positive], _LARGEST_EXPONENT)
@@ -49,12 +52,12 @@ class Chart:
         return np.where(self.rates == 0, -np.inf, 0), np.where(self.rates == EXPIT, 1, np.inf)
 
     def enter(self, mean: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A Gaussian's mean and root in the chart, to first order."""
+        """A Gaussian's mean and root once reparameterised, to first order."""
         (centre,), (slopes,) = self(mean[None])
         return centre, np.exp(slopes)[:, None] * root
 
     def leave(self, mean: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The inverse of `enter`, at a mean that is kept off the chart's edges."""
+        """The inverse of `enter`, at a mean that is kept off the edges of the range."""
         (low, high), margin = (
             self.bounds,
             np.minimum(np.linalg.norm(root, axis=1) / 2, np.where(self.rates == EXPIT, 0.5, np.inf)),
@@ -84,16 +87,16 @@ class Chart:
         others = np.where(self.rates == EXPIT, odds, start + shares * (end - start))
         return np.where(self.rates > 0, log_mean(2 * start, 2 * end) / 2, others)
 
-    def usable_at(self, points: np.ndarray) -> Chart:
-        """This chart, but plain in coordinates where it would squeeze the points against an edge."""
+    def usable_at(self, points: np.ndarray) -> Reparameterisation:
+        """The same, but the identity in coordinates where it would squeeze the points against an edge."""
         limits = np.where(self.rates == EXPIT, _SATURATED, _LARGEST_EXPONENT / 2)
-        return Chart(np.where(np.abs(points).max(axis=0) < limits, self.rates, 0.0))
+        return Reparameterisation(np.where(np.abs(points).max(axis=0) < limits, self.rates, 0.0))
 
-    def best_for(self, points: np.ndarray, weights: np.ndarray) -> Chart:
+    def best_for(self, points: np.ndarray, weights: np.ndarray) -> Reparameterisation:
         """Coordinate ascent on a Gaussian's likelihood, among these rates, twice them, and none."""
         rates, size, weights = self.usable_at(points).rates, len(self.rates), weights / weights.sum()
         options = np.concatenate([rates, np.where(rates > 0, 2 * rates, rates), 0 * rates])
-        values, slopes = Chart(options)(np.tile(points, 3))
+        values, slopes = Reparameterisation(options)(np.tile(points, 3))
         values -= weights @ values
         sds = np.sqrt(weights @ values**2) + 1e-300
         gains, values = weights @ slopes - np.log(sds) + _HEAD_START * np.abs(options), values / sds
@@ -103,4 +106,4 @@ class Chart:
             trials[:, coordinate] = np.arange(coordinate, 3 * size, size)
             volumes = np.linalg.slogdet(correlation[trials[:, :, None], trials[:, None]])[1]
             chosen = trials[np.argmax(gains[trials[:, coordinate]] - volumes / 2)]
-        return Chart(options[chosen])
+        return Reparameterisation(options[chosen])

@@ -1,7 +1,7 @@
 """A coordinate z as a mixture sees it: z itself, exp(rate z), or expit(z).
 
 These undo PyMC's transforms. A scale near zero has a long, thin tail on the log scale, and a ridge that
-is straight between natural parameters is bent there. Neither is so in the right chart.
+is straight between natural parameters is bent there. The right choice removes both.
 """
 
 import math
@@ -12,8 +12,8 @@ EXPIT = -1.0  # In place of a rate. A rate of 0 leaves the coordinate as it is.
 
 
 @helper
-def to_chart(z: float, rate: float) -> tuple[float, float]:
-    """The value in the chart, and the log of its slope."""
+def reparameterise(z: float, rate: float) -> tuple[float, float]:
+    """The reparameterised value, and the log of its slope."""
     if rate == EXPIT:
         small = math.exp(-abs(z))
         return (1.0 if z > 0 else small) / (1 + small), -abs(z) - 2 * math.log1p(small)
@@ -21,8 +21,8 @@ def to_chart(z: float, rate: float) -> tuple[float, float]:
 
 
 @helper
-def from_chart(value: float, rate: float) -> float:
-    """Not finite outside the chart's range."""
+def undo_reparameterisation(value: float, rate: float) -> float:
+    """Not finite outside the range of `reparameterise`."""
     if rate == EXPIT:
         return math.log(value / (1 - value))
     return math.log(value) / rate if rate else value

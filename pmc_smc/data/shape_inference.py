@@ -32,7 +32,7 @@ class Placed:
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class DataShape:
     graphs: Graphs
     covariates: dict[str, Placed]
     n_series: int | None  # None for a single series.
@@ -40,7 +40,7 @@ class Arrangement:
     turned: bool = False  # The data came with their first two axes the other way round.
     presample_axes: tuple[int, bool] = (0, False)  # Its time axis, and whether another holds the series.
 
-    def with_forcings_split(self) -> Arrangement:
+    def with_forcings_split(self) -> DataShape:
         """A `Forcing` is one covariate for `observation` and one for the other functions, if read."""
         graphs, covariates = self.graphs, dict(self.covariates)
         outputs = (graphs.initial, graphs.transition, graphs.observation, graphs.proposal, graphs.lookahead)
@@ -67,7 +67,7 @@ class _Misfit(ValueError):
 
 
 @dataclass(frozen=True)
-class Arranger:
+class ShapeInference:
     name: str
     functions: Functions
     covariates: Mapping[str, Covariate]
@@ -75,17 +75,17 @@ class Arranger:
     scalar: bool  # The state and the observation are scalars, so any vector is one value a series.
     presample: GivenPresample | None = None
 
-    def without_data(self, n_rows: int, n_series: int | None) -> Arrangement:
+    def without_data(self, n_rows: int, n_series: int | None) -> DataShape:
         if not n_series:
             covariates = self._place(n_rows)
             graphs = self._trace(covariates, axes := self._presample_axes(None, False, None))
             by_series = _grown_shape(graphs) or (graphs.observation_shape if self.scalar else ())
             if not by_series:
-                return Arrangement(graphs, covariates, None, presample_axes=axes)
+                return DataShape(graphs, covariates, None, presample_axes=axes)
             n_series = by_series[0]
         return self._panel((n_series, n_rows), any_row=True)
 
-    def for_data(self, shape: tuple[int, ...], time_axis: int | None, named_axes: bool) -> Arrangement:
+    def for_data(self, shape: tuple[int, ...], time_axis: int | None, named_axes: bool) -> DataShape:
         if len(shape) not in (1, 2, 3):
             raise ValueError(
                 f"`observed` has shape {shape}. Give (time,), (time, component) or (series, time)."
@@ -110,7 +110,7 @@ class Arranger:
             )
         return chosen
 
-    def _single(self, shape: tuple[int, ...], turned: bool = False) -> Arrangement:
+    def _single(self, shape: tuple[int, ...], turned: bool = False) -> DataShape:
         covariates = self._place(shape[0])
         row, axes = shape[1:], self._presample_axes(None, turned, shape[1:])
         graphs = self._trace(covariates, axes)
@@ -121,9 +121,9 @@ class Arranger:
                 f"`observed` has shape {shape}, but `observation` gives shape {graphs.observation_shape} "
                 f"at each time. Give data of shape {(shape[0], *graphs.observation_shape)}."
             )
-        return Arrangement(graphs, covariates, None, turned=turned, presample_axes=axes)
+        return DataShape(graphs, covariates, None, turned=turned, presample_axes=axes)
 
-    def _panel(self, shape: tuple[int, ...], turned: bool = False, any_row: bool = False) -> Arrangement:
+    def _panel(self, shape: tuple[int, ...], turned: bool = False, any_row: bool = False) -> DataShape:
         (n_series, n_rows), row = shape[:2], shape[2:]
         covariates = self._place(n_rows, n_series, turned)
         axes = self._presample_axes(n_series, turned, None if any_row else row)
@@ -139,7 +139,7 @@ class Arranger:
                 f"For a panel of {n_series} series, `observation` must give shape {row} at each time, "
                 f"not {graphs.observation_shape}."
             )
-        return Arrangement(graphs, covariates, n_series, broadcast, turned, axes)
+        return DataShape(graphs, covariates, n_series, broadcast, turned, axes)
 
     def _place(self, n_rows: int, n_series: int | None = None, turned: bool = False) -> dict[str, Placed]:
         placed = {}
@@ -198,9 +198,9 @@ class Arranger:
         return graphs
 
 
-def _fits(readings: list[Callable[[], Arrangement]], most: int) -> list[Arrangement]:
+def _fits(readings: list[Callable[[], DataShape]], most: int) -> list[DataShape]:
     """The first `most` readings that fit. Under a wrong one the user's functions may raise anything."""
-    fits, errors = list[Arrangement](), list[Exception]()
+    fits, errors = list[DataShape](), list[Exception]()
     for reading in readings:
         if len(fits) == most:
             break

@@ -13,7 +13,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pmc_smc.model.scalar_ops import TO_PYTENSOR
+from pmc_smc.model.lowering.scalar_ops import TO_PYTENSOR
 from pmc_smc.symbolic.expr import BOOLEAN, Expr, walk
 
 type Bundle = tuple[Expr, ...]
@@ -23,7 +23,7 @@ _REDUCTIONS = {"add": pt.sum, "logical_and": pt.all}
 _DEEPEST_CHAIN = 8  # Long sums are built in halves, so this reaches 256 terms.
 
 
-class SideBySide:
+class Vectoriser:
     """`read` gives leaves of one kind along a last axis."""
 
     def __init__(

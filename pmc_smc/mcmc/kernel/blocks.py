@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pmc_smc.mcmc.proposals import BlockProposal
-from pmc_smc.mcmc.surrogate import Surrogate
+from pmc_smc.mcmc.kernel.proposals import BlockProposal
+from pmc_smc.mcmc.kernel.surrogate import Surrogate
 from pmc_smc.mcmc.target import Target
 
 ALL_SEEDS = 2**30
@@ -29,7 +29,7 @@ class Block:
     proposal: BlockProposal
     repeats: int = 1
     shears: bool = False
-    surrogate: Surrogate | None = None  # Screens the independent proposals.
+    surrogate: Surrogate | None = None  # For delayed acceptance of the independent proposals.
 
 
 @dataclass(frozen=True)

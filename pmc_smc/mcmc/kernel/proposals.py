@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 from scipy.special import gammaln
 
-from pmc_smc.mcmc.charts import Chart
+from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.loop.chain_records import MOST_DEGREES
 
 _GUARD_DEGREES, _WIDE_STRETCH, _AXIS_STRETCH, _MOST_GUARDED_AXES = 2, 1.5, 3.0, 30
 _MOST_COMPONENTS, _EM_PASSES = 5, 7
 _LEAN = 0.6  # 1 would minimise the variance of the importance weights, but noisily.
-_TO_THE_EDGE, _WIDEST = 0.7, 0.3  # Shares of the way to a chart's edge, and of its range.
+_TO_THE_EDGE, _WIDEST = 0.7, 0.3  # Shares of the way to the edge of a bounded range, and of that range.
 _SPANNING_SHARE = (
     0.5  # Of the guards' weight, for the one that reaches the small modes between the known ones.
 )
@@ -33,21 +33,21 @@ class Mixture:
     roots: np.ndarray
     guard: float = 0.1
     guards_axes: bool = True
-    chart: Chart | None = None  # Where the components live. The guards never do.
+    reparam: Reparameterisation | None = None  # Where the components live. The guards never do.
 
     @classmethod
-    def single(cls, mean: np.ndarray, root: np.ndarray, chart: Chart | None = None) -> Mixture:
-        return cls(np.ones(1), mean[None], root[None], chart=chart)
+    def single(cls, mean: np.ndarray, root: np.ndarray, reparam: Reparameterisation | None = None) -> Mixture:
+        return cls(np.ones(1), mean[None], root[None], reparam=reparam)
 
-    def overall(self, chart: Chart | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The mean, and a square root of the covariance, in `chart`."""
-        if chart and self.chart and np.array_equal(chart.rates, self.chart.rates):
+    def overall(self, reparam: Reparameterisation | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The mean, and a square root of the covariance, in `reparam`."""
+        if reparam and self.reparam and np.array_equal(reparam.rates, self.reparam.rates):
             return self._moments
-        return chart.enter(*self._plain_moments) if chart else self._plain_moments
+        return reparam.enter(*self._plain_moments) if reparam else self._plain_moments
 
     @cached_property
     def _plain_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.chart.leave(*self._moments) if self.chart else self._moments
+        return self.reparam.leave(*self._moments) if self.reparam else self._moments
 
     @cached_property
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
@@ -93,13 +93,13 @@ class Mixture:
     def logpdf(self, points: np.ndarray) -> np.ndarray:
         _, normalisers, degrees, means, _, inverses = self.students
         count, slopes = len(self.weights), np.zeros((len(means), len(points)))
-        charted = points
-        if self.chart:
-            charted, each = self.chart(points)
+        transformed = points
+        if self.reparam:
+            transformed, each = self.reparam(points)
             slopes[:count] = each.sum(axis=1)
         distances = np.vstack(
             [
-                _distances(charted, means[:count], inverses[:count]),
+                _distances(transformed, means[:count], inverses[:count]),
                 _distances(points, means[count:], inverses[count:]),
             ]
         )
@@ -111,7 +111,7 @@ class Mixture:
 
 @dataclass(frozen=True, kw_only=True)
 class Multimodal(Mixture):
-    """A mixture for each mode, all in one chart, which is proposed from in its share of the draws.
+    """A mixture for each mode, all reparameterised alike, which is proposed from in its share of the draws.
 
     An independent proposal from it jumps between modes, and the acceptance ratio corrects the shares.
     """
@@ -124,7 +124,7 @@ class Multimodal(Mixture):
         shares = shares / shares.sum()
         weights = np.concatenate([share * mode.weights for share, mode in zip(shares, modes, strict=True)])
         means, roots = np.vstack([m.means for m in modes]), np.concatenate([m.roots for m in modes])
-        return cls(weights, means, roots, guard, False, modes[0].chart, modes=modes, shares=shares)
+        return cls(weights, means, roots, guard, False, modes[0].reparam, modes=modes, shares=shares)
 
     @property
     def walk_root(self) -> np.ndarray:
@@ -170,16 +170,18 @@ def effective_size(weights: np.ndarray) -> float:
     return float(1 / (shares @ shares))
 
 
-def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixture, chart: Chart) -> Mixture:
+def fit_quadratic(
+    points: np.ndarray, log_densities: np.ndarray, current: Mixture, reparam: Reparameterisation
+) -> Mixture:
     """The Gaussian whose log density best matches the target's at `points`, within a trust region.
 
     Each point tells the height of the density, not only that it was visited, so this needs far fewer
     evaluations than a sample covariance does.
     """
-    (mean, root), size, (points, slopes) = current.overall(chart), points.shape[1], chart(points)
+    (mean, root), size, (points, slopes) = current.overall(reparam), points.shape[1], reparam(points)
     log_densities, finite = log_densities - slopes.sum(axis=1), np.isfinite(log_densities)
     if finite.sum() < 1.5 * n_coefficients(size):
-        return Mixture.single(mean, root / 2, chart)
+        return Mixture.single(mean, root / 2, reparam)
     white, heights = np.linalg.solve(root, (points[finite] - mean).T).T, log_densities[finite]
     # Points far below the best, or far out, say little of the bulk, yet would dominate least squares.
     drop = np.minimum(np.quantile(heights, 0.95) - heights, 1e100)
@@ -197,12 +199,12 @@ def fit_quadratic(points: np.ndarray, log_densities: np.ndarray, current: Mixtur
     curvatures, axes = np.linalg.eigh(-half - half.T)
     variances = 1 / np.clip(curvatures, _LARGEST_CHANGE**-2, _LARGEST_CHANGE**4)
     step = np.clip(variances * (axes.T @ coefficients[1 : 1 + size]), -_LARGEST_CHANGE, _LARGEST_CHANGE)
-    (low, high), axes = chart.bounds, root @ axes
+    (low, high), axes = reparam.bounds, root @ axes
     move, axes = axes @ step, axes * np.sqrt(variances)
-    # Both shrink along their own direction to suit the chart's range, so that they stay on a ridge.
+    # Both shrink along their own direction to suit a bounded range, so that they stay on a ridge.
     move /= max(1, np.max(np.abs(move) / (_TO_THE_EDGE * np.where(move > 0, high - mean, mean - low))))
     axes /= np.maximum(1, np.max(np.abs(axes) / (_WIDEST * (high - low))[:, None], axis=0))
-    return Mixture.single(mean + move, axes, chart)
+    return Mixture.single(mean + move, axes, reparam)
 
 
 def fit_mixture(
@@ -211,16 +213,16 @@ def fit_mixture(
     ess: float,
     current: Mixture,
     heights: np.ndarray | None = None,
-    chart: Chart | None = None,
+    reparam: Reparameterisation | None = None,
 ) -> Mixture:
     """Weighted EM, with as many components as `ess` independent draws can support.
 
     Given the target's log density at the points, `heights`, later passes lean towards where the fit falls
     short of it, because an independent sampler sticks there.
     """
-    (mean, root), size = current.overall(chart), points.shape[1]
-    if chart:
-        points, slopes = chart(points)
+    (mean, root), size = current.overall(reparam), points.shape[1]
+    if reparam:
+        points, slopes = reparam(points)
         heights = heights if heights is None else heights - slopes.sum(axis=1)
     kept = weights > 1e-3 * weights.mean()
     points, weights, heights = points[kept], weights[kept], heights if heights is None else heights[kept]
@@ -228,7 +230,7 @@ def fit_mixture(
     count = int(np.clip(ess / (4 * n_coefficients(size)), 1, _MOST_COMPONENTS))
 
     def fit(shares: np.ndarray, prior: np.ndarray) -> Mixture:
-        """The M step. Each covariance is shrunk towards `prior` by the worth of a few draws."""
+        """The M step. Each covariance is shrunk towards `prior` with the weight of a few draws."""
         masses = shares.sum(axis=1)
         means = shares @ white / masses[:, None]
         centred = white.T - means[..., None]
@@ -260,4 +262,4 @@ def fit_mixture(
                 shortfall -= weights @ shortfall
                 leaning = weights * np.exp(_LEAN * np.clip(shortfall, -2, 2))
                 leaning /= leaning.sum()
-    return Mixture(fitted.weights, mean + fitted.means @ root.T, root @ fitted.roots, chart=chart)
+    return Mixture(fitted.weights, mean + fitted.means @ root.T, root @ fitted.roots, reparam=reparam)

@@ -17,8 +17,8 @@ from pmc_smc.model.graphs import evaluate_once
 from pmc_smc.model.parameters import Input
 from pmc_smc.model.structure import AT_THE_START, FiniteSystem
 from pmc_smc.symbolic.expr import Expr, Source
-from pmc_smc.variables.exact_ops import forward_loglik, kalman_loglik
-from pmc_smc.variables.side_by_side import Bundle, SideBySide
+from pmc_smc.variables.exact.ops import forward_loglik, kalman_loglik
+from pmc_smc.variables.exact.vectorising import Bundle, Vectoriser
 
 
 def exact_loglik(spec: Spec, observed: Variable, times: Variable, *values: Variable) -> Variable:
@@ -116,7 +116,7 @@ class _Columns:
             return _unflattened(value, entries.shape)
         flat = entries.ravel()
         constants = np.array([entry.value if entry.op == "constant" else 0.0 for entry in flat])
-        vectors = SideBySide(flat.tolist(), self._kind, self._read)
+        vectors = Vectoriser(flat.tolist(), self._kind, self._read)
         pieces = [
             (positions, vectors.evaluate(tuple(flat[positions])))
             for positions in vectors.positions_by_form(flat.tolist())

@@ -1,4 +1,4 @@
-"""Regress a polynomial on the log-likelihood estimates of warm-up. `loop/screening.py` evaluates it.
+"""Regress a polynomial on the log-likelihood estimates of warm-up. `loop/delayed_acceptance.py` evaluates it.
 
 Each estimate tells the height of the density, not only that a point was visited, so this needs far fewer
 filter runs than a sample covariance does. Each coordinate is first warped by (exp(rate x) - 1) / rate,
@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.mcmc.loop.screening import LARGEST_EXPONENT
-from pmc_smc.mcmc.proposals import n_coefficients
+from pmc_smc.mcmc.kernel.proposals import n_coefficients
+from pmc_smc.mcmc.loop.delayed_acceptance import LARGEST_EXPONENT
 
 _HIGHEST_DEGREE, _MOST_TERMS = 5, 230
 _WARP_PASSES, _LONGEST_WARP_STEP, _STRONGEST_WARP, _WEAKEST_WARP = 5, 0.8, 4.0, 1e-4  # Per sd.

@@ -27,11 +27,11 @@ from pytensor.tensor.random.basic import UniformRV
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 from pytensor.tensor.shape import Shape, Shape_i
 
-from pmc_smc.model.array_ops import MAX_ENTRIES, WHOLE_ARRAY, along, over_batch, require_small
-from pmc_smc.model.degenerate import OrItsLimit, truncated_normal_limit
-from pmc_smc.model.draws import SAMPLERS, NoiseSupply
-from pmc_smc.model.indexing import MOVES, UNCHANGED, is_symbolic, move, perform
-from pmc_smc.model.scalar_ops import Unsupported, by_class, scalar_function
+from pmc_smc.model.lowering.array_ops import MAX_ENTRIES, WHOLE_ARRAY, along, over_batch, require_small
+from pmc_smc.model.lowering.degenerate import OrItsLimit, truncated_normal_limit
+from pmc_smc.model.lowering.draws import SAMPLERS, NoiseSupply
+from pmc_smc.model.lowering.indexing import MOVES, UNCHANGED, is_symbolic, move, perform
+from pmc_smc.model.lowering.scalar_ops import Unsupported, by_class, scalar_function
 from pmc_smc.symbolic.expr import ZERO, Expr, substitute, truth, walk, where
 from pmc_smc.symbolic.faults import KEEP_IN_RANGE, Fault, Invalid, checked, invalid, out_of_range
 from pmc_smc.symbolic.matrices import as_array, elementwise

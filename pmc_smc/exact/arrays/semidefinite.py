@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pmc_smc.exact.strided import Array
+from pmc_smc.exact.arrays.strided import Array
 from pmc_smc.machine.jit import kernel
 
 _ROUNDING = 1e-10

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from pmc_smc.filters.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
 from pmc_smc.machine.sampler import Sampler

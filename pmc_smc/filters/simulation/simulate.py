@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pmc_smc.filters.dynamics import Dynamics, LinearSampler, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, LinearSampler, Tables
+from pmc_smc.filters.simulation.strays import warn_of_invalid_path
 from pmc_smc.filters.spec import Inputs, Spec
-from pmc_smc.filters.strays import warn_of_invalid_path
 from pmc_smc.machine.particles.particle_filter import LoopSettings, ParticleFilter
 from pmc_smc.machine.sampler import Sampler
 from pmc_smc.symbolic.expr import Source

@@ -1,0 +1,1 @@
+"""Arithmetic on the small, strided arrays that the exact recursions take."""

@@ -1,0 +1,1 @@
+"""Run a model with no data to weigh, and check its draws."""

@@ -1,0 +1,1 @@
+"""From PyTensor's operations and random variables to scalar expressions."""

@@ -1,0 +1,1 @@
+"""The exact likelihood as a PyTensor graph, which NUTS can differentiate."""
