@@ -14,11 +14,11 @@ from pymc.pytensorf import extract_obs_data
 from pytensor.graph.replace import graph_replace, vectorize_graph
 
 from pmc_smc.analysis.trace import SAMPLE_DIMS, has_group, posterior_of
+from pmc_smc.filters.beliefs.series import Batch
 from pmc_smc.filters.choice import Choice, require_count
-from pmc_smc.filters.exact_values import ExactValues
+from pmc_smc.filters.derived import Derived
 from pmc_smc.filters.simulation.dynamics import Tables
 from pmc_smc.filters.simulation.strays import POINTS_CHECKED, may_stray, require_no_strays
-from pmc_smc.filters.spec import Derived, Inputs, Spec
 from pmc_smc.model.parameters import Input
 from pmc_smc.variables.terms import INTERPRETED, Term, find_terms, without_dims
 
@@ -49,13 +49,10 @@ def is_point(source: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class DrawBatch:
+class DrawBatch(Batch):
     """Consecutive draws, from number `first`."""
 
     first: int
-    parameters: np.ndarray  # (draw, series, column)
-    covariates: np.ndarray  # (draw, series, column, step)
-    times: np.ndarray
     seeds: np.ndarray | None  # (draw, series, block), if the runs can be replayed.
 
     def __len__(self) -> int:
@@ -64,12 +61,6 @@ class DrawBatch:
     @property
     def span(self) -> slice:
         return slice(self.first, self.first + len(self))
-
-    def inputs(self, draw: int) -> Inputs:
-        return Inputs(self.parameters[draw], self.covariates[draw], self.times)
-
-    def exact_values(self, spec: Spec, data: np.ndarray) -> ExactValues:
-        return ExactValues(spec, data, self.parameters, self.covariates)
 
     def tables(self, data: np.ndarray) -> Tables:
         """For states that end in the axes (draw, series)."""
@@ -150,7 +141,7 @@ class Draws:
         evaluate, seeds = self._evaluator(term), self.seeds(term)
         for first in range(0, self.count, size):
             span = slice(first, first + size)
-            yield DrawBatch(first, *_as_tables(term, evaluate(span)), None if seeds is None else seeds[span])
+            yield DrawBatch(*_as_tables(term, evaluate(span)), first, None if seeds is None else seeds[span])
 
     def require_valid(self, term: Term) -> None:
         """Raise if invalid draws of the states or observations touch the posterior, judged at a few draws."""

@@ -12,9 +12,10 @@ from arviz_base import rcParams
 
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.forward_pass import describing_filter, each_draw
-from pmc_smc.analysis.marginals import MixtureOverDraws, Normal, WeightedPoints
+from pmc_smc.analysis.marginals import MixtureOverDraws
+from pmc_smc.filters.beliefs.exact import count_values
+from pmc_smc.filters.beliefs.marginals import Normal, WeightedPoints
 from pmc_smc.machine.progress import Advance, progress
-from pmc_smc.model.structure import FiniteSystem
 from pmc_smc.variables.labels import Labels, as_one_dataset
 from pmc_smc.variables.terms import Term
 
@@ -103,8 +104,7 @@ def summarise(
     mixtures = {
         name: MixtureOverDraws((size, n_series, n_rows), draws.count, levels) for name, size in sizes.items()
     }
-    exact = term.declared.derived.exact
-    n_values = len(exact.p0) if isinstance(exact, FiniteSystem) else 0
+    n_values = count_values(term.declared.derived.exact)
     chances = {
         name: MixtureOverDraws((n_values, n_series, n_rows), draws.count, levels[:0])
         for name in ("predicted", "filtered")
@@ -140,6 +140,5 @@ def summarise(
     result.update({name: labels.array(total / draws.count) for name, total in totals.items()})
     if draws.posterior is None:
         result["resampled"] = result["resampled"] > 0
-    if spec.options.filter == "exact":
-        return result.assign_attrs(filter="exact")
-    return result.assign_attrs(filter=choice.method.filter, n_particles=choice.n_particles)
+    count = {"n_particles": choice.n_particles} if spec.belief.is_noisy else {}
+    return result.assign_attrs(filter=choice.method.filter, **count)

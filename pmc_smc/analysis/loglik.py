@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
+from pmc_smc.filters.beliefs.series import replicate_loglik
 from pmc_smc.filters.choice import require_count
 from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.exact_values import ExactValues
-from pmc_smc.filters.simulation.strays import require_no_strays
-from pmc_smc.filters.tuning import choose_at_point
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.variables.terms import find_terms
 
@@ -45,11 +43,5 @@ def estimate_loglik(
         )
         inputs = term.inputs_at(point)
         estimator = Estimator(spec, term.observed, inputs.times)
-        if spec.options.filter == "exact":
-            values = ExactValues(spec, estimator.data, inputs.parameters[None], inputs.covariates[None])
-            total += values.logliks(draw=0).sum()
-        else:
-            require_no_strays(spec, estimator.data, [inputs])
-            choices = choose_at_point(estimator, inputs, rng)
-            total += estimator.replicate(inputs, choices, replicates, rng).sum(axis=1)
+        total += replicate_loglik(estimator, inputs, replicates, rng)
     return total

@@ -8,8 +8,7 @@ import pymc as pm
 import xarray as xr
 
 from pmc_smc.analysis.draws import DrawBatch, Draws, is_point, select_terms
-from pmc_smc.exact.kalman_states import kalman_sample_path
-from pmc_smc.exact.viterbi import viterbi_path
+from pmc_smc.filters.beliefs.systems import Systems
 from pmc_smc.filters.simulation.dynamics import Dynamics
 from pmc_smc.machine.progress import Advance, progress
 from pmc_smc.variables.labels import Labels, labelled_quantities
@@ -52,14 +51,10 @@ def _decoded(term: Term, batch: DrawBatch, data: np.ndarray, advance: Advance) -
     spec, paths = term.spec, []
     if reason := spec.derived.objection("exact"):
         raise ValueError(f"The most likely path of {term.name!r} {reason}. Use sample_states for its paths.")
-    exact = batch.exact_values(spec, data)
+    systems = Systems(spec.derived.analysis("exact"), data, batch.parameters, batch.covariates)
     for series, rows in enumerate(term.observed):
-        system = exact.arguments(0, series)
-        if exact.is_finite:
-            n_observed = 1 + int(np.flatnonzero(~np.isnan(rows).all(axis=1)).max(initial=0))
-            path = viterbi_path(system["log_emission"], system["P"], system["p0"], spec.substeps, n_observed)
-        else:
-            path = kalman_sample_path(**system, rng=None)[spec.substeps - 1 :: spec.substeps]
+        n_observed = 1 + int(np.flatnonzero(~np.isnan(rows).all(axis=1)).max(initial=0))
+        path = systems.belief.most_likely(systems.arguments(0, series), spec.substeps, n_observed)
         if path is None:
             raise ValueError(
                 f"No path of {term.name!r} can give its data{f' in series {series}' * spec.is_panel}. "

@@ -6,7 +6,7 @@ is only a cache: it serves if its run gives the estimate that PMH stored. Otherw
 afresh, by an exact smoother if the model has one and by conditional SMC if not.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import batched, chain
@@ -15,12 +15,10 @@ from typing import Any
 import numpy as np
 
 from pmc_smc.analysis.draws import DrawBatch, Draws
-from pmc_smc.exact.forward import forward_sample_path
-from pmc_smc.exact.kalman_states import kalman_sample_path
-from pmc_smc.filters.choice import Choice, low_bits
-from pmc_smc.filters.conditional import N_POINTS, ConditionalPaths, choose_for_paths
+from pmc_smc.filters.beliefs.series import Smoothing, choose_smoothing
+from pmc_smc.filters.choice import low_bits
+from pmc_smc.filters.conditional import N_POINTS
 from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.exact_values import ExactValues
 from pmc_smc.filters.programs.backward import backward
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
@@ -56,12 +54,11 @@ class Paths:
         """Write the paths into `out`, as (draw, series, row, state)."""
         if not len(stale := self._replay(term, out)):
             return
-        draws, choices = self.draws.subset(stale), None
-        if not term.spec.derived.exact:
-            spread = draws.subset(np.unique((2 * np.arange(N_POINTS) + 1) * draws.count // (2 * N_POINTS)))
-            points = [batch.inputs(0) for batch in spread.batches(term, 1)]
-            choices = choose_for_paths(term.spec, term.observed, points, self.rng)
-        for batch, paths in self._shared(_Afresh, self._task(term, choices), draws.batches(term)):
+        draws = self.draws.subset(stale)
+        spread = draws.subset(np.unique((2 * np.arange(N_POINTS) + 1) * draws.count // (2 * N_POINTS)))
+        points = (batch.inputs(0) for batch in spread.batches(term, 1))
+        smoothing = choose_smoothing(term.spec, term.observed, points, self.rng)
+        for batch, paths in self._shared(_Afresh, self._task(term, smoothing), draws.batches(term)):
             out[stale[batch.span]] = paths
 
     def _replay(self, term: Term, out: np.ndarray) -> np.ndarray:
@@ -93,8 +90,8 @@ class Paths:
             self.advance(-self.draws.count)
         return self._logliks[term.name]
 
-    def _task(self, term: Term, choices: list[Choice] | None = None) -> _Task:
-        return _Task(term.spec, term.observed, int(self.rng.integers(2**62)), self.last_row_only, choices)
+    def _task(self, term: Term, smoothing: Callable | None = None) -> _Task:
+        return _Task(term.spec, term.observed, int(self.rng.integers(2**62)), self.last_row_only, smoothing)
 
     def _shared(
         self, kind: type[_Sampler], task: _Task, batches: Iterator[DrawBatch]
@@ -120,7 +117,7 @@ class _Task:
     observed: np.ndarray
     entropy: int
     last_row_only: bool
-    choices: list[Choice] | None  # The filters for conditional SMC.
+    smoothing: Callable[[np.ndarray], Smoothing] | None  # For paths that no seed gives.
 
     def room(self, batch: DrawBatch) -> np.ndarray:
         """For paths, as (draw, series, row, state)."""
@@ -182,29 +179,17 @@ class _Replayed:
 
 class _Afresh:
     def __init__(self, task: _Task, example: DrawBatch) -> None:
-        self.task, self.data = task, task.spec.data_table(task.observed, example.times)
-        self.conditional = task.choices and ConditionalPaths(
-            task.spec, task.observed, example.times, task.choices
-        )
+        assert task.smoothing
+        self.task, self._smoothing = task, task.smoothing(example.times)
 
     def draw(self, batch: DrawBatch, advance: Advance) -> np.ndarray:
-        task, paths = self.task, self.task.room(batch)
-        exact = None if self.conditional else batch.exact_values(task.spec, self.data)
+        task, paths, each_series = self.task, self.task.room(batch), self._smoothing(batch)
         for draw, out in enumerate(paths):
             rng = np.random.default_rng([task.entropy, batch.first + draw])
-            for series, path in enumerate(self._each_series(batch, draw, exact, rng)):
+            for series, path in enumerate(each_series(draw, rng)):
                 out[series] = task.rows_of(path.reshape(len(path), -1))
             advance(1)
         return paths
-
-    def _each_series(
-        self, batch: DrawBatch, draw: int, exact: ExactValues | None, rng: np.random.Generator
-    ) -> Iterator[np.ndarray]:
-        if self.conditional:
-            yield from (path.T[1:] for path in self.conditional.draw(batch.inputs(draw), rng))
-        elif exact:
-            sample = forward_sample_path if exact.is_finite else kalman_sample_path
-            yield from (sample(**exact.arguments(draw, series), rng=rng) for series in range(len(self.data)))
 
 
 type _Sampler = _Replayed | _Afresh

@@ -65,7 +65,7 @@ def _score(
     shape = term.observed.shape[:2]
     log_sum, means, products = np.full(shape, -np.inf), np.zeros((2, *shape)), np.zeros(shape)
     # The covariance of two independent runs is the variance over the posterior, free of the filter's noise.
-    n_runs = 1 if spec.options.filter == "exact" or draws.count == 1 else 2
+    n_runs = 2 if spec.belief.is_noisy and draws.count > 1 else 1
     for count, forward in enumerate(each_draw(term, spec, draws, rng), 1):
         runs = np.array(
             [[forward.run(series, choice).loglik for series in range(shape[0])] for _ in range(n_runs)]

@@ -1,4 +1,4 @@
-"""The particle filters, a row each. All that other code knows of a filter is in its row."""
+"""The filters, a row each. All that other code knows of a filter is in its row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,6 +6,9 @@ from enum import Enum
 from operator import attrgetter
 from typing import Any
 
+from pmc_smc.filters.beliefs.belief import POINT, Belief
+from pmc_smc.filters.beliefs.exact import exact_belief
+from pmc_smc.filters.beliefs.programs import exact_program
 from pmc_smc.filters.programs import plain
 from pmc_smc.filters.programs.defensive import Linearisation, defensive
 from pmc_smc.filters.programs.surviving import surviving
@@ -30,6 +33,7 @@ class Filter:
     # Each is cheap, and raises `Unsuitable` with what it needs. The first that suits the model is used.
     analyses: tuple[Callable[[Description], Any], ...]
     write: Callable[[Any], Program] = field(default=lambda program: program)  # From that analysis.
+    belief: Callable[[Any], Belief] = field(default=lambda _: POINT)  # What a particle holds, likewise.
 
     # "auto" considers each suitable filter that is `wanted`, unless another of those `replaces` it.
     wanted: Callable[[Description], bool] = field(default=lambda model: True)
@@ -113,6 +117,15 @@ FILTERS = {
             noises=(Noise.ANTITHETIC,),
             stretch=12,  # Its weights drift slowly, and resampling costs as much as a step.
         ),
+        Filter(
+            "exact",
+            -1,  # It has no seed.
+            (exact_belief,),
+            lambda belief: exact_program(belief.model, belief.system),
+            belief=lambda belief: belief,
+            wanted=lambda model: False,
+            noises=(),
+        ),
     )
 }
-BY_CODE = {row.code: row for row in FILTERS.values()}
+BY_CODE = {row.code: row for row in FILTERS.values() if row.code >= 0}

@@ -18,7 +18,7 @@ from pmc_smc.filters.catalogue import BY_CODE, FILTERS, Filter
 from pmc_smc.machine.limits import MAX_PARTICLES, require_memory
 from pmc_smc.machine.particles.job import CHOICE_BITS, N_STREAMS, Noise, Scheme
 
-_FILTER_NAMES = ("auto", *sorted(FILTERS), "exact")
+_FILTER_NAMES = ("auto", *sorted(FILTERS))
 NOISES = ("auto", *(noise.name.lower() for noise in Noise))
 SCHEMES = tuple(scheme.name.lower() for scheme in Scheme)
 MAX_TUNED_PARTICLES = 2**20

@@ -1,6 +1,6 @@
 """Everything that is fixed about one state-space distribution, and its inputs as the kernels' tables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,94 +12,18 @@ from pmc_smc.data.clock.steps import Steps, count_moves
 from pmc_smc.data.layout import Layout
 from pmc_smc.data.observed import Labelled, require_counts
 from pmc_smc.data.presample import Presample
+from pmc_smc.filters.beliefs.belief import POINT, Belief
+from pmc_smc.filters.beliefs.exact import require_representable
 from pmc_smc.filters.catalogue import FILTERS
 from pmc_smc.filters.choice import Choice, FilterOptions, Method
-from pmc_smc.filters.programs import plain
+from pmc_smc.filters.derived import Derived
 from pmc_smc.machine.limits import MAX_STEPS, require_memory
 from pmc_smc.machine.particles.job import Noise, Scheme, coarse
 from pmc_smc.machine.particles.particle_filter import LoopSettings
-from pmc_smc.machine.program import Program
 from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, IS_START, STEP_START, TIME, Description
-from pmc_smc.model.past.carrying import carrying
-from pmc_smc.model.structure import FiniteSystem, LinearSystem, exact_system, gaussian_form
-from pmc_smc.symbolic.expr import ZERO, walk
+from pmc_smc.symbolic.expr import walk
 
 UNTUNED_PARTICLES = 1_000
-
-
-class Derived:
-    """What is worked out from a description on demand, shared by every copy of a model."""
-
-    def __init__(self, description: Description) -> None:
-        self.description = description
-        self._programs: dict[str, Program] = {}
-        self._analyses: dict[Callable, Any] = {}  # Each filter's, or the `Unsuitable` that it raised.
-
-    def __reduce__(self) -> tuple:
-        return Derived, (self.description,)
-
-    @cached_property
-    def exact(self) -> LinearSystem | FiniteSystem | None:
-        return exact_system(self.description)
-
-    @cached_property
-    def lacks_observation_noise(self) -> bool:
-        """Whether only the Kalman filter can score the observations."""
-        sensor = gaussian_form(self.description.observation)
-        return bool(
-            sensor and ZERO in list(sensor.covariance.diagonal()) and isinstance(self.exact, LinearSystem)
-        )
-
-    @cached_property
-    def automatic(self) -> list[str]:
-        """The filters that "auto" considers, from the most robust."""
-
-        def is_considered(name: str) -> bool:
-            is_replaced = any(
-                name in other.replaces and is_considered(other.name) for other in FILTERS.values()
-            )
-            return not is_replaced and FILTERS[name].wanted(self.description) and not self.objection(name)
-
-        return list(filter(is_considered, FILTERS))
-
-    def analysis(self, name: str) -> Any:
-        """What the named filter makes of the model, before its routines are written."""
-        for analyse in FILTERS[name].analyses:
-            if analyse not in self._analyses:
-                try:
-                    self._analyses[analyse] = analyse(self.description)
-                except plain.Unsuitable as reason:
-                    self._analyses[analyse] = reason.with_traceback(None)
-            if not isinstance(self._analyses[analyse], plain.Unsuitable):
-                break
-        return self._analyses[analyse]
-
-    def program(self, name: str) -> Program:
-        """The routines of a filter that suits the model."""
-        if name not in self._programs:
-            self._programs[name] = FILTERS[name].write(self.analysis(name))
-        return self._programs[name]
-
-    @cached_property
-    def simulator(self) -> Program:
-        feeds_back = self.description.lags and self.description.observation
-        return plain.simulator((self.carrying if feeds_back else self).description)
-
-    @cached_property
-    def carrying(self) -> Derived:
-        """That of the model which carries its lags in the state."""
-        return self if self.description.layout.hidden else Derived(carrying(self.description))
-
-    def objection(self, name: str) -> str | None:
-        """Why the named filter does not suit the model, if it does not."""
-        if name == "exact":
-            return (
-                None
-                if self.exact
-                else "needs a linear Gaussian model, or a state that is one Categorical draw"
-            )
-        found = self.analysis(name) if name in FILTERS else None
-        return str(found) if isinstance(found, plain.Unsuitable) else None
 
 
 @dataclass(frozen=True)
@@ -136,14 +60,15 @@ class Spec:
     def description(self) -> Description:
         return self.derived.description
 
+    @cached_property
+    def belief(self) -> Belief:
+        """What a particle holds. Every filter that "auto" considers holds a point."""
+        kind = FILTERS.get(self.options.filter)
+        return kind.belief(self.derived.analysis(kind.name)) if kind else POINT
+
     def require_suitable(self) -> None:
         name = self.options.filter
-        if (what := self.description.exact_only) and not self.derived.exact:
-            raise ValueError(f"Only a linear Gaussian model can have {what}.")
-        if what and name != "exact":
-            raise ValueError(f'filter="{name}" cannot take {what}, or use filter="exact".')
-        if name != "exact" and self.derived.lacks_observation_noise:
-            raise ValueError('`observation` has no noise, so no particle can match it. Use filter="exact".')
+        require_representable(self.description, self.derived.exact, name)
         if reason := self.derived.objection(name):
             raise ValueError(f'filter="{name}" {reason}. Use filter="auto", which suits every model.')
         if name == "auto" and self.description.proposal and (reason := self.derived.objection("guided")):
@@ -172,7 +97,7 @@ class Spec:
 
     def _noises(self, name: str) -> list[Noise]:
         options, kind = self.options, FILTERS[name]
-        if options.noise != "auto":
+        if options.noise != "auto" and kind.noises:
             return [Noise[options.noise.upper()]]
         # A filter that the user specified in full is the textbook one.
         is_textbook = options.resampling != "systematic" or (options.filter != "auto" and options.n_particles)
@@ -191,6 +116,8 @@ class Spec:
         return Choice(tuned.method, self.options.n_particles or tuned.n_particles)
 
     def loop_settings(self, method: Method) -> LoopSettings:
+        if self.belief.loop_settings:
+            return self.belief.loop_settings
         scheme = Scheme[self.options.resampling.upper()]
         if self.options.ess_threshold is not None:
             return LoopSettings(method.noise, scheme, self.options.ess_threshold, self.substeps)
@@ -218,7 +145,7 @@ class Spec:
         return np.maximum(np.arange(-1, n_steps), 0) // self.substeps
 
     def inputs(self, n_series: int, n_rows: int, times: np.ndarray, *values: Any) -> Inputs:
-        """Arrange the values of a distribution's parameters, then its covariates."""
+        """From the values of a distribution's parameters, then of its covariates."""
         description = self.description
         count = len(description.parameters)
         parameters = np.empty((n_series, description.n_parameters))

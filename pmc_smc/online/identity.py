@@ -31,7 +31,7 @@ def outline(problem: Problem) -> dict[str, object]:
         "states": [list(description.layout.names or ()), description.layout.size],
         "covariates": [[name, known.size] for name, known in description.covariates.items()],
         "substeps": problem.spec.max_dt or problem.spec.substeps,
-        "exact": problem.exact is not None,
+        "exact": not problem.spec.belief.is_noisy,
     }
 
 

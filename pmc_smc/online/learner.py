@@ -77,7 +77,9 @@ class SMC2:
         seed = int(np.random.default_rng(random_seed).integers(2**63))
         learning = Learning(problem, Settings(method, max_particles, seed), workers)
         count = GROUPS * math.ceil(draws / GROUPS) if problem.size else GROUPS
-        self._report = Report(learning, learning.start(count, 1 if problem.exact else n_particles))
+        self._report = Report(
+            learning, learning.start(count, n_particles if problem.spec.belief.is_noisy else 1)
+        )
         self.progressbar = progressbar
         self._take_in(problem, model_rows(problem))
 
@@ -100,7 +102,8 @@ class SMC2:
         learning, state = self._learning(problem.allowing_for(rows, self.n_observations)), self._state
         if learning.problem is not problem:  # The first missing lag changes the state, so the rows run again.
             count = _first_count(learning.problem, learning.settings.max_particles)
-            count = count if problem.exact and not learning.problem.exact else self.n_particles
+            is_alike = problem.spec.belief.is_noisy == learning.problem.spec.belief.is_noisy
+            count = self.n_particles if is_alike else count
             state = learning.start(len(state.cloud.log_weights), count)
         count = len(rows) - state.cloud.n_rows
         with progress("Learning", count, self.progressbar and count > 1) as advance:

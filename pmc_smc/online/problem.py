@@ -11,10 +11,8 @@ import pymc as pm
 from pmc_smc.data.clock.timeline import from_start
 from pmc_smc.data.presample import Presample
 from pmc_smc.filters.choice import Method
-from pmc_smc.filters.programs.exact import exact_program
-from pmc_smc.filters.spec import Derived, Spec
-from pmc_smc.machine.limits import MAX_STEPS
-from pmc_smc.machine.particles.particle_filter import LoopSettings
+from pmc_smc.filters.derived import Derived
+from pmc_smc.filters.spec import Spec
 from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, STEP_START, TIME, leaves
 from pmc_smc.online.covariates import Covariates, value_of
 from pmc_smc.online.parameters import Parameters, on_rows
@@ -102,10 +100,9 @@ class Problem:
         if is_plain:
             ones = np.ones((self.n_series, 1, spec.description.n_observed))
             self._one_row = spec.data_table(ones, np.arange(2.0)), spec.row_of_step(1)
-        self.exact = spec.derived.exact if spec.options.filter == "exact" else None
-        methods = [Method("exact")] if self.exact else spec.methods()
+        methods = spec.methods()
         self.method = methods[0]
-        self.fitted_method = methods[-1] if not self.exact and methods[-1].kind.fits else None
+        self.fitted_method = methods[-1] if methods[-1].kind.fits else None
         self.engine = functools.cache(self._engine)
 
     def suited_to(self, rows: RowStore, first: int = 0) -> Problem:
@@ -165,9 +162,6 @@ class Problem:
         return changed
 
     def _engine(self, method: Method) -> CloudFilter:
-        if self.exact:
-            never_resample = LoopSettings(ess_threshold=0.0, check_every=MAX_STEPS)
-            return CloudFilter(exact_program(self.spec.description, self.exact), never_resample)
         return CloudFilter(self.spec.derived.program(method.filter), self.spec.loop_settings(method))
 
     def parts(self, filters: np.ndarray) -> FilterParts:

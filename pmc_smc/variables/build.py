@@ -23,9 +23,11 @@ from pmc_smc.data.observed import Labelled, read_array
 from pmc_smc.data.placing import place_covariates, place_observed
 from pmc_smc.data.presample import GivenPresample
 from pmc_smc.data.shape_inference import DataShape, ShapeInference
+from pmc_smc.filters.beliefs.exact import filter_for, takes_matrices
 from pmc_smc.filters.choice import FilterOptions, require_count
+from pmc_smc.filters.derived import Derived
 from pmc_smc.filters.simulation.strays import require_valid_times
-from pmc_smc.filters.spec import Derived, Spec
+from pmc_smc.filters.spec import Spec
 from pmc_smc.machine.limits import MAX_STEPS
 from pmc_smc.model.describe import Setting, describe
 from pmc_smc.model.description import Description
@@ -100,11 +102,10 @@ def build(definition: Definition, options: FilterOptions, request: Request) -> B
         [accumulate] if isinstance(accumulate, str | int) else list(() if accumulate is None else accumulate),
         _model_variable_test(definition, model),
     )
-    matrices = definition.matrices if options.filter in ("auto", "exact") else None
+    matrices = definition.matrices if takes_matrices(options.filter) else None
     with telling_its_length(shape):
         description, parameters = (matrices.describe if matrices else describe)(data_shape.graphs, setting)
-    if description.exact_only and options.filter == "auto":
-        options = replace(options, filter="exact")
+    options = replace(options, filter=filter_for(description, options.filter))
     is_panel = data_shape.n_series is not None
     row_shape = _row_shape(description, request, data, is_panel)
     table, field = place_observed(data, data_shape, row_shape, request.axes, aligned)

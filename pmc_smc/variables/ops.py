@@ -207,12 +207,8 @@ def _log_likelihood(op: StateSpaceRV, values: list[Variable], *inputs: Variable,
         _refuse_fixed(seed)
         import_module("pmc_smc.mcmc.pmh")  # It registers itself with pm.sample, which asks for this first.
         by_series = ParticleLoglik(spec)(seed, observed, *arguments)
-    elif spec.derived.exact:
-        by_series = exact_loglik(spec, observed, *arguments)
     else:
-        raise NotImplementedError(
-            f"{op.name}.dist() has no exact log density. Name it in a model, for PMH to use."
-        )
+        by_series = exact_loglik(op.name, spec, observed, *arguments)
     term = by_series if spec.is_panel else by_series[0]
     # The exact terms of a panel serve to leave one series out. Only a model says whether it wants Jacobians.
     is_pointwise = spec.is_panel and observed.type.shape[0] != 1 and seed.type.shape == (0,)

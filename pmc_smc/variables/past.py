@@ -14,7 +14,8 @@ from pytensor.graph.basic import Variable
 
 from pmc_smc.data.presample import GivenPresample, Presample
 from pmc_smc.data.shape_inference import DataShape
-from pmc_smc.filters.spec import Derived, Spec
+from pmc_smc.filters.derived import Derived
+from pmc_smc.filters.spec import Spec
 from pmc_smc.model.description import lag_leaves
 from pmc_smc.model.graphs import PAST, evaluate_once
 from pmc_smc.model.parameters import Input

@@ -9,7 +9,9 @@ import numpy as np
 import xarray as xr
 
 from pmc_smc.analysis.draws import Draws
-from pmc_smc.analysis.forward_pass import Course, each_draw
+from pmc_smc.analysis.forward_pass import each_draw
+from pmc_smc.filters.beliefs.forward_pass import Course
+from pmc_smc.filters.beliefs.series import particle_spec
 from pmc_smc.filters.choice import Choice, require_count
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.reach import OutOfReach
@@ -91,11 +93,11 @@ def noise_and_cost(
     for count in counts:
         require_count(count, "n_particles")
     require_replicates(replicates)
-    if filters is not None and "exact" in filters:
+    specs = (
+        [particle_spec(term.spec)] if filters is None else [term.spec_with(filter=name) for name in filters]
+    )
+    if not all(spec.belief.is_noisy for spec in specs):
         raise ValueError("The exact filter has no particles and no noise. Name only particle filters.")
-    if what := term.spec.description.exact_only:
-        raise ValueError(f"No particle filter can take {what}.")
-    specs = [term.spec] if filters is None else [term.spec_with(filter=name) for name in filters]
     methods = {str(method): (spec, method) for spec in specs for method in spec.methods()}
     rng, inputs = np.random.default_rng(random_seed), next(draws.batches(term)).inputs(0)
     sds, costs = np.empty((2, len(methods), len(counts)))

@@ -96,7 +96,7 @@ def _probes(model: Description) -> _Probes:
 
 
 def may_stray(spec: Spec) -> bool:
-    return spec.options.filter != "exact" and _probes(spec.description).may_stray
+    return spec.belief.is_noisy and _probes(spec.description).may_stray
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ class Learning:
         """
         earlier = history["figures"][:, 0] if len(history) else np.array([cloud.weights.log_mean])
         losses = -np.diff(log_evidences, prepend=earlier[-1])
-        if self.problem.exact or not np.any(losses > _SURPRISING_LOSS):
+        if not (self.problem.spec.belief.is_noisy and np.any(losses > _SURPRISING_LOSS)):
             return len(losses)
         worst = -np.diff(earlier, prepend=0.0).min()
         powers = np.frexp(np.maximum.accumulate(np.append(max(worst, _SURPRISING_LOSS / 2), losses)))[1]

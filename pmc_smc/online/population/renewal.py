@@ -51,11 +51,11 @@ def renew(mover: Mover, before: Cloud, after: Cloud, most: int, is_surprise: boo
         moved = mover.restart(guide, count)
     if moved is None:
         return None
-    if not mover.problem.exact:
+    if mover.problem.spec.belief.is_noisy:
         mover, moved = _with_sound_filters(mover, guide, moved, most, is_surprise)
     cloud, effort = _evened(mover, before, moved)
     if effort.acceptance_rate < _STUCK_ACCEPTANCE:
-        at_limit = cloud.n_particles >= most and not mover.problem.exact
+        at_limit = cloud.n_particles >= most and mover.problem.spec.belief.is_noisy
         warnings.warn(
             f"SMC2 accepted under {_STUCK_ACCEPTANCE:.0%} of its moves, so its posterior may be wrong. Raise "
             f"`{'max_particles' if at_limit else 'draws'}`, or check the data for values that the model "

@@ -21,9 +21,13 @@ from pmc_smc.variables.exact.ops import forward_loglik, kalman_loglik
 from pmc_smc.variables.exact.vectorising import Bundle, Vectoriser
 
 
-def exact_loglik(spec: Spec, observed: Variable, times: Variable, *values: Variable) -> Variable:
+def exact_loglik(name: str, spec: Spec, observed: Variable, times: Variable, *values: Variable) -> Variable:
     """The exact log-likelihood of each series."""
-    columns, system = _Columns(spec, observed, times, values), spec.derived.exact
+    if not (belief := spec.derived.exact):
+        raise NotImplementedError(
+            f"{name}.dist() has no exact log density. Name it in a model, for PMH to use."
+        )
+    columns, system = _Columns(spec, observed, times, values), belief.system
     arrays = {name: columns.array(entries) for name, entries in vars(system).items()}
     arrays |= {name: arrays[name][:, 0] for name in AT_THE_START if name in arrays}
     if isinstance(system, FiniteSystem):

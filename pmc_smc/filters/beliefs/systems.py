@@ -5,38 +5,37 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pmc_smc.exact.diffuse import diffuse_kernel
-from pmc_smc.exact.forward import forward_kernel
-from pmc_smc.exact.kalman import kalman_kernel
-from pmc_smc.filters.spec import Spec
+from pmc_smc.filters.beliefs.exact import ExactBelief
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, Whole
-from pmc_smc.model.structure import AT_THE_START, FiniteSystem
+from pmc_smc.model.structure import AT_THE_START, LinearSystem
 from pmc_smc.symbolic.expr import Source, evaluate
 
 
-class ExactValues:
+class Systems:
     """The systems of many draws and series at once, since Python visits each entry of each matrix.
 
     `parameters` is (draw, series, column), `covariates` (draw, series or 1, column, step) and `data`
     (series, column, step).
     """
 
-    def __init__(self, spec: Spec, data: np.ndarray, parameters: np.ndarray, covariates: np.ndarray) -> None:
-        self._spec, self.is_finite = spec, isinstance(spec.derived.exact, FiniteSystem)
+    def __init__(
+        self, belief: ExactBelief, data: np.ndarray, parameters: np.ndarray, covariates: np.ndarray
+    ) -> None:
+        self.belief = belief
         tables = {
             Source.PARAMETER: parameters[..., None],
             Source.DATA: data[None, ..., 1:],
             Source.COVARIATE: covariates[..., 1:],
         }
         self._arrays = {}
-        if not self.is_finite:
-            size = spec.description.n_observed
+        if isinstance(belief.system, LinearSystem):
+            size = belief.model.n_observed
             values, seen, _ = np.split(
                 tables[Source.DATA][:, :, FIRST_OBSERVED_COLUMN:], [size, 2 * size], axis=2
             )
             self._arrays["y"] = np.where(seen, values, np.nan).swapaxes(2, 3)
-        for name, entries in vars(spec.derived.exact).items():
+        for name, entries in vars(belief.system).items():
             if isinstance(entries, Whole):
                 columns = tables[entries.source][:, :, entries.columns].swapaxes(2, 3)
                 array = columns.reshape(*columns.shape[:3], *entries.shape)
@@ -50,13 +49,7 @@ class ExactValues:
 
     def logliks(self, draw: int) -> np.ndarray:
         """The log-likelihood of each series."""
-        description = self._spec.description
-        is_scalar = description.layout.size == description.n_observed == 1
-        if description.diffuse:
-            kernel = diffuse_kernel()
-        else:
-            kernel = forward_kernel() if self.is_finite else kalman_kernel(scalar=is_scalar)
-        return kernel(*(_at(array, draw) for array in self._arrays.values()), False)[0]
+        return self.belief.kernel()(*(_at(array, draw) for array in self._arrays.values()), False)[0]
 
 
 def _evaluated(entries: np.ndarray, read: Callable[[Source, int], np.ndarray]) -> np.ndarray:
