@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from pmc_smc.filters.choice import Choice
+from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.programs.surviving import far_move
 from pmc_smc.filters.simulation.dynamics import Tables
@@ -86,6 +86,16 @@ def too_noisy(
         "noise, fit fewer rows or states, or set `n_particles` higher and expect a long run.",
         best,
         is_local=False,
+    )
+
+
+def outdone(choices: list[Choice], referee: Method, missed: float) -> OutOfReach:
+    """The error for a filter that the user chose, where another finds far more likelihood."""
+    own = choices[0]
+    return OutOfReach(
+        f"With {own.n_particles:,} particles the {own.method.filter} filter misses about {missed:.0f} of the "
+        f'log-likelihood that the {referee.filter} filter finds. Leave `filter` at "auto".',
+        choices,
     )
 
 

@@ -17,7 +17,7 @@ from pmc_smc.filters.catalogue import Shape
 from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.measure import Gauge, Measurement
-from pmc_smc.filters.reach import OutOfReach, require_near, too_noisy
+from pmc_smc.filters.reach import OutOfReach, outdone, require_near, too_noisy
 from pmc_smc.filters.shapes import has_shape
 from pmc_smc.filters.spec import UNTUNED_PARTICLES, Inputs
 from pmc_smc.machine.particles.job import Noise
@@ -36,6 +36,7 @@ _MEASURABLE = 3.0  # Below this, a count can be worked out without measuring aga
 _LARGEST_TRUSTED = 12.0  # Above this, noise says only that many more particles are needed.
 _HOPELESS = 8.0  # No chain of a sensible length mixes.
 _BEYOND_REPAIR = 1.0  # A shortfall in log-likelihood, of a filter that can have no more particles.
+_GROSS = 20.0  # A shortfall that the few doublings left after the last resort will not close.
 
 _MOST_ROUNDS, _SETTLED_GROWTH = 8, 2.5  # Of measuring, which ends once the count grows by less than this.
 _LARGEST_CUT, _ROUGH_GROWTH = 3, 4  # Of a count, in one round.
@@ -46,7 +47,7 @@ _GLANCE, _BENEFIT_OF_DOUBT = (
 )  # A rival is dropped after so many points if its log expense is this far off.
 _TRIAL_COUNT, _CLEARLY_HIGHER = 64, 2.0  # To pick a referee: particles, and a gap in log-likelihood.
 _POINTS_AT_A_POINT = 16
-_LAST_RESORT = 16_384  # Particles, before a likelihood is taken to be zero.
+_LAST_RESORT = 16_384  # Particles, before a likelihood is taken to be zero or out of reach.
 
 
 def first_choice(estimator: Estimator, method: Method) -> Choice:
@@ -116,7 +117,8 @@ class Pilot:
             if is_open and best.is_capped and self.gauge.load * best.variances.mean() > _HOPELESS:
                 raise self._out_of_reach(best)
             missed = self.shortfall(best.choices)
-            may_grow = is_open and not best.is_capped
+            is_lost = missed > _GROSS and best.choices[0].n_particles >= _LAST_RESORT
+            may_grow = is_open and not best.is_capped and not is_lost
             if missed and others and method != methods[0] and (method.kind.is_steered or not may_grow):
                 self.fewest[method.filter], methods = np.inf, others
             elif missed and may_grow:
@@ -124,7 +126,9 @@ class Pilot:
                 self.fewest[method.filter] = growth * min(c.n_particles for c in best.choices)
                 current = self._rated(best.measured).choices
             elif missed > _BEYOND_REPAIR:
-                raise self._out_of_reach(best)
+                referee = self._referee(method)
+                is_ruled_out = referee.filter not in {each.filter for each in self.estimator.spec.methods()}
+                raise outdone(best.choices, referee, missed) if is_ruled_out else self._out_of_reach(best)
             else:
                 if is_open and not method.kind.is_steered:
                     require_near(self.estimator, self.gauge.points[0], best.choices, self.gauge.rng)

@@ -144,6 +144,12 @@ def test_the_posterior_is_exact_in_its_mean_and_tails(family, expected):
     assert np.all(idata.sample_stats["pmh_filter"] == FILTERS[expected].code)
 
 
+@pytest.mark.parametrize("name", ["bootstrap", "tilted"])
+def test_a_named_filter_is_not_trusted_for_its_quietness(name):
+    with pytest.raises(ValueError, match=f"the {name} filter misses about 38. of the log-likelihood"):
+        smc.estimate_loglik({}, filter=name, model=late_take_off().model, random_seed=1)
+
+
 def rare_import():
     with pm.Model() as model:
         growth = pm.Uniform("growth", 1, 2)
@@ -175,7 +181,7 @@ def test_a_row_far_beyond_every_particle_is_named():
         initial=np.full(2, 5.0),
         transition=lambda x: pm.Uniform.dist(0.9 * x, 1.1 * x) + pm.Exponential.dist(1, shape=2),
         observation=lambda x: pm.Normal.dist(x.sum(), 1),
-        observed=[12.0, 13, 16, 70, 72],
+        observed=[12.0, 13, 16, 170, 172],
     )
     with pytest.raises(ValueError, match=r"No filter reaches the data at .*row 3 \(t = 4\)"):
         smc.filter_states({}, model=model, random_seed=1, progressbar=False)

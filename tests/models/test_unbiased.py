@@ -75,6 +75,54 @@ def test_every_filter_noise_scheme_and_threshold_is_unbiased(name, noise, scheme
             oracles.assert_unbiased(estimates(model, {}, replicates, n_particles, **options), expected, 0.04)
 
 
+POSITIVE = np.linspace(0.005, 14, 1400)
+# A move, its density, and a grid that holds it.
+UNLIKE_A_NORMAL = {
+    "Laplace": (
+        lambda x: pm.Laplace.dist(0.7 * x, 0.5),
+        lambda new, old: stats.laplace.pdf(new, 0.7 * old, 0.5),
+        np.linspace(-7, 7, 1401),
+    ),
+    "spread follows the state": (
+        lambda x: pm.Normal.dist(0.7 * x, pt.sqrt(0.2 + 0.1 * x**2)),
+        lambda new, old: stats.norm.pdf(new, 0.7 * old, np.sqrt(0.2 + 0.1 * old**2)),
+        GRID,
+    ),
+    "gamma": (
+        lambda x: pm.Gamma.dist(3 + 2 * x, 4),
+        lambda new, old: stats.gamma.pdf(new, 3 + 2 * old, scale=0.25),
+        POSITIVE,
+    ),
+}
+
+
+@pytest.mark.parametrize("move", UNLIKE_A_NORMAL)
+def test_any_move_is_tilted_without_bias(move):
+    transition, density, grid = UNLIKE_A_NORMAL[move]
+    model = model_of(initial=1.0, transition=transition, observation=pm.Normal.dist, observed=Y)
+    expected = oracles.quadrature(Y, grid, 1.0, density, lambda y, x, _: stats.norm.pdf(y, x)).loglik
+    for name in ("tilted", "hedged"):
+        oracles.assert_unbiased(estimates(model, {}, 2000, 8, filter=name), expected, 0.02)
+
+
+def test_steering_clear_of_extinction_is_unbiased():
+    y = np.array([0, 0, 0, 1, 0, 3])
+    model = model_of(
+        initial=1,
+        transition=lambda n: pm.Poisson.dist(1.1 * n),
+        observation=lambda n: pm.Poisson.dist(0.5 * n + 0.1),
+        observed=y,
+    )
+    expected = oracles.quadrature(
+        y,
+        np.arange(60),
+        1,
+        lambda new, old: stats.poisson.pmf(new, 1.1 * old),
+        lambda y, n, _: stats.poisson.pmf(y, 0.5 * n + 0.1),
+    )
+    oracles.assert_unbiased(estimates(model, {}, 4000, 8, filter="surviving"), expected.loglik, 0.03)
+
+
 @pytest.mark.parametrize(
     "lookahead",
     [lambda x, y: -0.2 * (y - x) ** 2, lambda x, y: pm.Normal.dist(x, 2.0), lambda x: 50 * x],
