@@ -9,11 +9,11 @@ import pmc_smc as smc
 from benchmarks.product.fooling.grid import normal, normal_moves, posterior
 
 
-def problem(low, high, y, functions, system):
+def problem(low, high, y, functions, system, knots=41):
     """`functions(theta)` gives the arguments of `StateSpace`, and `system(theta)` those of `grid.loglik`."""
     with pm.Model() as model:
         smc.StateSpace("y", **functions(pm.Uniform("theta", low, high)), observed=y)
-    return model, {"theta": posterior(system, low, high)}
+    return model, {"theta": posterior(system, low, high, knots)}
 
 
 def path(rng, length, move, start=0.0):

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import interpolate
 
-_COARSE, _FINE, _FINEST = 17, 41, 4_001
+_COARSE, _FINEST = 17, 4_001
 _NEGLIGIBLE = 14  # A fall in the log posterior.
 
 
@@ -26,13 +26,13 @@ def loglik(first, moves, densities):
     return total
 
 
-def posterior(system, low, high):
+def posterior(system, low, high, knots):
     """Values and masses under a uniform prior. `system(value)` gives the arguments of `loglik`."""
     values = np.linspace(low, high, _COARSE)
     heights = np.array([loglik(*system(value)) for value in values])
     likely = np.flatnonzero(heights > heights.max() - _NEGLIGIBLE)
     low, high = values[np.clip([likely[0] - 1, likely[-1] + 1], 0, _COARSE - 1)]
-    values, edges = np.linspace(low, high, _FINE), np.linspace(low, high, _FINEST)
+    values, edges = np.linspace(low, high, knots), np.linspace(low, high, _FINEST)
     heights = np.array([loglik(*system(value)) for value in values])
     centres = (edges[1:] + edges[:-1]) / 2
     masses = np.exp(interpolate.Akima1DInterpolator(values, heights - heights.max())(centres))
