@@ -7,11 +7,18 @@ from contextlib import contextmanager
 import numpy as np
 
 from pmc_smc.filters.choice import Choice, Method
+from pmc_smc.filters.programs.tilted import Tilting
+from pmc_smc.filters.programs.twisted import Twist
 from pmc_smc.filters.simulation.strays import find_strays
 from pmc_smc.filters.spec import Inputs, Spec
+from pmc_smc.machine.particles.laplace_solver import LaplaceSolver
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
+from pmc_smc.symbolic.expr import Source
 
 _REMEMBERED = 4
+CONVERGED = (
+    1e-8  # Nats that a further Newton step would gain. The approximation is then smooth to about 1e-4.
+)
 
 
 class Estimator:
@@ -24,6 +31,8 @@ class Estimator:
         seen = ~np.isnan(observed).all(axis=2)
         self._last_step = spec.substeps * np.where(seen, np.arange(1, self.n_rows + 1), 1).max(axis=1)
         self._filters: dict[Method, ParticleFilter] = {}
+        self._solvers: dict[tuple[Source, ...], LaplaceSolver] = {}
+        self._n_steps = self.data.shape[2]
         self.loads = 0  # Counts the calls of `loaded`.
         self._recent: OrderedDict[bytes, np.ndarray] = OrderedDict()
 
@@ -39,12 +48,39 @@ class Estimator:
         loaded.parameters[:], loaded.covariates[:] = inputs.parameters, inputs.covariates
         return loaded
 
+    @property
+    def has_approximation(self) -> bool:
+        """Whether the moves have a smooth stand-in, as Laplace's approximation needs."""
+        return isinstance(self.spec.derived.analysis("hedged"), Twist | Tilting)
+
+    def approximation(
+        self, inputs: Inputs, by: tuple[Source, ...] = (), tolerance: float = CONVERGED
+    ) -> LaplaceSolver:
+        """Laplace's approximation, run at `inputs`, with its slopes `by` parameters, covariates or both.
+
+        Its arrays are written over by the next run.
+        """
+        if by not in self._solvers:
+            program = self.spec.derived.analysis("hedged").expansion.program(by, inputs.covariates.shape[1])
+            self._solvers[by] = LaplaceSolver(program, by, self.data, inputs.covariates)
+        solver = self._solvers[by]
+        solver.parameters[:], solver.covariates[:] = inputs.parameters, inputs.covariates
+        solver.jobs["tolerance"] = tolerance
+        solver.jobs["n_steps"] = np.minimum(self._last_step + 1, self._n_steps)
+        solver.run()
+        return solver
+
+    def approximate(self, inputs: Inputs, tolerance: float = CONVERGED) -> np.ndarray:
+        """Each series' approximate log-likelihood, which depends on `inputs` alone. It may be -inf."""
+        return self.approximation(inputs, (), tolerance).logliks.copy()
+
     @contextmanager
     def first_rows(self, n_rows: int) -> Iterator[None]:
         """Within this, the filters that have been made stop after so many rows."""
 
         def stop_at(n_steps: int) -> None:
             self._recent.clear()
+            self._n_steps = n_steps
             for loaded in self._filters.values():
                 loaded.jobs["n_steps"], loaded.jobs["last_step"] = (
                     n_steps,

@@ -10,6 +10,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 
@@ -25,7 +26,7 @@ from pmc_smc.variables.ops import ParticleLoglik, estimator_for
 from pmc_smc.variables.past import for_data
 from pmc_smc.variables.terms import flat_function
 
-_COMPILED = ("_built", "prior")
+_COMPILED = ("_built", "prior", "pullback")
 _COSTLIEST_PRIOR = 5e3  # Nanoseconds.
 
 
@@ -138,6 +139,19 @@ class Target:
     @property
     def likelihoods(self) -> list[Likelihood]:
         return self._built[1]
+
+    @cached_property
+    def pullback(self) -> FlatFunction:
+        """From a position and then a weight for each output, to the gradient by the moved coordinates."""
+        return self.function.pullback(len(self.moved))
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether `ApproximateTarget` can be made."""
+        try:
+            return all(own.estimator.has_approximation for own in self.likelihoods) and bool(self.pullback)
+        except NotImplementedError, NullTypeGradError:
+            return False
 
     @cached_property
     def prior(self) -> FlatFunction | None:

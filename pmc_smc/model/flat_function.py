@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.pytensorf import compile as compile_function
+from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
@@ -15,6 +16,7 @@ from pytensor.graph.traversal import graph_inputs
 from pmc_smc.machine.program import operation_cost
 from pmc_smc.machine.simd.routine import FRAME_LENGTH, Loop, Routine, compile_routines, run_routine
 from pmc_smc.model.description import leaves
+from pmc_smc.model.graphs import shape_of
 from pmc_smc.model.lowering.lower import Lowering, Unsupported
 from pmc_smc.symbolic.expr import Source
 from pmc_smc.symbolic.rounding import less_rounding
@@ -86,6 +88,18 @@ class FlatFunction:
         joined = pt.concatenate([output.astype("float64").ravel() for output in self.outputs])
         joined = graph_replace(joined, pieces, strict=False)
         return compile_function([flat], joined, on_unused_input="ignore", trust_input=True)
+
+    def pullback(self, n_inputs: int) -> FlatFunction:
+        """From the argument and then a weight for each output, to the weighted sum's gradient.
+
+        That is by the first `n_inputs` inputs. Raises PyTensor's error if an Op has no gradient.
+        """
+        shapes = [shape_of(output) for output in self.outputs]
+        weights = [pt.tensor(dtype="float64", shape=shape) for shape in shapes]
+        total = pt.add(0.0, *((w * output).sum() for w, output in zip(weights, self.outputs, strict=True)))
+        total = rewrite_pregrad(total)
+        slopes = pt.grad(total, self.inputs[:n_inputs], disconnected_inputs="ignore")
+        return FlatFunction([*self.inputs, *weights], [*self.shapes, *shapes], slopes)
 
     def frame(self, argument: np.ndarray, result: np.ndarray) -> np.ndarray:
         """The frame with which the routine at `address` reads `argument` and writes `result`."""

@@ -1,6 +1,7 @@
 """Derivatives and linearity of expressions."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
@@ -14,7 +15,10 @@ from pmc_smc.symbolic.expr import (
     Source,
     Value,
     apply,
+    as_expr,
+    equal,
     exp,
+    finite_or,
     log,
     total,
     walk,
@@ -61,13 +65,15 @@ _FLAT = BOOLEAN | {
 COUNTS = {"draw_poisson", "draw_binomial"}
 
 
-def _difference_quotient(node: Expr, position: int) -> Expr:
+def _difference_quotient(node: Expr, position: int, part: Expr | None = None) -> Expr:
     """For special functions. Derivatives only shape a proposal, so an approximation costs no exactness."""
     x = node.args[position]
     step = 1e-4 * (abs(x) + 1e-2)
     above, below = (
         apply(node.op, *node.args[:position], v, *node.args[position + 1 :]) for v in (x + step, x - step)
     )
+    if part is not None:  # Of a node that has several results.
+        above, below = (Expr("part", (each, part)) for each in (above, below))
     return (above - below) / (2 * step)
 
 
@@ -98,6 +104,49 @@ def jacobian(outputs: Iterable[Expr], variables: Sequence[Expr] | np.ndarray) ->
             )
         result[:, column] = [slopes.get(output, ZERO) for output in outputs]
     return result
+
+
+def pullback(weighted: Iterable[tuple[Expr, Expr]], variables: Sequence[Expr]) -> np.ndarray:
+    """The gradient of a sum of outputs times weights, with the weights held, in one reverse sweep.
+
+    A term that is not finite is dropped, since a branch that `where` does not take may hold anything.
+    """
+    weighted, reached = list(weighted), set(variables)
+    nodes = list(walk((output for output, _ in weighted), _reaching({v.value[0] for v in variables})))
+    reached.update(node for node in nodes if not reached.isdisjoint(node.args))
+    terms = defaultdict[Expr, list[Expr]](list)
+    for output, weight in weighted:
+        terms[output].append(weight)
+    for node in reversed(nodes):
+        if node in reached and node.args and (weight := total(terms[node])) is not ZERO:
+            for arg, term in _shares(node, weight):
+                terms[arg].append(term)
+    return as_array([finite_or(total(terms[variable]), 0) for variable in variables])
+
+
+def _shares(node: Expr, weight: Expr) -> Iterable[tuple[Expr, Expr]]:
+    """What a node's weight adds to those of the expressions that it is made of."""
+    first, *rest = node.args
+    if node.op in ("where", "rarely"):
+        chosen = where(first, weight, 0), where(first, 0, weight)
+        return zip(rest, chosen if node.op == "where" else chosen[::-1], strict=True)
+    if node.op == "look_up":
+        return ((entry, where(equal(first, place), weight, 0)) for place, entry in enumerate(rest))
+    if node.op == "part" and first.op == "expm":
+        varying = (i for i, entry in enumerate(first.args) if entry.sources)
+        return (
+            (first.args[i], finite_or(weight * _difference_quotient(first, i, *rest), 0)) for i in varying
+        )
+    if node.op in _FLAT or node.op.startswith("draw_"):
+        return ()
+    if node.op in _PARTIALS:
+        partials = map(as_expr, _PARTIALS[node.op](node, *node.args))
+    else:
+        partials = (_difference_quotient(node, i) for i in range(len(node.args)))
+    return (
+        (arg, finite_or(weight * partial, 0) if partial.sources else weight * partial)
+        for arg, partial in zip(node.args, partials, strict=True)
+    )
 
 
 def is_affine(outputs: Iterable[Expr], sources: Collection[Source]) -> bool:

@@ -52,6 +52,8 @@ _LOOSENESS = 2.0  # The first guess takes the noise to be this much larger, so a
 _GUESS_STEPS, _GUESS_RADIUS = 3, 1.0
 _LOOPS = {"guess": Loop.FORWARDS, "expand": Loop.STEPS, "backward": Loop.BACKWARDS}
 _LOOPS |= {"forward": Loop.FORWARDS, "spread": Loop.FORWARDS, "widen": Loop.STEPS, "finish": Loop.STEPS}
+_LOOPS |= {"value": Loop.STEPS, "covary": Loop.FORWARDS, "sources": Loop.STEPS}  # Those of `laplace.py`.
+_LOOPS |= {"adjoint": Loop.BACKWARDS, "respond": Loop.FORWARDS, "slopes": Loop.STEPS}
 
 
 class TwistTable:

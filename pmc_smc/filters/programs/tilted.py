@@ -15,6 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
+from pmc_smc.filters.programs.laplace import Expansion
 from pmc_smc.filters.programs.newton import (
     MAX_STATES,
     STEP_LENGTH,
@@ -55,7 +56,7 @@ _LARGEST_FALL = 0.7  # The share of a positive state that one observation may ta
 class _Fit:
     """The solver's table, and what the particles need of its result."""
 
-    table: TwistTable
+    expansion: Expansion
     before: np.ndarray  # r_{t-1}
     shift: np.ndarray
     feedback: np.ndarray
@@ -87,6 +88,10 @@ class Tilting:
     def hedged(self) -> Program:
         """Half of the particles ignore the tilt."""
         return self._written(hedged=True)
+
+    @property
+    def expansion(self) -> Expansion:
+        return self._fit.expansion
 
     @cached_property
     def _fit(self) -> _Fit:
@@ -127,11 +132,13 @@ class Tilting:
         before = lagged(back.reference, 1)
         stepped = shift - (1 - STEP_LENGTH) * newton + product(feedback, lagged(path, 1) - before)
         table.assign("forward", [*path, *shocks], [*(given(moved, stepped) + jumps.after_step), *stepped])
-        write_widening(
-            table, sensor, replace(back, psi=(curvature, slope), newton=newton), loading, dynamics, pull
-        )
+        fit = replace(back, psi=(curvature, slope), newton=newton), loading, dynamics, pull
+        write_widening(table, sensor, *fit)
+        expansion = Expansion(model, table, sensor, path, shocks, moved, jumps.sizes, *fit)
         precision = tilt_noise(curvature, slope, loading).precision
-        return _Fit(table, before, shift, feedback, precision, scales, back.later_curvature, back.later_slope)
+        return _Fit(
+            expansion, before, shift, feedback, precision, scales, back.later_curvature, back.later_slope
+        )
 
     @property
     def _is_positive(self) -> np.ndarray:
@@ -142,7 +149,7 @@ class Tilting:
 
     def _written(self, hedged: bool) -> Program:
         model, fit = self.model, self._fit
-        table = copy.copy(fit.table)
+        table = copy.copy(fit.expansion.table)
         before, shift, feedback, units, curvature, slope = (
             table.keep("finish", elementwise(finite_or, part, 0))
             for part in (fit.before, fit.shift, fit.feedback, fit.units, fit.curvature, fit.slope)

@@ -11,6 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
+from pmc_smc.filters.programs.laplace import Expansion
 from pmc_smc.filters.programs.newton import (
     MAX_STATES,
     STEP_LENGTH,
@@ -88,16 +89,20 @@ class Twist:
         """
         return self._written(hedged=True)
 
+    @property
+    def expansion(self) -> Expansion:
+        return self._solver[0]
+
     def _written(self, hedged: bool) -> Program:
-        table, *fit = self._solver
-        table = copy.copy(table)
+        expansion, *fit = self._solver
+        table = copy.copy(expansion.table)
         routines = self._particle_routines(hedged, table, *fit)
         steering = Steering.DEFENSIVE if hedged else Steering.DIRECT
         return assemble(self.model, table.routines() | routines, logged_states=self.logged, steering=steering)
 
     @cached_property
     def _solver(self) -> tuple:
-        """The table with the routines that fit psi, and the arguments that `_particle_routines` takes."""
+        """The routines that fit psi, and the arguments that `_particle_routines` takes."""
         model, move, start, table = self.model, self.move, self.start, TwistTable()
         n_states, sensor = model.layout.size, Sensor(model)
         start_mean = start.mean if start else typical(model.initial)
@@ -137,10 +142,14 @@ class Twist:
             "forward", [*path, *shocks], [*(mean + product(loading, stepped) + jumps.after_step), *stepped]
         )
 
-        write_widening(table, sensor, replace(back, psi=psi, newton=newton), loading, dynamics, feedback)
+        fit = replace(back, psi=psi, newton=newton), loading, dynamics, feedback
+        write_widening(table, sensor, *fit)
+        expansion = Expansion(
+            model, table, sensor, path, shocks, mean + product(loading, shocks), jumps.sizes, *fit
+        )
 
         resolved = every(bend < FINEST_SPREAD**-2 for bend in psi[0].diagonal() * reference * reference)
-        return table, tilt_noise(*psi, loading), reference, wide, resolved
+        return expansion, tilt_noise(*psi, loading), reference, wide, resolved
 
     def _particle_routines(
         self,

@@ -63,7 +63,7 @@ def write_widening(
     (curvature, slope), path = back.observed, back.reference
     if not depends_on(curvature.flat, {Source.TWIST}):
         return
-    shift, covariance = _write_spread(table, back, loading, dynamics, feedback)
+    shift, covariance = write_spread(table, "spread", back, loading, dynamics, feedback)
     mean, slope_at_mean = path + shift, slope - product(curvature, shift)
     lower, pivots, _ = factorise(sensor.quadratic(path)[0], semidefinite=True)
     # g curves along the columns of `lower`. Each of these steps changes the state along one of them alone.
@@ -89,8 +89,13 @@ def write_widening(
     table.assign("widen", leaf(Source.TWIST, UNEVEN_COLUMN), where(fold("logical_or", is_uneven, 0), 1, 0))
 
 
-def _write_spread(
-    table: TwistTable, back: Backward, loading: np.ndarray, dynamics: np.ndarray, feedback: np.ndarray
+def write_spread(
+    table: TwistTable,
+    routine: str,
+    back: Backward,
+    loading: np.ndarray,
+    dynamics: np.ndarray,
+    feedback: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each state's mean, less the path, and covariance: those of the twisted moves, carried forward."""
     n_states = len(dynamics)
@@ -108,6 +113,6 @@ def _write_spread(
         pulled = product(feedback, moved)
         cross, noise = product(loading, pulled), symmetric(noise + product(pulled, feedback.T))
         updated = moved + cross + cross.T + product(product(loading, noise), loading.T)
-    table.assign("spread", shift, carried + product(loading, back.newton))
-    table.assign("spread", covariance, symmetric(updated))
+    table.assign(routine, shift, carried + product(loading, back.newton))
+    table.assign(routine, covariance, symmetric(updated))
     return shift, covariance

@@ -52,10 +52,42 @@ def _table(n_series: int, n_columns: int, n_steps: int) -> np.ndarray:
     return np.zeros(shape)[..., WIDTH:]
 
 
-class ParticleFilter:
-    """One program on the data of one or more series. Series run in turn and share their workspace.
+class Tables:
+    """A job for each series, whose frame points to the columns that a program reads over time.
 
     `data` is (series, column, step) and `covariates` (series or 1, column, step), with step 0 for x_0.
+    """
+
+    def __init__(self, job: np.dtype, program: Program, data: np.ndarray, covariates: np.ndarray) -> None:
+        self.program, (self.n_series, _, self.n_steps) = program, data.shape
+        self.jobs = np.zeros(self.n_series, job)
+        self.frames = self.jobs["frame"].reshape(self.n_series, len(Source), 2)
+        self.addresses = row_addresses(self.jobs)
+        self._constants = np.zeros(
+            (self.n_series, max(program.n_parameters, program.columns(Source.PARAMETER)))
+        )
+        self.parameters = self._constants[:, : program.n_parameters]
+        self._data = _table(self.n_series, max(program.n_data, program.columns(Source.DATA)), self.n_steps)
+        self._data[:, : program.n_data, : self.n_steps] = data
+        self._covariates = _table(*covariates.shape)
+        self.covariates = self._covariates[:, : covariates.shape[1], : self.n_steps]
+        self.covariates[:] = covariates
+        self._twist = _table(1, program.columns(Source.TWIST), self.n_steps)
+        self._point(Source.PARAMETER, self._constants[..., None])
+        self._point(Source.DATA, self._data)
+        self._point(Source.COVARIATE, self._covariates)
+        self._point(Source.TWIST, self._twist)
+        for address in self.addresses:
+            run_routine(program.addresses["tabulate"], address, 0, self.n_steps)
+
+    def _point(self, source: Source, columns: np.ndarray) -> None:
+        self.frames[:, source, 0] = row_addresses(columns)
+        self.frames[:, source, 1] = columns.strides[1] // 8
+
+
+class ParticleFilter(Tables):
+    """One program on the data of one or more series. Series run in turn and share their workspace.
+
     Write into `parameters` and `seeds`, a row a series, then call `run`.
     """
 
@@ -67,28 +99,10 @@ class ParticleFilter:
         covariates: np.ndarray,
         n_seeds: int = 1,
     ) -> None:
-        self.program, self.settings = program, settings
-        self.n_series, _, self.n_steps = data.shape
-        self.jobs = jobs = np.zeros(self.n_series, JOB)
-        self.frames = jobs["frame"].reshape(self.n_series, len(Source), 2)
+        super().__init__(JOB, program, data, covariates)
+        self.settings, jobs = settings, self.jobs
         self.advance = native(advance, CALL_SIGNATURE)
-
-        self._constants = np.zeros(
-            (self.n_series, max(program.n_parameters, program.columns(Source.PARAMETER)))
-        )
-        self.parameters = self._constants[:, : program.n_parameters]
         self.seeds = np.zeros((self.n_series, n_seeds))
-        self._data = _table(self.n_series, max(program.n_data, program.columns(Source.DATA)), self.n_steps)
-        self._data[:, : program.n_data, : self.n_steps] = data
-        self._covariates = _table(*covariates.shape)
-        self.covariates = self._covariates[:, : covariates.shape[1], : self.n_steps]
-        self.covariates[:] = covariates
-        self._twist = _table(1, program.columns(Source.TWIST), self.n_steps)
-        self._point(Source.PARAMETER, self._constants[..., None])
-        self._point(Source.DATA, self._data)
-        self._point(Source.COVARIATE, self._covariates)
-        self._point(Source.TWIST, self._twist)
-
         for name in (*FILTER_ROUTINES, *TWIST_ROUTINES):
             jobs[name] = program.addresses.get(name, 0)
         if "guess" in program.routines:
@@ -102,17 +116,10 @@ class ParticleFilter:
         jobs["steering"] = program.steering
         jobs["n_steps"], jobs["last_step"] = self.n_steps, self.n_steps - 1
         jobs["seeds"], jobs["n_seeds"] = row_addresses(self.seeds), n_seeds
-        self.addresses = row_addresses(jobs)
-        for address in self.addresses:
-            run_routine(program.addresses["tabulate"], address, 0, self.n_steps)
 
         self._noise_rows = max(int(jobs[0][f"{p}normals"] + jobs[0][f"{p}uniforms"]) for p in ("start_", ""))
         self._capacity = 0
         self._cost_per_step, self._cost_per_particle = self._cost_model()
-
-    def _point(self, source: Source, columns: np.ndarray) -> None:
-        self.frames[:, source, 0] = row_addresses(columns)
-        self.frames[:, source, 1] = columns.strides[1] // 8
 
     def set_particles(self, n_particles: int | np.ndarray) -> None:
         """Set the particle count, for all series or for each."""

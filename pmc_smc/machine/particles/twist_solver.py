@@ -23,7 +23,7 @@ _WIDE_ENOUGH = 0.2  # The share of their precision that the states would still l
 
 
 @helper
-def _column_sum(frame: Any, column: int, count: int) -> float:
+def column_sum(frame: Any, column: int, count: int) -> float:
     values = offset(floats(frame[_TWIST]), column * frame[_TWIST + 1])
     even = odd = 0.0
     for i in range(1, count, 2):
@@ -32,29 +32,43 @@ def _column_sum(frame: Any, column: int, count: int) -> float:
     return even + odd + (values[count - 1] if count % 2 else 0.0)
 
 
+@helper
+def take_step(job: Any, address: int, length: float) -> None:
+    floats(integers(address)[_STEP_LENGTH])[0] = length
+    call(job.forward, address, 0, job.n_steps)
+
+
+@helper
+def find_path(job: Any, address: int, enough: float) -> tuple[int, bool]:
+    """Improve the guess. Gives the passes made, and whether a further step would gain less than `enough`."""
+    frame, count = integers(address), job.n_steps
+    best, length = 0.0, 1.0
+    for attempt in range(_MAX_PASSES):
+        call(job.expand, address, 0, count)
+        merit = column_sum(frame, MERIT_COLUMN, count)
+        if attempt == 0 or merit > best:
+            best, length = merit, min(1.0, 4 * length)
+            call(job.backward, address, 0, count)
+            if not column_sum(frame, GAIN_COLUMN, count) > enough:
+                return attempt + 1, True
+        else:
+            length *= 0.3
+            if length < _SHORTEST_STEP:
+                return attempt + 1, False
+        take_step(job, address, length)
+    return _MAX_PASSES, False
+
+
 def solve_twist(address: int, _: int, __: int) -> None:
     job, frame = job_at(address), integers(address)
     count = job.n_steps
     call(job.guess, address, 0, count)
-    best, length = 0.0, 1.0
-    for attempt in range(_MAX_PASSES if job.expand else 0):  # The linearised filter keeps its guess.
-        call(job.expand, address, 0, count)
-        merit = _column_sum(frame, MERIT_COLUMN, count)
-        if attempt == 0 or merit > best:
-            best, length = merit, min(1.0, 4 * length)
-            call(job.backward, address, 0, count)
-            if not _column_sum(frame, GAIN_COLUMN, count) > _ENOUGH + _ENOUGH_A_STEP * count:
-                break
-        else:
-            length *= 0.3
-            if length < _SHORTEST_STEP:
-                break
-        floats(frame[_STEP_LENGTH])[0] = length
-        call(job.forward, address, 0, count)
+    if job.expand:  # The linearised filter keeps its guess.
+        find_path(job, address, _ENOUGH + _ENOUGH_A_STEP * count)
     for _pass in range(_MAX_WIDENINGS if job.widen else 0):
         call(job.spread, address, 0, count)
         call(job.widen, address, 0, count)
-        if not _column_sum(frame, GAIN_COLUMN, count) > _WIDE_ENOUGH:
+        if not column_sum(frame, GAIN_COLUMN, count) > _WIDE_ENOUGH:
             break
         call(job.backward, address, 0, count)
     call(job.finish, address, 0, count)
