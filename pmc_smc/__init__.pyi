@@ -1,9 +1,10 @@
 from .analysis.diagnosis.comparison import compare_posteriors as compare_posteriors
 from .analysis.diagnosis.diagnostics import diagnose as diagnose
 from .analysis.filtering import filter_states as filter_states
-from .analysis.forecasting import forecast as forecast
 from .analysis.loglik import estimate_loglik as estimate_loglik
 from .analysis.most_likely import most_likely_states as most_likely_states
+from .analysis.prediction.forecasting import forecast as forecast
+from .analysis.prediction.simulation import simulate as simulate
 from .analysis.scores import predictive_scores as predictive_scores
 from .analysis.smoothing import sample_states as sample_states
 from .data.clock.forcing import Forcing as Forcing

@@ -26,10 +26,12 @@ _VALUES_PER_BATCH, _LARGEST_BATCH, _FEWEST_BATCHES = 2**21, 256, 16
 _PARAMETERS_PER_BATCH = 2**23  # A large linear model has about a million in each draw.
 
 
-def select_terms(model: pm.Model | None, var_names: str | Sequence[str] | None) -> list[Term]:
+def select_terms(
+    model: pm.Model | None, var_names: str | Sequence[str] | None, unobserved: bool = False
+) -> list[Term]:
     if model is None and pm.Model.get_context(error_if_none=False) is None:
         raise TypeError("A trace does not hold its model. Pass model=, or call this inside `with model:`.")
-    terms = {term.name: term for term in find_terms(model)}
+    terms = {term.name: term for term in find_terms(model, unobserved)}
     names = list(terms) if var_names is None else [var_names] if isinstance(var_names, str) else var_names
     if not names or not set(names) <= set(terms):
         raise ValueError(
@@ -78,11 +80,6 @@ class Draws:
         total = 1 if self.posterior is None else self.posterior.sizes["chain"] * self.posterior.sizes["draw"]
         self.count = min(total, most or total)
         self._kept = (2 * np.arange(self.count) + 1) * total // (2 * self.count)
-
-    @classmethod
-    def of_trace(cls, trace: Any) -> Draws:
-        posterior_of(trace)
-        return cls(trace)
 
     def subset(self, numbers: np.ndarray) -> Draws:
         fewer = copy(self)

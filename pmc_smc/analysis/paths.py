@@ -7,7 +7,7 @@ afresh, by an exact smoother if the model has one and by conditional SMC if not.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import batched, chain
 from typing import Any
@@ -34,7 +34,7 @@ _MOST_STALE = 0.25
 
 
 class Paths:
-    """Paths for the `draws` of one trace. A forecast needs the `last_row_only`."""
+    """Paths for the `draws` of one trace."""
 
     def __init__(
         self,
@@ -42,26 +42,25 @@ class Paths:
         rng: np.random.Generator,
         advance: Advance,
         *,
-        last_row_only: bool = False,
         client: Any = None,
     ) -> None:
         self.draws, self.rng, self.advance = draws, rng, advance
-        self.last_row_only, self.client = last_row_only, client
+        self.client = client
         self._stored = draws.stored_logliks()
         self._logliks: dict[str, np.ndarray] = {}  # Each variable's share of the stored estimates.
 
-    def fill(self, term: Term, out: np.ndarray) -> None:
-        """Write the paths into `out`, as (draw, series, row, state)."""
-        if not len(stale := self._replay(term, out)):
+    def fill(self, term: Term, out: np.ndarray, row: int | None = None) -> None:
+        """Write the paths into `out`, as (draw, series, row, state). A forecast needs only one `row`."""
+        if not len(stale := self._replay(term, out, row)):
             return
         draws = self.draws.subset(stale)
         spread = draws.subset(np.unique((2 * np.arange(N_POINTS) + 1) * draws.count // (2 * N_POINTS)))
         points = (batch.inputs(0) for batch in spread.batches(term, 1))
         smoothing = choose_smoothing(term.spec, term.observed, points, self.rng)
-        for batch, paths in self._shared(_Afresh, self._task(term, smoothing), draws.batches(term)):
+        for batch, paths in self._shared(_Afresh, self._task(term, row, smoothing), draws.batches(term)):
             out[stale[batch.span]] = paths
 
-    def _replay(self, term: Term, out: np.ndarray) -> np.ndarray:
+    def _replay(self, term: Term, out: np.ndarray, row: int | None) -> np.ndarray:
         """Fill in the paths that seeds give, and return the numbers of the draws that are left."""
         draws, everything = self.draws, np.arange(self.draws.count)
         filtered = [each for each in find_terms(term.model) if each.seed is not None]
@@ -69,7 +68,7 @@ class Paths:
             return everything
         expected = self._stored - sum(self._share_of(each) for each in filtered if each.name != term.name)
         logliks, stale = np.empty(draws.count), np.zeros(draws.count, bool)
-        for batch, (paths, estimates) in self._shared(_Replayed, self._task(term), draws.batches(term)):
+        for batch, (paths, estimates) in self._shared(_Replayed, self._task(term, row), draws.batches(term)):
             out[batch.span], logliks[batch.span] = paths, estimates
             with np.errstate(invalid="ignore"):
                 stale[batch.span] = ~(np.abs(estimates - expected[batch.span]) < _SAME_LOGLIK)
@@ -84,14 +83,14 @@ class Paths:
     def _share_of(self, term: Term) -> np.ndarray:
         if term.name not in self._logliks:
             parts = self._shared(
-                _Replayed, replace(self._task(term), last_row_only=True), self.draws.batches(term)
+                _Replayed, self._task(term, term.observed.shape[1] - 1), self.draws.batches(term)
             )
             self._logliks[term.name] = np.concatenate([logliks for _, (_, logliks) in parts])
             self.advance(-self.draws.count)
         return self._logliks[term.name]
 
-    def _task(self, term: Term, smoothing: Callable | None = None) -> _Task:
-        return _Task(term.spec, term.observed, int(self.rng.integers(2**62)), self.last_row_only, smoothing)
+    def _task(self, term: Term, row: int | None, smoothing: Callable | None = None) -> _Task:
+        return _Task(term.spec, term.observed, int(self.rng.integers(2**62)), row, smoothing)
 
     def _shared(
         self, kind: type[_Sampler], task: _Task, batches: Iterator[DrawBatch]
@@ -116,19 +115,20 @@ class _Task:
     spec: Spec
     observed: np.ndarray
     entropy: int
-    last_row_only: bool
+    row: int | None  # The only one that is wanted.
     smoothing: Callable[[np.ndarray], Smoothing] | None  # For paths that no seed gives.
 
     def room(self, batch: DrawBatch) -> np.ndarray:
         """For paths, as (draw, series, row, state)."""
         n_series, n_rows, _ = self.observed.shape
         return np.empty(
-            (len(batch), n_series, 1 if self.last_row_only else n_rows, self.spec.description.layout.size)
+            (len(batch), n_series, n_rows if self.row is None else 1, self.spec.description.layout.size)
         )
 
     def rows_of(self, steps: np.ndarray) -> np.ndarray:
         """The rows that are wanted, from a path that has the steps after x_0 first."""
-        return steps[-1:] if self.last_row_only else steps[self.spec.substeps - 1 :: self.spec.substeps]
+        rows = steps[self.spec.substeps - 1 :: self.spec.substeps]
+        return rows if self.row is None else rows[self.row, None]
 
 
 def _draw_alone(kind: type[_Sampler], task: _Task, batch: DrawBatch) -> Any:
@@ -151,7 +151,7 @@ class _Replayed:
         for draw, seeds in enumerate(batch.seeds):
             for series, loaded in enumerate(self._loaded(batch.inputs(draw), seeds)):
                 key = task.entropy + (batch.first + draw) * len(seeds) + series
-                if task.last_row_only:
+                if task.row == task.observed.shape[1] - 1:
                     paths[draw, series], loglik = draw_last_state(loaded, series, key)
                 else:
                     path, loglik = self._smoother_for(loaded).draw_path(loaded, series, key)

@@ -1,6 +1,6 @@
 """`sample_states`: the smoothing distribution, p(x_1..x_T | y_1..y_T), with the parameters integrated out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import xarray as xr
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.paths import Paths
 from pmc_smc.analysis.results import Results
+from pmc_smc.analysis.sources import as_trace
 from pmc_smc.analysis.trace import has_group, with_groups
 from pmc_smc.filters.simulation.strays import CheckedDynamics
 from pmc_smc.machine.progress import progress
@@ -17,8 +18,9 @@ from pmc_smc.variables.labels import Labels
 
 
 def sample_states(
-    idata: xr.DataTree,
+    idata: xr.DataTree | Mapping[str, Any],
     *,
+    draws: int | None = None,
     var_names: str | Sequence[str] | None = None,
     posterior_predictive: bool = False,
     client: Any = None,
@@ -32,6 +34,10 @@ def sample_states(
 
     Parameters
     ----------
+    idata
+        A trace, or a point: a dict of the parameters' values.
+    draws
+        How many paths to draw. The default is one for each draw of a trace, and 1,000 at a point.
     var_names
         The state-space variables to treat. The default is all of them.
     posterior_predictive
@@ -39,22 +45,23 @@ def sample_states(
     client
         A Dask client, to share the draws among its workers. It does not change the result.
     """
-    terms, draws = select_terms(model, var_names), Draws.of_trace(idata)
+    terms = select_terms(model, var_names)
+    kept = Draws(idata := as_trace(idata, draws, terms))
     rng, states, replicates = np.random.default_rng(random_seed), dict[str, xr.DataArray](), {}
-    with progress("Sampling states", draws.count * len(terms), progressbar) as advance:
-        paths = Paths(draws, rng, advance, client=client)
+    with progress("Sampling states", kept.count * len(terms), progressbar) as advance:
+        paths = Paths(kept, rng, advance, client=client)
         for term in terms:
             if (lags := term.spec.description.lags) and (
                 posterior_predictive or term.spec.description.quantities or lags.in_moves.any()
             ):
                 term = term.drawing_lags()
             spec = term.spec
-            results = Results(term, draws, Labels.of(term, len(terms) > 1), posterior_predictive)
+            results = Results(term, kept, Labels.of(term, len(terms) > 1), posterior_predictive)
             dynamics = CheckedDynamics(spec, np.random.default_rng(rng.integers(2**63)), term.name)
-            draws.require_valid(term)
+            kept.require_valid(term)
             paths.fill(term, results.states)
             if posterior_predictive or spec.description.quantities:
-                for batch in draws.batches(term):
+                for batch in kept.batches(term):
                     tables = batch.tables(spec.data_table(term.observed, batch.times))
                     results.fill_from_states(batch, dynamics, tables, spec.substeps)
             states |= results.labelled_states()

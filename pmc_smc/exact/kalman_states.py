@@ -99,7 +99,8 @@ def draw_noise(cov: Array, count: int | tuple[int, ...], rng: np.random.Generato
         block, unit = cov[..., moving[:, None], moving], np.where(sd > 0, sd, 1)[..., moving]
         values, vectors = np.linalg.eigh((block + block.mT) / (2 * unit[..., None] * unit[..., None, :]))
         roots = np.sqrt(np.where(values > 1e-14, values, 0))
-        noise[..., moving] = np.matvec(vectors, roots * noise[..., moving])
+        # The symmetric root moves smoothly with the covariance, as scenarios that share their noise need.
+        noise[..., moving] = np.matvec(vectors, roots * np.vecmat(noise[..., moving], vectors))
     return sd * noise
 
 

@@ -83,8 +83,8 @@ class RowReader:
             shape[:axis] + shape[axis + 1 :], dims.besides(axis), time_axis=axis, index=dims.along(axis)
         )
 
-    def read_covariates(self, given: Mapping[str, Any], rows: Timeline) -> NewCovariates:
-        """The covariates of the `rows`: each as it is given, or through the `pm.Data` that it comes from."""
+    def read_given(self, given: Mapping[str, Any], rows: Timeline) -> NewCovariates:
+        """Those covariates and `pm.Data` of the `rows` that are given."""
         new = NewCovariates()
         for name in filter(self.names.__contains__, given):
             value, argument = given[name], f"covariate {name!r}"
@@ -111,6 +111,11 @@ class RowReader:
                 new.data[self.data[name]] = np.moveaxis(table.values, 0, known.time_axis or 0)
             else:
                 new.values[name] = self.layout.covariates[name].read(value, argument, rows).values
+        return new
+
+    def read_covariates(self, given: Mapping[str, Any], rows: Timeline) -> NewCovariates:
+        """The covariates of the `rows`: each as it is given, or through the `pm.Data` that it comes from."""
+        new = self.read_given(given, rows)
         for name, sources in self.sources.items():
             if name in new.values or name in new.expressions:
                 continue

@@ -21,7 +21,7 @@ from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.model.flat_function import FlatFunction
-from pmc_smc.model.graphs import as_tensor, evaluate_once
+from pmc_smc.model.graphs import as_tensor, evaluate_once, shape_of
 from pmc_smc.variables.ops import NO_SEED, SeedRV, StateSpaceRV
 from pmc_smc.variables.past import carrying_lags, for_data
 
@@ -124,6 +124,12 @@ class _DrawingLags(Term):
         return carrying_lags(super().spec)
 
 
+class _Unobserved(Term):
+    @cached_property
+    def observed(self) -> np.ndarray:
+        return self.declared.as_panel(np.full(shape_of(self.rv), np.nan))
+
+
 def is_state_space(variable: Variable) -> bool:
     return variable.owner is not None and isinstance(variable.owner.op, StateSpaceRV)
 
@@ -160,10 +166,12 @@ def flat_function(
     return FlatFunction(inputs, shapes, outputs, n_densities)
 
 
-def find_terms(model: pm.Model | None) -> list[Term]:
-    """The observed state-space variables of `model`, or of the model in context."""
+def find_terms(model: pm.Model | None, unobserved: bool = False) -> list[Term]:
+    """The observed state-space variables of `model` or, if it has none and they serve, the `unobserved`."""
     model = pm.modelcontext(model)
     terms = [Term(model, rv) for rv in model.observed_RVs if is_state_space(rv)]
+    if unobserved and not terms:
+        terms = [_Unobserved(model, rv) for rv in model.free_RVs if is_state_space(rv)]
     if not terms:
         raise ValueError(
             "The model has no observed state-space variable. Add one, such as pmc_smc.StateSpace."

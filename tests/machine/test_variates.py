@@ -73,7 +73,8 @@ def test_poisson_is_the_quantile_function(rate):
 
 
 @pytest.mark.parametrize(
-    "n, p", [(1, 0.5), (3, 0.3), (4, 0.5), (5, 0.5), (763, 0.002), (763, 0.05), (127, 0.5), (1e15, 1e-14)]
+    "n, p",
+    [(1, 0.5), (3, 0.3), (4, 0.5), (5, 0.5), (40, 0.7), (763, 0.002), (763, 0.05), (127, 0.5), (1e15, 1e-14)],
 )
 def test_binomial_is_the_quantile_function(n, p):
     cdf = np.cumsum(stats.binom.pmf(np.arange(200), n, p))

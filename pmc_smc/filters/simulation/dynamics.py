@@ -67,6 +67,11 @@ class Dynamics:
             self._move = Sampler(description.transition.values)
             self._observe = Sampler(description.observation.values) if description.observation else None
 
+    def start(self, model: Description, tables: Tables, shape: tuple[int, ...]) -> np.ndarray:
+        """x_0 of this `model`, or of its twin that carries the lags."""
+        initial = LinearSampler(model, None, "m0", "P0") if model.matrices else Sampler(model.initial.values)
+        return initial(tables.reader(np.empty(0), 0), shape, self.rng)
+
     def move(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
         """One sub-step, into `steps`."""
         return self._move(tables.reader(states, steps), states.shape[1:], self.rng)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pmc_smc.filters.simulation.dynamics import Dynamics, LinearSampler, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
 from pmc_smc.filters.simulation.strays import warn_of_invalid_path
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.particle_filter import LoopSettings, ParticleFilter
-from pmc_smc.machine.sampler import Sampler
+from pmc_smc.model.description import Description
 from pmc_smc.symbolic.expr import Source
 
 
@@ -44,11 +44,7 @@ def _simulator(spec: Spec, inputs: Inputs) -> tuple[ParticleFilter, np.ndarray]:
 def simulate_observations(spec: Spec, inputs: Inputs, rng: np.random.Generator) -> np.ndarray:
     """One draw of each series, as (series, row, component)."""
     description, observed_steps = spec.description, slice(spec.substeps, None, spec.substeps)
-    if description.diffuse:
-        raise ValueError(
-            "A series with a diffuse start has no distribution to draw from. Give the start a normal one, or "
-            "use sample_states(posterior_predictive=True) and forecast, which condition on the data."
-        )
+    require_proper_start(description)
     if description.matrices or (description.lags and description.observation is None):
         return _row_by_row(spec, inputs, rng)
     paths, data = simulate_steps(spec, inputs, 1, rng)
@@ -74,6 +70,14 @@ def simulate_observations(spec: Spec, inputs: Inputs, rng: np.random.Generator) 
     return draws.reshape(*rows.shape[:2], -1)
 
 
+def require_proper_start(model: Description) -> None:
+    if model.diffuse:
+        raise ValueError(
+            "A series with a diffuse start has no distribution to draw from. Give the start a normal one, or "
+            "use sample_states(posterior_predictive=True) and forecast, which condition on the data."
+        )
+
+
 def _row_by_row(spec: Spec, inputs: Inputs, rng: np.random.Generator) -> np.ndarray:
     """For a model in whole matrices, or lags of an observation that only PyTensor can draw."""
     model, n_series, n_rows = spec.description, len(inputs.parameters), inputs.times.shape[-1] - 1
@@ -82,9 +86,9 @@ def _row_by_row(spec: Spec, inputs: Inputs, rng: np.random.Generator) -> np.ndar
         presample = replace(presample, rows=rows.reshape(n_series, *model.lags.leaves.shape))
     data = spec.data_table(np.full((n_series, n_rows, model.n_observed), np.nan), inputs.times, presample)
     tables = Tables(inputs.parameters.T, data.transpose(1, 2, 0), inputs.covariates.transpose(1, 2, 0))
-    initial = LinearSampler(model, None, "m0", "P0") if model.matrices else Sampler(model.initial.values)
-    start = initial(tables.reader(np.empty(0), 0), (n_series,), rng)
-    return run_onwards(Dynamics(model, rng), start, tables, np.empty((len(start), n_rows, n_series)))[0].T
+    dynamics = Dynamics(model, rng)
+    start = dynamics.start(model, tables, (n_series,))
+    return run_onwards(dynamics, start, tables, np.empty((len(start), n_rows, n_series)))[0].T
 
 
 def run_onwards(
@@ -104,7 +108,9 @@ def run_onwards(
             window[:-1] = tables.data[lags.first_column :, 0].reshape(
                 *lags.leaves.shape, *tables.data.shape[2:]
             )
-        tables = fed = _Fed(**vars(tables), first_column=lags.first_column, lags=window[:-1])
+        tables = fed = _Fed(
+            tables.parameters, tables.data, tables.covariates, tables, lags.first_column, window[:-1]
+        )
     drawn, at_rows = [], (dynamics.observe, dynamics.derive)
     for row in range(n_rows):
         for step in range(row * substeps + 1, (row + 1) * substeps + 1):
@@ -122,11 +128,12 @@ def run_onwards(
 class _Fed(Tables):
     """Tables in which each path has its own `lags`, as (lag, component, ...)."""
 
+    unfed: Tables
     first_column: int
     lags: np.ndarray
 
     def reader(self, states: np.ndarray, steps: Any) -> Callable[[Source, Any], Any]:
-        read, lags = super().reader(states, steps), self.lags.reshape(-1, *self.lags.shape[2:])
+        read, lags = self.unfed.reader(states, steps), self.lags.reshape(-1, *self.lags.shape[2:])
 
         def fed(source: Source, column: int) -> Any:
             is_lag = source is Source.DATA and column >= self.first_column

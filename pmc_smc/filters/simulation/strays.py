@@ -260,6 +260,16 @@ class CheckedDynamics(Dynamics):
         super().__init__(spec.description, rng)
         self._probes, self._substeps, self._rows = _probes(spec.description), spec.substeps, rows
 
+    def start(self, model: Description, tables: Tables, shape: tuple[int, ...]) -> np.ndarray:
+        if model.matrices:
+            return super().start(model, tables, shape)
+        probe = _probes(model).start
+        states, numbers = probe(tables.reader(np.empty(0), 0), shape, self.rng)
+        if numbers.any():
+            fault = probe.kinds[numbers.max() - 1]
+            raise ValueError(f"`initial` {fault.problem}, in {self._rows}. {fault.cure}.")
+        return states
+
     def move(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
         if self.description.matrices:
             return super().move(states, tables, steps)

@@ -77,5 +77,6 @@ def draw_binomial(u: Expr, n: Expr, p: Expr) -> Expr:
     flipped = p > 0.5
     rarer = where(flipped, 1 - p, p)
     valid = (n >= 0) & (n < np.inf) & equal(n, apply("floor", n)) & (rarer >= 0)
+    u = where(flipped, 1 - u, u)  # So that the count still rises with it.
     count = _count(u, n, rarer, n * rarer, n * apply("log1p", -rarer), valid)
     return where(flipped, n - count, count)

@@ -1,0 +1,1 @@
+"""Paths that are drawn forwards: forecasts, simulations and scenarios."""
