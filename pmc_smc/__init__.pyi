@@ -20,7 +20,7 @@ from .plots.forecast import plot_forecast as plot_forecast
 from .plots.history import plot_history as plot_history
 from .plots.particles import plot_particles as plot_particles
 from .plots.states import plot_states as plot_states
-from .variables.exact_model import exact_model as exact_model
+from .variables.exact.model import exact_model as exact_model
 from .variables.named.linear import LinearGaussian as LinearGaussian
 from .variables.named.markov import HiddenMarkov as HiddenMarkov
 from .variables.named.scalar import LGSS as LGSS
