@@ -5,8 +5,10 @@ bits, so the model's log density stays a pure function of its variables: every o
 and every later replay of a stored draw, runs exactly the filter that PMH ran. Every choice gives an
 unbiased estimate, so the parameters' posterior is the same whatever these bits hold.
 
-Of the 53 bits of seed * 2^53, from the top: 25 random, 12 a fixed tag plus the filter's index, 2 the kind
-of noise, and 14 the particle count as a 10-bit number times a power of two.
+Of the 53 bits of seed * 2^54, from the top: 25 random, 11 a fixed tag plus the filter's code, 2 the kind of
+noise, 14 the particle count as a 10-bit number times a power of two, and a last bit that is always set.
+A uniform generator gives multiples of 2^-53, which lack that bit, so its seeds never read as a choice.
+Only floats below 1/2 have room for it, so a tuned seed lies there.
 """
 
 import numbers
@@ -16,13 +18,13 @@ import numpy as np
 
 from pmc_smc.filters.catalogue import BY_CODE, FILTERS, Filter
 from pmc_smc.machine.limits import MAX_PARTICLES, require_memory
-from pmc_smc.machine.particles.job import CHOICE_BITS, N_STREAMS, Noise, Scheme
+from pmc_smc.machine.particles.job import CHOICE_BITS, N_STREAMS, SEED_SCALE, Noise, Scheme
 
 _FILTER_NAMES = ("auto", *sorted(FILTERS))
 NOISES = ("auto", *(noise.name.lower() for noise in Noise))
 SCHEMES = tuple(scheme.name.lower() for scheme in Scheme)
 MAX_TUNED_PARTICLES = 2**20
-_TAG = 0b101101001000
+_TAG = 0b10110100000  # So that a seed typed by hand seldom reads as a choice either.
 
 
 @dataclass(frozen=True)
@@ -86,19 +88,19 @@ class Choice:
         if mantissa == 1024:
             mantissa, exponent = 512, exponent + 1
         head = (_TAG + self.method.kind.code) << 2 | self.method.noise
-        return (head << 4 | exponent) << 10 | mantissa
+        return ((head << 4 | exponent) << 10 | mantissa) << 1 | 1
 
     @classmethod
     def in_seed(cls, seed: float) -> Choice | None:
         """The choice that PMH wrote into a seed, if it did."""
-        bits = low_bits(seed)
+        bits, is_marked = divmod(low_bits(seed), 2)
         count, noise, index = (bits & 1023) << (bits >> 10 & 15), bits >> 14 & 3, (bits >> 16) - _TAG
         known = index in BY_CODE and noise < len(Noise) and 0 < count <= MAX_TUNED_PARTICLES
-        return cls(Method(BY_CODE[index].name, Noise(noise)), count) if known else None
+        return cls(Method(BY_CODE[index].name, Noise(noise)), count) if is_marked and known else None
 
     def fresh_seeds(self, rng: np.random.Generator, size: int | tuple[int, ...]) -> np.ndarray:
-        return (rng.integers(N_STREAMS, size=size) << CHOICE_BITS | self.bits()) / 2.0**53
+        return (rng.integers(N_STREAMS, size=size) << CHOICE_BITS | self.bits()) / SEED_SCALE
 
 
 def low_bits(seed: float) -> int:
-    return int(seed * 2.0**53) % 2**CHOICE_BITS if 0 <= seed <= 1 else 0
+    return int(seed * SEED_SCALE) % 2**CHOICE_BITS if 0 <= seed <= 1 else 0

@@ -6,7 +6,7 @@ import numpy as np
 
 from pmc_smc.filters.choice import Choice
 from pmc_smc.machine.jit import native
-from pmc_smc.machine.particles.job import N_STREAMS
+from pmc_smc.machine.particles.job import N_STREAMS, STREAM_SCALE
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter, row_addresses
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
 from pmc_smc.mcmc.kernel.blocks import Kernel, joint_kernel
@@ -137,8 +137,8 @@ class Chain:
         """
         for seeds in self.seed_tables:
             if seeds.shape[1] > 1:
-                shift = rng.integers(N_STREAMS) / N_STREAMS
-                seeds += np.where(seeds < 1 - shift, shift, shift - 1)
+                shift, period = rng.integers(N_STREAMS) / STREAM_SCALE, N_STREAMS / STREAM_SCALE
+                seeds += np.where(seeds < period - shift, shift, shift - period)
 
     def share_estimate(self) -> None:
         """Let the model's log density, which other step methods call, reuse the held estimate."""

@@ -6,6 +6,8 @@ import pytest
 
 import pmc_smc as smc
 from pmc_smc.analysis.draws import Draws
+from pmc_smc.filters.choice import Choice, Method
+from pmc_smc.machine.particles.job import Noise
 from tests.analysis import references as ref
 from tests.analysis.references import PHI, assert_moments, weighted_seeds
 
@@ -71,3 +73,11 @@ def test_the_estimate_is_summed_over_series_and_variables(redrawn):
     pm.set_data({"scale": 2.0}, model=model)
     states(trace, model, var_names="z")
     assert len(redrawn) == 20
+
+
+def test_only_a_tuned_seed_reads_as_a_choice():
+    rng = np.random.default_rng(0)
+    assert not any(map(Choice.in_seed, rng.random(100_000).tolist()))
+    for count in (1, 1_023, 2**20):
+        choice = Choice(Method("twisted", Noise.ANTITHETIC), count)
+        assert set(map(Choice.in_seed, choice.fresh_seeds(rng, 100))) == {choice}

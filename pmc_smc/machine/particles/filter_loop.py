@@ -13,7 +13,7 @@ import math
 from typing import Any
 
 from pmc_smc.machine.jit import helper, inlined
-from pmc_smc.machine.particles.job import N_STREAMS, Noise, job_at
+from pmc_smc.machine.particles.job import N_STREAMS, STREAM_SCALE, Noise, job_at
 from pmc_smc.machine.particles.noise import GOLDEN, NOISE_BATCH, derive, fill_noise, hashed
 from pmc_smc.machine.particles.pinning import after_move, before_move, keep_lineage
 from pmc_smc.machine.particles.resampling import lane_sum, resample, sort_roughly
@@ -201,7 +201,8 @@ def _supply_noise(job: Any, frame: Any, step: int, stop: int) -> tuple[int, int]
     if n_blocks:
         # Each stretch of time has a stream, named by its seed less the last one. See `Chain.shift_seeds`.
         block, seeds = step * n_blocks // job.n_steps, floats(job.seeds)
-        key = hashed((int(seeds[block] * N_STREAMS) - int(seeds[n_blocks] * N_STREAMS)) % N_STREAMS + GOLDEN)
+        stream = int(seeds[block] * STREAM_SCALE) - int(seeds[n_blocks] * STREAM_SCALE)
+        key = hashed(stream % N_STREAMS + GOLDEN)
     frame[_NORMAL], frame[_UNIFORM] = job.normal_buffer, job.uniform_buffer
     if step == 0:
         fill_noise(job, job.start_normals, job.start_uniforms, 0, 1, derive(key, 1))

@@ -12,7 +12,7 @@ import math
 from typing import Any
 
 from pmc_smc.machine.jit import helper, inlined
-from pmc_smc.machine.particles.job import CHOICE_BITS, coarsen, job_at
+from pmc_smc.machine.particles.job import CHOICE_BITS, SEED_SCALE, coarsen, job_at
 from pmc_smc.machine.simd.intrinsics import call, floats, integers, offset
 from pmc_smc.mcmc.loop.chain_records import (
     BLOCK_BYTES,
@@ -83,7 +83,7 @@ def _stage(chain: Any, block: Any) -> None:
             first = int(uniform(chain) * n_slots)
             for i in range(min(refreshed, n_slots)):
                 random_bits = next_word(chain) & (2**53 - 2**CHOICE_BITS)
-                floats(job.seeds)[(first + i) % n_slots] = (random_bits | unit.choice) / 2.0**53
+                floats(job.seeds)[(first + i) % n_slots] = (random_bits | unit.choice) / SEED_SCALE
 
 
 @helper
