@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import pmc_smc
 from pmc_smc.filters.catalogue import FILTERS
 
 PACKAGE = Path(__file__).parents[1] / "pmc_smc"
@@ -68,6 +69,10 @@ def test_only_the_beliefs_tell_filters_apart():
 )
 def test_a_library_has_its_private_names_in_one_module(private, owner):
     assert [name for name, source in modules().items() if re.search(private, source)] == [owner]
+
+
+def test_every_public_name_imports():
+    assert all(callable(getattr(pmc_smc, name)) for name in pmc_smc.__all__)
 
 
 def test_no_folder_is_crowded():

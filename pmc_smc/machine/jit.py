@@ -39,7 +39,7 @@ def source_stamp(path: Path) -> str:
     imported = re.findall(r"^from pmc_smc\.(\w+\.[\w.]+) import", source, re.MULTILINE)
     paths = (_PACKAGE / f"{name.replace('.', '/')}.py" for name in imported)
     stamps = [source_stamp(module) for module in paths if module.exists()]
-    target = (numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES)
+    target = (numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES, numba.config.BOUNDSCHECK)
     return hashlib.sha256(repr((source, stamps, target)).encode()).hexdigest()[:20]
 
 

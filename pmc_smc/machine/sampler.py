@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pmc_smc.machine.limits import require_memory
+from pmc_smc.machine.memory import fenced
 from pmc_smc.machine.simd.emit import padded
 from pmc_smc.machine.simd.routine import Loop, Routine, compile_routines, run_routine
 from pmc_smc.symbolic.expr import NOISE, Expr, Source, leaf, substitute, walk
@@ -40,7 +41,7 @@ class Sampler:
         count, n_leaves, n_results = math.prod(shape), len(self._leaves), len(self._expressions)
         require_memory(8 * count * (n_leaves + n_results), f"Drawing {count:,} values at once")
         scalars, varies = np.zeros(n_leaves), []
-        inputs, results = np.empty((n_leaves, padded(count))), np.empty((n_results, padded(count)))
+        inputs, results = (fenced(np.empty((rows, padded(count)))) for rows in (n_leaves, n_results))
         inputs[:, count:] = 0.5
         for i, node in enumerate(self._leaves):
             source, column, _ = node.value

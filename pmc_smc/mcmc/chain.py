@@ -6,19 +6,20 @@ import numpy as np
 
 from pmc_smc.filters.choice import Choice
 from pmc_smc.machine.jit import native
+from pmc_smc.machine.memory import Records, fenced
 from pmc_smc.machine.particles.job import N_STREAMS, STREAM_SCALE
-from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter, row_addresses
+from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
 from pmc_smc.mcmc.kernel.blocks import Kernel, joint_kernel
-from pmc_smc.mcmc.kernel.records import KernelRecords, store, surrogate_steps
+from pmc_smc.mcmc.kernel.records import store_kernel, surrogate_record, surrogate_steps
 from pmc_smc.mcmc.loop.chain_loop import iterate
 from pmc_smc.mcmc.loop.chain_records import CHAIN, N_COUNTERS, SAMPLE_TAIL, UNIT, Phase, Task
 from pmc_smc.mcmc.loop.proposing import scratch_size
 from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.target import Target
 
-_LONGEST_SILENT_MOVE = 5 * NANOSECONDS_PER_CALL
-_MOVE_COST, _PYTHON_MOVE_COST = 1e3, 2e4
+_LONGEST_SILENT_MOVE = 5 * NANOSECONDS_PER_CALL  # A longer one is run in pieces, so that Ctrl-C is seen.
+_MOVE_COST, _PYTHON_MOVE_COST = 1e3, 2e4  # Nanoseconds besides the filters: compiled, and through PyTensor.
 
 
 class Chain:
@@ -29,23 +30,23 @@ class Chain:
 
     def __init__(self, target: Target, position: np.ndarray) -> None:
         self.target, self.likelihoods = target, target.likelihoods
-        self.position, self._proposal = position.copy(), position.copy()
-        self.output = target.function(position).copy()
-        self._proposed_output = self.output.copy()
+        self.position, self._proposal = fenced(position.copy()), fenced(position.copy())
+        self.output = fenced(target.function(position).copy())
+        self._proposed_output = fenced(self.output.copy())
         self._frame = target.function.frame(self._proposal, self._proposed_output)
-        self._scratch = np.zeros(scratch_size(target.size))
+        self._scratch = fenced(np.zeros(scratch_size(target.size)))
         self._iterate = native(iterate, CALL_SIGNATURE).ctypes
 
         estimators = [likelihood.estimator for likelihood in self.likelihoods]
         self.unit_ends = np.cumsum([0, *(estimator.n_series for estimator in estimators)])
-        self.units = np.zeros(self.unit_ends[-1], UNIT)
+        records = Records(UNIT, self.unit_ends[-1])
+        self.units = records.table
         seed_ends = np.cumsum([estimator.n_series * estimator.n_blocks for estimator in estimators])
-        self.seeds = np.zeros(seed_ends[-1])
+        self.seeds = fenced(np.zeros(seed_ends[-1]))
         parts = np.split(self.seeds, seed_ends[:-1])
         self.seed_tables = [part.reshape(e.n_series, -1) for part, e in zip(parts, estimators, strict=True)]
-        for likelihood, units, seeds in zip(
-            self.likelihoods, self.by_term(self.units), self.seed_tables, strict=True
-        ):
+        for likelihood, first, seeds in zip(self.likelihoods, self.unit_ends, self.seed_tables, strict=False):
+            units = self.units[own := slice(first, first + len(seeds))]
             series, tables = np.arange(len(units)), likelihood.fixed.covariates
             n_values = likelihood.covariates.stop - likelihood.covariates.start
             units["n_parameters"] = width = likelihood.fixed.parameters.shape[1]
@@ -55,13 +56,14 @@ class Chain:
                 n_values // len(tables)
             )
             units["substeps"] = likelihood.repeats
-            units["seeds"], units["n_seeds"] = row_addresses(seeds), seeds.shape[1]
+            units["n_seeds"] = seeds.shape[1]
+            records.store_rows(own, seeds=seeds)
 
-        self._records = np.zeros(1, CHAIN)
-        self.record, self._address = self._records[0], self._records.ctypes.data
-        self.counters = self._records.view(float)[-N_COUNTERS:]
+        self._records = Records(CHAIN)
+        self.record, self._address = self._records.table[0], self._records.table.ctypes.data
+        self.counters = self._records.table.view(float)[-N_COUNTERS:]
         self._set(position=self.position, proposal=self._proposal, output=self.output, frame=self._frame)
-        self._set(proposed_output=self._proposed_output, scratch=self._scratch, units=self.units)
+        self._set(proposed_output=self._proposed_output, scratch=self._scratch, units=records)
         self._set(size=target.size, n_outputs=len(self.output), n_units=len(self.units))
         self._set(evaluate=target.function.address)
         self._is_compiled = bool(target.function.address)
@@ -70,8 +72,8 @@ class Chain:
         self.choices: list[Choice] = []
         self.filters: list[tuple[ParticleFilter, int]] = []
 
-    def _set(self, **fields: float | np.ndarray) -> None:
-        store(self.record, **fields)
+    def _set(self, **fields: float | np.ndarray | Records) -> None:
+        self._records.store(**fields)
 
     def by_term(self, per_unit: Sequence | np.ndarray) -> list:
         return [per_unit[first:last] for first, last in zip(self.unit_ends, self.unit_ends[1:], strict=False)]
@@ -149,15 +151,15 @@ class Chain:
 
     def load(self, kernel: Kernel, task: Task = Task.SAMPLE) -> None:
         """Use `kernel` from here on, with its counters at zero."""
-        self.kernel, self._loaded = kernel, KernelRecords(kernel, self.record)
-        self.blocks, self.axis_scales = self._loaded.blocks, self._loaded.axis_scales
+        blocks, self.axis_scales = store_kernel(self._records, kernel)
+        self.kernel, self.blocks = kernel, blocks.table
         self.record["task"], self._surrogate_cost = task, 0.0
         mixture, surrogate = kernel.blocks[0].proposal.mixture, kernel.blocks[0].surrogate
         if mixture and surrogate:
             steps, self._surrogate_cost = surrogate_steps(
                 mixture, surrogate, self.target.prior, self.run_costs.sum()
             )
-            self._loaded.add_surrogate(surrogate, steps, self.target.prior, self._proposal)
+            blocks.store(0, surrogate=surrogate_record(surrogate, steps, self.target.prior, self._proposal))
 
     def sweep_cost(self) -> float:
         """Rough nanoseconds for one move of every block."""
@@ -171,7 +173,7 @@ class Chain:
     def run(self, sweeps: int, rng: np.random.Generator) -> None:
         record, address = self.record, self._address
         record["key"] = rng.bit_generator.random_raw() >> 1
-        moves = sweeps * len(self._loaded.schedule)
+        moves = sweeps * int(record["n_slots"])
         if self._is_compiled and self._costliest_move < _LONGEST_SILENT_MOVE:
             at_once = int(NANOSECONDS_PER_CALL / self._costliest_move) + 1
             for done in range(0, moves, at_once):
@@ -191,7 +193,7 @@ class Chain:
     def observe(self, sweeps: int, rng: np.random.Generator) -> tuple[Samples, Samples]:
         """Run, and give the state after each sweep and, for a kernel of one block, each proposal."""
         states, trials = (
-            np.empty((sweeps * wanted, self.target.size + SAMPLE_TAIL))
+            fenced(np.empty((sweeps * wanted, self.target.size + SAMPLE_TAIL)))
             for wanted in (1, len(self.blocks) == 1)
         )
         self._set(states=states, n_states=0, trials=trials if len(trials) else 0, n_trials=0)
@@ -204,7 +206,7 @@ class Chain:
     def visit(self, kernel: Kernel, points: np.ndarray, task: Task, rng: np.random.Generator) -> Samples:
         """Propose each of `points`, which are values of the coordinates of the kernel's one block."""
         self.load(kernel, task)
-        self._set(given=(points := np.ascontiguousarray(points, dtype=float)))
+        self._set(given=fenced(np.ascontiguousarray(points, dtype=float)))
         return self.observe(len(points), rng)[1]
 
     def sample_surrogate(
@@ -212,7 +214,7 @@ class Chain:
     ) -> tuple[np.ndarray, ...]:
         """Draws from the mixture q, with the surrogate's log s and log s - log q. No filter runs."""
         self.load(kernel)
-        draws = Samples(np.empty((count, self.target.size + SAMPLE_TAIL)))
+        draws = Samples(fenced(np.empty((count, self.target.size + SAMPLE_TAIL))))
         self._set(trials=draws.table, key=rng.bit_generator.random_raw() >> 1)
         self._iterate(self._address, Phase.SAMPLE_SURROGATE, count)
         self._set(trials=0)

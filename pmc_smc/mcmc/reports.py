@@ -10,9 +10,11 @@ from pmc_smc.filters.simulation.strays import POINTS_CHECKED, may_stray, require
 from pmc_smc.filters.tuning import particles_for
 from pmc_smc.mcmc.chain import Chain
 
-_SUSPICIOUS_RUN, _STUCK_DRAWS = 60, 100
-_NOISY = 3.0  # Variance of the log-likelihood estimate.
-_MOST_MEASURED = 20_000
+_SUSPICIOUS_RUN = 60  # Rejections in a row. A healthy chain seldom has so many, so the noise is measured.
+_STUCK_DRAWS = 100  # A run that spans so many draws shows in any summary, whatever its cause.
+_NOISY, _QUIET = 3.0, 2.0  # Variances of the log-likelihood estimate: one to warn of, and one to advise.
+_NOISE_RUNS = 16  # They give a variance to about a third, which is enough for advice.
+_MOST_MEASURED = 20_000  # Particles. A larger count is extrapolated, to keep the warning quick.
 _NUDGE = 1e-7  # Frees a chain from a start that is the only point at which some size is a whole number.
 
 
@@ -31,19 +33,16 @@ def require_valid_draws(chain: Chain, rng: np.random.Generator) -> None:
 
 
 def describe_tuning(chain: Chain) -> str:
-    kernel, counts = chain.kernel, sorted({choice.n_particles for choice in chain.choices})
-    methods = " and ".join(sorted({str(choice.method) for choice in chain.choices}))
+    """The log line after warm-up."""
+    counts = sorted({choice.n_particles for choice in chain.choices})
+    names = " and ".join(sorted({choice.method.filter for choice in chain.choices}))
     particles = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
-    if len(kernel.blocks) > 1:
-        moves = f"{kernel.sweeps_per_draw} sweeps of {len(kernel.blocks)} blocks a draw"
-    else:
-        (block,) = kernel.blocks
-        moves = (
-            f"{kernel.sweeps_per_draw} iterations a draw, {block.proposal.independent_share:.0%} independent"
-        )
-        moves += ", delayed acceptance" * bool(block.surrogate)
-        moves += ", correlated" * bool(block.seeds_refreshed < chain.units["n_seeds"].max())
-    return f"PMH: {methods} filter, {particles} particles, {moves}."
+    moves = chain.kernel.sweeps_per_draw * sum(block.repeats for block in chain.kernel.blocks)
+    is_correlated = 0 < chain.kernel.blocks[0].seeds_refreshed < chain.units["n_seeds"].max()
+    return (
+        f"PMH: warm-up chose the {names} filter with {particles} particles to estimate the likelihood. "
+        f"Each draw follows {moves:,} proposed move{'s' * (moves > 1)}."
+    ) + " Successive estimates are correlated, which saves particles." * bool(is_correlated)
 
 
 def describe_trouble(chain: Chain, longest_rejection: int, rng: np.random.Generator) -> str | None:
@@ -55,7 +54,10 @@ def describe_trouble(chain: Chain, longest_rejection: int, rng: np.random.Genera
         renewed = chain.kernel.blocks[0].seeds_refreshed
         refreshed = renewed if renewed < likelihood.estimator.n_blocks else None
         gauge = Gauge(
-            likelihood.estimator, [likelihood.inputs(chain.output)] * 16, rng, seeds_refreshed=refreshed
+            likelihood.estimator,
+            [likelihood.inputs(chain.output)] * _NOISE_RUNS,
+            rng,
+            seeds_refreshed=refreshed,
         )
         combined: Any = np.sum if len(chain.kernel.blocks) == 1 else np.max
         method, count = choices[0].method, max(choice.n_particles for choice in choices)
@@ -63,7 +65,7 @@ def describe_trouble(chain: Chain, longest_rejection: int, rng: np.random.Genera
             enough = particles_for(variance, count, method)
             while (
                 enough < _MOST_MEASURED
-                and (left := combined(gauge.noise([Choice(method, enough)] * len(choices)))) > 2
+                and (left := combined(gauge.noise([Choice(method, enough)] * len(choices)))) > _QUIET
             ):
                 enough = particles_for(left, enough, method)
             untuned = ", or leave n_particles=None" * bool(likelihood.estimator.spec.options.n_particles)

@@ -96,7 +96,7 @@ def _wanted(
     argument: str, function: Any, n_positional: int, offered: Mapping[str, Variable]
 ) -> dict[str, Variable]:
     """The arguments that a function asks for by name."""
-    if inspect.ismethod(function) and function.__name__ == "dist":
+    if inspect.ismethod(function) and function == getattr(function.__self__, "dist", None):
         return {}  # Its own keywords are a distribution's, not ours.
     parameters = list(inspect.signature(function).parameters.values())
     if len(parameters) < n_positional:

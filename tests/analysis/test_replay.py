@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 
 import pmc_smc as smc
-from pmc_smc.analysis.draws import Draws
+from pmc_smc.analysis.paths import Paths
 from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.machine.particles.job import Noise
 from tests.analysis import references as ref
@@ -15,8 +15,13 @@ from tests.analysis.references import PHI, assert_moments, weighted_seeds
 @pytest.fixture
 def redrawn(monkeypatch):
     """The numbers of the draws whose seeds were not used."""
-    numbers, subset = [], Draws.subset
-    monkeypatch.setattr(Draws, "subset", lambda self, kept: numbers.extend(kept) or subset(self, kept))
+    numbers, replay = [], Paths._replay
+
+    def watched(*arguments):
+        numbers.extend(stale := replay(*arguments))
+        return stale
+
+    monkeypatch.setattr(Paths, "_replay", watched)
     return numbers
 
 

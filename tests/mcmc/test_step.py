@@ -92,7 +92,7 @@ def test_tuning_is_logged_stored_and_frozen(caplog):
     (count,), (iterations,) = (
         np.unique(idata.sample_stats[name]) for name in ("pmh_n_particles", "pmh_iterations")
     )
-    assert f"adapted filter, {count} particles, {iterations} iterations" in line
+    assert f"adapted filter with {count} particles" in line and f"follows {iterations} proposed" in line
 
 
 def test_the_particle_count_follows_the_noise():

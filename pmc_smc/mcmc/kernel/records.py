@@ -2,19 +2,16 @@
 
 import numpy as np
 
-from pmc_smc.mcmc.kernel.blocks import Block, Kernel
+from pmc_smc.machine.memory import Records, fenced
+from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.kernel.proposals import Mixture
 from pmc_smc.mcmc.kernel.surrogate import Surrogate
 from pmc_smc.mcmc.loop.chain_records import BLOCK, SURROGATE
 from pmc_smc.model.flat_function import FlatFunction
 
-_SURROGATE_SHARE, _FEWEST_STEPS, _MOST_STEPS = 0.12, 5, 60  # The share is of a filter run's cost.
-
-
-def store(record: np.void, **fields: float | np.ndarray) -> None:
-    """Arrays go in as their addresses, so the caller must keep them alive."""
-    for name, value in fields.items():
-        record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
+# Steps on the surrogate may cost this share of a filter run. Too few would leave the chain where it was,
+# and many more would gain nothing.
+_SURROGATE_SHARE, _FEWEST_STEPS, _MOST_STEPS = 0.12, 5, 60
 
 
 def surrogate_steps(
@@ -29,54 +26,44 @@ def surrogate_steps(
     return steps, steps * step
 
 
-class KernelRecords:
-    """Writes a kernel into a chain's record, and owns all that the record then points to."""
-
-    def __init__(self, kernel: Kernel, chain: np.void) -> None:
-        self._chain, self._arrays = chain, list[np.ndarray]()
-        self.blocks = np.zeros(len(kernel.blocks), BLOCK)
-        self.axis_scales = [np.ones(len(block.coordinates)) for block in kernel.blocks]
-        self.schedule = np.repeat(np.arange(len(kernel.blocks)), [block.repeats for block in kernel.blocks])
-        for record, block, scales in zip(self.blocks, kernel.blocks, self.axis_scales, strict=True):
-            self._fill(record, block, scales)
-        self._store(chain, blocks=self.blocks, schedule=self.schedule, n_slots=len(self.schedule), slot=0)
-        self._store(chain, shear=kernel.shear, sheared_by=kernel.shared, n_sheared_by=len(kernel.shared))
-
-    def _store(self, record: np.void, **fields: float | np.ndarray) -> None:
-        self._arrays += [value for value in fields.values() if isinstance(value, np.ndarray)]
-        store(record, **fields)
-
-    def _fill(self, record: np.void, block: Block, axis_scales: np.ndarray) -> None:
+def store_kernel(chain: Records, kernel: Kernel) -> tuple[Records, list[np.ndarray]]:
+    """Write a kernel into a chain's record. Gives the blocks' records, and each one's step along its axes."""
+    blocks = Records(BLOCK, len(kernel.blocks))
+    axis_scales = [fenced(np.ones(len(block.coordinates))) for block in kernel.blocks]
+    for index, block in enumerate(kernel.blocks):
         proposal, size = block.proposal, len(block.coordinates)
-        self._store(
-            record,
-            coordinates=block.coordinates,
+        blocks.store(
+            index,
+            coordinates=fenced(block.coordinates),
             size=size,
             first_unit=block.units.start,
             n_units=len(block.units),
             seeds_refreshed=block.seeds_refreshed,
             shears=block.shears,
-            root=np.ascontiguousarray(proposal.root),
-            axis_scales=axis_scales,
+            root=fenced(np.ascontiguousarray(proposal.root)),
+            axis_scales=axis_scales[index],
             walk_scale=proposal.walk_scale,
             independent_share=proposal.independent_share,
-            rates=np.zeros(size),
+            rates=fenced(np.zeros(size)),
         )
         if mixture := proposal.mixture:
-            self._store(record, components=(table := mixture.table()), n_components=len(table))
+            blocks.store(index, components=fenced(table := mixture.table()), n_components=len(table))
             if mixture.reparam:
-                self._store(record, rates=mixture.reparam.rates, n_reparameterised=len(mixture.weights))
+                blocks.store(index, rates=mixture.reparam.rates, n_reparameterised=len(mixture.weights))
+    schedule = np.repeat(np.arange(len(kernel.blocks)), [block.repeats for block in kernel.blocks])
+    chain.store(blocks=blocks, schedule=fenced(schedule), n_slots=len(schedule), slot=0)
+    chain.store(shear=kernel.shear, sheared_by=kernel.shared, n_sheared_by=len(kernel.shared))
+    return blocks, axis_scales
 
-    def add_surrogate(
-        self, surrogate: Surrogate, steps: int, prior: FlatFunction | None, proposal: np.ndarray
-    ) -> None:
-        """For a kernel of one block. `prior` will read the chain's `proposal`."""
-        record, n_terms = np.zeros(1, SURROGATE), len(surrogate.coefficients)
-        terms = np.zeros(n_terms + len(surrogate.centre))
-        self._store(record[0], **vars(surrogate), n_terms=n_terms, terms=terms, steps=steps)
-        if prior:
-            result = prior(proposal)
-            self._store(
-                record[0], prior=prior.address, prior_frame=prior.frame(proposal, result), log_prior=result
-            )
-        self._store(self.blocks[0], surrogate=record)
+
+def surrogate_record(
+    surrogate: Surrogate, steps: int, prior: FlatFunction | None, proposal: np.ndarray
+) -> Records:
+    """`prior` will read the chain's `proposal`."""
+    record, n_terms = Records(SURROGATE), len(surrogate.coefficients)
+    terms = fenced(np.zeros(n_terms + len(surrogate.centre)))
+    record.store(**vars(surrogate), n_terms=n_terms, terms=terms, steps=steps)
+    if prior:
+        result = fenced(prior(proposal))
+        record.store(prior=prior.address, prior_frame=prior.frame(proposal, result), log_prior=result)
+    return record

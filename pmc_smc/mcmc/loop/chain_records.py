@@ -4,6 +4,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from pmc_smc.machine.memory import fields
 from pmc_smc.machine.simd.intrinsics import record_at
 
 
@@ -37,36 +38,41 @@ class Phase(IntEnum):
     SAMPLE_SURROGATE = 32  # Instead of the others: record a draw from the mixture, and the surrogate there.
 
 
-def _record(integers: str, reals: str) -> np.dtype:
-    return np.dtype([(name, "i8") for name in integers.split()] + [(name, "f8") for name in reals.split()])
-
-
 # One series' filter. `parameters` and `covariates` are offsets into the target's output.
-UNIT = _record(
-    "job parameters n_parameters covariates n_covariates substeps seeds n_seeds choice pending",
-    "loglik",
+UNIT = np.dtype(
+    fields("job parameters n_parameters covariates n_covariates substeps n_seeds choice pending")
+    + fields("seeds", points_to=float)
+    + fields("loglik", float)
+)
+
+# A `Surrogate`, and how many `steps` to take on it. The routine `prior` is 0 if the polynomial includes it.
+SURROGATE = np.dtype(
+    fields("n_terms prior steps")
+    + fields("centre rates shift whitening coefficients terms log_prior", points_to=float)
+    + fields("parents factors prior_frame", points_to=np.int64)
+    + fields("radius lowest highest", float)
 )
 
 # Coordinates that move together, the units whose seeds they refresh, and their proposals.
-BLOCK = _record(
-    "coordinates size first_unit n_units seeds_refreshed shears root axis_scales next_axis"
-    " components n_components n_reparameterised rates surrogate rejections walks independents",
-    "walk_scale independent_share walk_accepted independent_accepted walk_jumps independent_jumps noise",
-)
-
-# A `Surrogate`, and how many `steps` to take on it. `prior` is 0 if the polynomial includes it.
-SURROGATE = _record(
-    "centre rates shift whitening parents factors coefficients n_terms terms"
-    " prior prior_frame log_prior steps",
-    "radius lowest highest",
+BLOCK = np.dtype(
+    fields("size first_unit n_units seeds_refreshed shears next_axis n_components n_reparameterised")
+    + fields("rejections walks independents")
+    + fields("root axis_scales components rates", points_to=float)
+    + fields("coordinates", points_to=np.int64)
+    + fields("surrogate", points_to=SURROGATE)
+    + fields("walk_scale independent_share noise", float)
+    + fields("walk_accepted independent_accepted walk_jumps independent_jumps", float)
 )
 
 N_COUNTERS = 4  # The last fields of a chain.
-CHAIN = _record(
-    "position proposal size output proposed_output n_outputs evaluate frame advance units n_units blocks"
-    " schedule n_slots slot shear sheared_by n_sheared_by task given key scratch move"
-    " states n_states trials n_trials",
-    "log_proposal_ratio jump loglik moves accepted filter_runs longest_rejection",
+CHAIN = np.dtype(
+    fields("size n_outputs evaluate advance n_units n_slots slot n_sheared_by")
+    + fields("task key move n_states n_trials")
+    + fields("position proposal output proposed_output shear given scratch states trials", points_to=float)
+    + fields("frame schedule sheared_by", points_to=np.int64)
+    + fields("units", points_to=UNIT)
+    + fields("blocks", points_to=BLOCK)
+    + fields("log_proposal_ratio jump loglik moves accepted filter_runs longest_rejection", float)
 )
 
 SAMPLE_TAIL = 3  # A stored point is followed by its log density, its log-likelihood and its `Move`.
