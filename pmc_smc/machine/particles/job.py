@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pmc_smc.machine.memory import fields
 from pmc_smc.machine.program import SOLVER_ROUTINES
 from pmc_smc.machine.simd.intrinsics import record_at
 from pmc_smc.machine.simd.routine import FRAME_LENGTH
@@ -33,17 +34,18 @@ TWIST_ROUTINES = (*SOLVER_ROUTINES, "finish")
 
 JOB = np.dtype(
     # The frame comes first, so a job's address is also its frame's.
-    [("frame", "i8", FRAME_LENGTH)]
-    + [(name, "i8") for name in (*FILTER_ROUTINES, *TWIST_ROUTINES, "solve_twist")]
-    + [(name, "i8") for name in ("n_particles", "width", "n_states", "n_steps", "last_step")]
-    + [(name, "i8") for name in ("start_normals", "start_uniforms", "normals", "uniforms")]
-    + [(name, "i8") for name in ("noise", "scheme", "check_every", "steering", "seeds", "n_seeds")]
-    + [("lattice_steps", "i8", LATTICE_ROWS)]
-    + [(name, "i8") for name in ("spare_states", "weights", "ancestors", "order", "scratch")]
-    + [(name, "i8") for name in ("normal_buffer", "uniform_buffer")]
-    + [(name, "i8") for name in ("summary", "history", "history_origin", "failed_step")]
-    + [(name, "i8") for name in ("gains", "reference", "reference_stride", "pinned")]  # See pinning.py.
-    + [(name, "f8") for name in ("ess_threshold", "look_range", "settled_loglik", "loglik")]
+    [
+        ("frame", "i8", FRAME_LENGTH),
+        *fields(" ".join((*FILTER_ROUTINES, *TWIST_ROUTINES, "solve_twist"))),
+        *fields("n_particles width n_states n_steps last_step start_normals start_uniforms normals uniforms"),
+        *fields("noise scheme check_every steering n_seeds history_origin failed_step"),
+        ("lattice_steps", "i8", LATTICE_ROWS),
+        *fields("seeds spare_states weights scratch normal_buffer uniform_buffer", points_to=float),
+        *fields("summary history gains reference", points_to=float),  # For the last two, see pinning.py.
+        *fields("ancestors order", points_to=np.int64),
+        *fields("reference_stride pinned"),
+        *fields("ess_threshold look_range settled_loglik loglik", float),
+    ]
 )
 
 job_at = record_at(JOB)

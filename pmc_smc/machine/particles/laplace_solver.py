@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from pmc_smc.machine.jit import native
-from pmc_smc.machine.particles.particle_filter import Tables, row_addresses
+from pmc_smc.machine.memory import row_addresses
+from pmc_smc.machine.particles.particle_filter import Tables
 from pmc_smc.machine.particles.twist_solver import MERIT_COLUMN, column_sum, find_path, take_step
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE, call, floats, integers, offset, record_at

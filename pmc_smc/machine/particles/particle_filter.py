@@ -9,6 +9,7 @@ import numpy as np
 
 from pmc_smc.machine.jit import native
 from pmc_smc.machine.limits import MAX_PARTICLES, require_memory
+from pmc_smc.machine.memory import Records, fenced, row_addresses
 from pmc_smc.machine.particles.filter_loop import advance
 from pmc_smc.machine.particles.job import FILTER_ROUTINES, JOB, TWIST_ROUTINES, Noise, Scheme
 from pmc_smc.machine.particles.lattice import lattice_steps
@@ -49,7 +50,7 @@ def _table(n_series: int, n_columns: int, n_steps: int) -> np.ndarray:
     """Columns over time, with a block of zeros on each side for lagged reads and spare lanes."""
     shape = (n_series, max(n_columns, 1), padded(n_steps) + 2 * WIDTH)
     require_memory(8 * math.prod(shape), f"A table of {n_steps:,} time steps")
-    return np.zeros(shape)[..., WIDTH:]
+    return fenced(np.zeros(shape))[..., WIDTH:]
 
 
 class Tables:
@@ -60,7 +61,8 @@ class Tables:
 
     def __init__(self, job: np.dtype, program: Program, data: np.ndarray, covariates: np.ndarray) -> None:
         self.program, (self.n_series, _, self.n_steps) = program, data.shape
-        self.jobs = np.zeros(self.n_series, job)
+        self.records = Records(job, self.n_series)
+        self.jobs = self.records.table
         self.frames = self.jobs["frame"].reshape(self.n_series, len(Source), 2)
         self.addresses = row_addresses(self.jobs)
         self._constants = np.zeros(
@@ -102,7 +104,7 @@ class ParticleFilter(Tables):
         super().__init__(JOB, program, data, covariates)
         self.settings, jobs = settings, self.jobs
         self.advance = native(advance, CALL_SIGNATURE)
-        self.seeds = np.zeros((self.n_series, n_seeds))
+        self.seeds = fenced(np.zeros((self.n_series, n_seeds)))
         for name in (*FILTER_ROUTINES, *TWIST_ROUTINES):
             jobs[name] = program.addresses.get(name, 0)
         if "guess" in program.routines:
@@ -115,7 +117,8 @@ class ParticleFilter(Tables):
         jobs["n_states"], jobs["look_range"] = program.n_states, program.look_range
         jobs["steering"] = program.steering
         jobs["n_steps"], jobs["last_step"] = self.n_steps, self.n_steps - 1
-        jobs["seeds"], jobs["n_seeds"] = row_addresses(self.seeds), n_seeds
+        jobs["n_seeds"] = n_seeds
+        self.records.store_rows(seeds=self.seeds)
 
         self._noise_rows = max(int(jobs[0][f"{p}normals"] + jobs[0][f"{p}uniforms"]) for p in ("start_", ""))
         self._capacity = 0
@@ -143,11 +146,10 @@ class ParticleFilter(Tables):
         require_memory(8 * sum(sizes), f"A filter of {n_particles:,} particles", n_particles, MAX_PARTICLES)
         self._capacity, memory = padded(n_particles), np.zeros(sum(sizes) + WIDTH)
         aligned = memory[-memory.ctypes.data // 8 % WIDTH :]
-        self.workspace = dict(zip((*rows, *named), np.split(aligned, np.cumsum(sizes))[:-1], strict=True))
-        for source in rows:
-            self.frames[:, source, 0] = self.workspace[source].ctypes.data
-        for name in named:
-            self.jobs[name] = self.workspace[name].ctypes.data
+        self.workspace = list(map(fenced, np.split(aligned, np.cumsum(sizes))[:-1]))
+        self.frames[:, list(rows), 0] = [part.ctypes.data for part in self.workspace[: len(rows)]]
+        parts = dict(zip(named, self.workspace[len(rows) :], strict=True))
+        self.records.store(**parts | {name: parts[name].view(np.int64) for name in ("ancestors", "order")})
 
     def _cost_model(self) -> tuple[float, float]:
         program, settings = self.program, self.settings
@@ -191,17 +193,13 @@ class ParticleFilter(Tables):
         for origin in range(0, self.n_steps, length):
             count = min(length, self.n_steps - origin)
             summary = np.tile([-np.inf, 0.0, 0.0], (count, 1))
-            history = np.empty((count, n_states + 2, width))
-            job["summary"], job["history"], job["history_origin"] = (
-                summary.ctypes.data,
-                history.ctypes.data,
-                origin,
-            )
+            history = fenced(np.empty((count, n_states + 2, width)))
+            self.records.store(series, summary=summary, history=history, history_origin=origin)
             try:
                 for first, last in self._pieces(series, count, count):
                     self.advance.ctypes(int(self.addresses[series]), origin + first, origin + last)
             finally:
-                job["summary"] = job["history"] = 0
+                self.records.store(series, summary=0, history=0)
             loglik, ess, resampled = summary.T
             failed = loglik == -np.inf
             history[failed, :n_states], history[failed, n_states], history[failed, -1] = np.nan, -np.inf, 0
@@ -210,7 +208,3 @@ class ParticleFilter(Tables):
                 np.exp(states[:, component], out=states[:, component])
             parents = history[:, -1, :n].astype(np.intp)
             yield Recording(origin, loglik, ess, resampled > 0, states, history[:, n_states, :n], parents)
-
-
-def row_addresses(array: np.ndarray) -> np.ndarray:
-    return array.ctypes.data + array.strides[0] * np.arange(len(array))

@@ -15,10 +15,11 @@ import numpy as np
 
 from pmc_smc.machine.jit import helper, native
 from pmc_smc.machine.limits import require_memory
+from pmc_smc.machine.memory import fenced
 from pmc_smc.machine.particles.filter_loop import weigh
 from pmc_smc.machine.particles.job import job_at
 from pmc_smc.machine.particles.noise import derive, hashed, to_unit
-from pmc_smc.machine.particles.particle_filter import LoopSettings, ParticleFilter, row_addresses
+from pmc_smc.machine.particles.particle_filter import LoopSettings, ParticleFilter
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.intrinsics import address_of, call, floats, integers, offset
 from pmc_smc.machine.simd.routine import run_routine
@@ -122,7 +123,7 @@ class Smoother:
         self._first = covariates.shape[1]  # The path and its gains are the columns from here on.
         extended = np.zeros((len(data), self._first + program.n_states + 1, data.shape[2]))
         self._tables = tables = ParticleFilter(program, LoopSettings(), data, extended)
-        tables.jobs["reference"] = row_addresses(tables.covariates[:, self._first :])
+        tables.records.store_rows(reference=tables.covariates[:, self._first :])
         tables.jobs["reference_stride"] = tables.covariates.strides[1] // 8
         self._history = np.empty(0)
         self._trace_back = native(trace_back, "i8(i8, i8, i8, i8, i8)").ctypes
@@ -185,8 +186,9 @@ class Smoother:
         column = tables.n_steps * width
         if (size := (n_states + 2 + keeps_gains) * column) > self._history.size:
             require_memory(8 * size, f"Storing {n_particles:,} particles over {tables.n_steps:,} steps")
-            self._history = np.empty(size)
+            self._history = fenced(np.empty(size))
         tables.set_particles(n_particles)
-        tables.jobs["history"] = self._history.ctypes.data
-        tables.jobs["gains"] = keeps_gains * self._history[size - column :].ctypes.data
+        tables.records.store(
+            history=self._history, gains=self._history[size - column :] if keeps_gains else 0
+        )
         self._steps_per_call = max(1, _PARTICLE_STEPS_PER_CALL // (width * n_states))
