@@ -1,5 +1,6 @@
 from .analysis.diagnosis.comparison import compare_posteriors as compare_posteriors
 from .analysis.diagnosis.diagnostics import diagnose as diagnose
+from .analysis.diagnosis.ranking import compare as compare
 from .analysis.filtering import filter_states as filter_states
 from .analysis.loglik import estimate_loglik as estimate_loglik
 from .analysis.most_likely import most_likely_states as most_likely_states
@@ -19,6 +20,7 @@ from .plots.filter import plot_filter as plot_filter
 from .plots.forecast import plot_forecast as plot_forecast
 from .plots.history import plot_history as plot_history
 from .plots.particles import plot_particles as plot_particles
+from .plots.residuals import plot_residuals as plot_residuals
 from .plots.states import plot_states as plot_states
 from .variables.exact.model import exact_model as exact_model
 from .variables.named.linear import LinearGaussian as LinearGaussian

@@ -9,12 +9,15 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 from arviz_base import rcParams
+from scipy.special import ndtr
 
+from pmc_smc.analysis.diagnosis.pit import Transform
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.forward_pass import describing_filter, each_draw
 from pmc_smc.analysis.marginals import MixtureOverDraws
 from pmc_smc.filters.beliefs.exact import count_values
 from pmc_smc.filters.beliefs.marginals import Normal, WeightedPoints
+from pmc_smc.filters.simulation.dynamics import Tables
 from pmc_smc.machine.progress import Advance, progress
 from pmc_smc.variables.labels import Labels, as_one_dataset
 from pmc_smc.variables.terms import Term
@@ -51,6 +54,9 @@ def filter_states(
         Of p(y_t | y_1..y_{t-1}).
     predicted_probability, filtered_probability
         Of each value of the state, for a hidden Markov model.
+    pit, residual
+        P(Y_t <= y_t | y_1..y_{t-1}) for each component, randomised for counts, and its normal quantile. Under
+        a right model they are uniform and standard normal, and independent over time.
     loglik
         log p(y_t | y_1..y_{t-1}). The increments sum to the log-likelihood. Over draws, their mean.
     ess, resampled
@@ -111,7 +117,12 @@ def summarise(
         if n_values
     }
 
-    def report(draw: int, series: int, name: str, first_row: int, part: WeightedPoints | Normal) -> None:
+    transform = Transform(spec, term.observed, rng.spawn(1)[0])
+
+    def report(
+        draw: int, series: int, tables: Tables, name: str, first_row: int, part: WeightedPoints | Normal
+    ) -> None:
+        transform.add(tables, series, name, first_row, part)
         mixtures[name].add(draw, series, first_row, part, rng)
         if name in chances and isinstance(part, WeightedPoints):
             indicators = part.values[:1] == np.arange(n_values)[:, None, None]
@@ -122,7 +133,7 @@ def summarise(
     totals = {name: np.zeros((n_series, n_rows)) for name in ("loglik", "ess", "resampled")}
     for draw, forward in enumerate(each_draw(term, spec, draws, rng)):
         for series in range(n_series):
-            course = forward.run(series, choice, partial(report, draw, series))
+            course = forward.run(series, choice, partial(report, draw, series, forward._tables(series)))
             for name, total in totals.items():
                 total[series] += getattr(course, name)
             advance(1)
@@ -133,6 +144,12 @@ def summarise(
         mean, sd, points = mixture.summary()
         result[f"{name}_mean"], result[f"{name}_sd"] = labels.array(mean, axes), labels.array(sd, axes)
         result[f"{name}_quantile"] = labels.array(points, axes, {"quantile": levels})
+    residuals = transform.residuals(
+        *(result[f"forecast_{key}"].values.reshape(term.observed.shape) for key in ("mean", "sd"))
+    )
+    result["pit"], result["residual"] = (
+        labels.array(x, labels.observation) for x in (ndtr(residuals), residuals)
+    )
     for name, mixture in chances.items():
         result[f"{name}_probability"] = labels.array(
             mixture.summary()[0], {f"{term.name}_value": range(n_values)}

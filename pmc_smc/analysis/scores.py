@@ -40,7 +40,7 @@ def predictive_scores(
     optimism
         At each time, how much of that comes from having fitted the parameters to y_t.
     total, total_se
-        The sum of `log_score` - `optimism`, and its standard error over the observed rows.
+        The sum of `log_score` - `optimism`, and its standard error, allowing for correlated rows.
     """
     terms, kept = select_terms(model, var_names), Draws(point_or_idata, draws)
     rng, options = np.random.default_rng(random_seed), {"filter": filter, "n_particles": n_particles}
@@ -78,11 +78,31 @@ def _score(
     seen = ~np.isnan(term.observed).all(axis=2)
     log_score = np.where(seen, log_sum - np.log(n_runs * draws.count), 0)
     optimism = np.where(seen, np.where(np.isfinite(products), products, np.inf) / max(1, draws.count - 1), 0)
-    corrected = (log_score - optimism)[seen]
-    error = (
-        np.sqrt(corrected.size * corrected.var())
-        if corrected.size and np.isfinite(corrected).all()
-        else np.nan
-    )
+    corrected = log_score - optimism
+    error = np.sqrt(variance_of_total(np.where(seen, corrected, np.nan)))
     pointwise = {"log_score": labels.array(log_score), "optimism": labels.array(optimism)}
     return xr.Dataset(pointwise | {"total": corrected.sum(), "total_se": error})
+
+
+def variance_of_total(scores: np.ndarray) -> float:
+    """Of the sum of (series, row) terms, of which NaN are absent. It is NaN if any is infinite.
+
+    Terms may be correlated over time, within a series or through the panel as a whole, and the larger
+    estimate serves. Autocovariances are added while their pairs stay positive (Geyer 1992).
+    """
+    present = scores[~np.isnan(scores)]
+    if not present.size or np.isinf(present).any():
+        return np.nan
+    centred = np.nan_to_num(scores - present.mean())
+    estimates = [np.sum(centred**2)]
+    for products in map(lagged_products, (centred, centred.sum(axis=0, keepdims=True))):
+        pairs = products[::2] + products[1::2]
+        estimates.append(2 * np.minimum.accumulate(pairs).clip(0).sum() - products[0])
+    return max(estimates)
+
+
+def lagged_products(values: np.ndarray) -> np.ndarray:
+    """The sum of x[s, t] x[s, t + lag] over series and rows, for lags up to twice the rows less one."""
+    n_rows = values.shape[1]
+    spectrum = np.sum(np.abs(np.fft.rfft(values, 2 * n_rows)) ** 2, axis=0)
+    return np.pad(np.fft.irfft(spectrum, 2 * n_rows)[:n_rows], (0, n_rows))

@@ -32,8 +32,9 @@ class Summary:
         return cls(draws.mean(SAMPLE_DIMS), interval, f"mean and {100 * probability:g}% interval")
 
     def draw(self, panels: Panels, color: str, prefix: str = "") -> None:
-        panels.draw(f"{prefix}credible_interval", band, self.interval, color=color, alpha=0.25)
-        panels.draw(f"{prefix}mean", line, self.centre, color=color, width=1.2)
+        draw = panels.draw_once if prefix else panels.draw  # A backdrop keeps its own colour.
+        draw(f"{prefix}credible_interval", band, self.interval, color=color, alpha=0.25)
+        draw(f"{prefix}mean", line, self.centre, color=color, width=1.2)
 
 
 def select(
