@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_MOVED = 0.8  # Sds. The means of two rounds of one posterior seldom differ by so much.
+
 
 def autocorrelation_time(points: np.ndarray) -> float:
     """The longest integrated autocorrelation time among the columns, by Geyer's initial positive sequence."""
@@ -34,4 +36,4 @@ def _normalised(log_weights: np.ndarray) -> np.ndarray:
 
 
 def has_moved(before: np.ndarray, now: np.ndarray) -> bool:
-    return bool(np.any(np.abs(now.mean(axis=0) - before.mean(axis=0)) > 0.8 * now.std(axis=0)))
+    return bool(np.any(np.abs(now.mean(axis=0) - before.mean(axis=0)) > _MOVED * now.std(axis=0)))

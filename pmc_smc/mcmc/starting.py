@@ -4,11 +4,7 @@ import numpy as np
 
 from pmc_smc.filters.choice import Choice
 from pmc_smc.mcmc.chain import Chain
-
-_ATTEMPTS, _PARTICLES_IN_ATTEMPTS = 400, 1_024
-_PARTICLE_GROWTH, _MOST_PARTICLES, _COSTLIEST_RUN = 4, 16_384, 5e7  # The last is in nanoseconds.
-_LOG_STEPS = (-2.0, 1.5)  # No scale is known yet, so steps run from a seventh of a unit to over four.
-_RELATIVE_SHARE = 0.3  # Of the steps, which are in units of the coordinate's own size.
+from pmc_smc.mcmc.settings.search import Starting
 
 
 def _progress(chain: Chain) -> float:
@@ -24,12 +20,12 @@ def find_start(chain: Chain, choices: list[Choice], rng: np.random.Generator) ->
     chain.reseed(choices, rng)
     while not np.isfinite(chain.log_density) and np.isfinite(chain.output[0]):
         if (
-            max(choice.n_particles for choice in choices) >= _MOST_PARTICLES
-            or chain.run_costs.sum() > _COSTLIEST_RUN
+            max(choice.n_particles for choice in choices) >= Starting.most_particles
+            or chain.run_costs.sum() > Starting.costliest_run
         ):
             break
         choices = [
-            Choice(choice.method, min(_PARTICLE_GROWTH * choice.n_particles, _MOST_PARTICLES))
+            Choice(choice.method, min(Starting.particle_growth * choice.n_particles, Starting.most_particles))
             for choice in choices
         ]
         chain.reseed(choices, rng)
@@ -38,10 +34,12 @@ def find_start(chain: Chain, choices: list[Choice], rng: np.random.Generator) ->
 
     reason, moved = _explain(chain), chain.position[: chain.target.size]
     best, furthest = moved.copy(), _progress(chain)
-    choices = [Choice(choice.method, min(choice.n_particles, _PARTICLES_IN_ATTEMPTS)) for choice in choices]
-    for _ in range(_ATTEMPTS):
-        reach = np.exp(rng.uniform(*_LOG_STEPS))
-        reach *= np.where(rng.random(len(best)) < _RELATIVE_SHARE, 1 + np.abs(best), 1)
+    choices = [
+        Choice(choice.method, min(choice.n_particles, Starting.particles_in_attempts)) for choice in choices
+    ]
+    for _ in range(Starting.attempts):
+        reach = np.exp(rng.uniform(*Starting.log_steps))
+        reach *= np.where(rng.random(len(best)) < Starting.relative_share, 1 + np.abs(best), 1)
         moved[:] = best + reach * rng.standard_normal(len(best))
         chain.reseed(choices, rng)
         if np.isfinite(chain.log_density):
@@ -52,7 +50,8 @@ def find_start(chain: Chain, choices: list[Choice], rng: np.random.Generator) ->
     chain.reseed(choices, rng)
     if not np.isfinite(chain.log_density):
         raise ValueError(
-            f"PMH found no start of positive likelihood, with more particles or at {_ATTEMPTS} other points. "
+            f"PMH found no start of positive likelihood, with more particles or at "
+            f"{Starting.attempts} other points. "
             f"At the initial point {reason}; at the best point {_explain(chain)}. "
             "Check that observation against the model, or start nearer to the data with `initvals`."
         )

@@ -13,13 +13,11 @@ from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.samples import Samples
+from pmc_smc.mcmc.settings.search import Climbing
 
 STEP_IN_SDS = 3.0  # The length of a step that is accepted a third of the time.
+# A step can grow a thousandfold in a window, so only a climb with no top needs more.
 MOST_WINDOWS = 80
-_VISITS_PER_AXIS = 10  # In a window.
-_SETTLED_STEP = 3.0  # The log of a step's change in a window. A step that is right changes less by chance.
-_STUCK, _RUNNING = 0.1, 100.0  # Changes of a step in a window, after one move at most, or eight at least.
-_TURNED_STEPS = (0.7, 10.0)  # Limits on the stretch of an axis, since a window's path is short.
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ def climb(
 ) -> Stage[Climb]:
     """From the chain's position, until the density stops rising or the climb so far `is_futile`."""
     chain, noise = runner.chain, np.zeros(len(kernel.blocks))
-    length = _VISITS_PER_AXIS * (1 + max(len(block.coordinates) for block in kernel.blocks))
+    length = Climbing.visits_per_axis * (1 + max(len(block.coordinates) for block in kernel.blocks))
     size = sum(len(block.coordinates) for block in kernel.blocks)
     windows, trials, levels = list[Samples](), list[Samples](), list[float]()
     for _ in range(most_windows):
@@ -48,7 +46,7 @@ def climb(
         windows, trials, noise = [*windows[-1:], states], [*trials[-1:], tried], chain.blocks["noise"].copy()
         levels = [*levels[-2:], np.sort(states.log_densities)[length // 2]]
         changes = np.sort(np.abs(np.log(np.concatenate(chain.axis_scales))))
-        is_settled = changes[int(0.9 * (size - 1) + 0.5)] < _SETTLED_STEP
+        is_settled = changes[int(Climbing.settled_share * (size - 1) + 0.5)] < Climbing.settled_step
         pairs = zip(kernel.blocks, chain.axis_scales, strict=True)
         kernel = kernel.with_proposals(
             [_turned(b.proposal.root, scales, states.points[:, b.coordinates]) for b, scales in pairs]
@@ -66,9 +64,11 @@ def _turned(root: np.ndarray, scales: np.ndarray, points: np.ndarray) -> BlockPr
 
     An axis whose step is still far too long or short is left out, since no mixture with it could be right.
     """
-    root, free = root * scales, (scales > _STUCK) & (scales < _RUNNING)
+    root, free = root * scales, (scales > Climbing.stuck) & (scales < Climbing.running)
     if free.sum() > 1:
         white = np.linalg.solve(root, (points - points.mean(axis=0)).T)[free]
         spreads, directions = np.linalg.eigh(white @ white.T / (len(points) - 1))
-        root[:, free] = root[:, free] @ directions * np.clip(2 * np.sqrt(np.abs(spreads)), *_TURNED_STEPS)
+        root[:, free] = (
+            root[:, free] @ directions * np.clip(2 * np.sqrt(np.abs(spreads)), *Climbing.turned_steps)
+        )
     return BlockProposal(root)

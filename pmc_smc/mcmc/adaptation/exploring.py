@@ -20,31 +20,7 @@ from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.loop.chain_records import Task
 from pmc_smc.mcmc.samples import Samples
-
-# Nanoseconds, by the cost model, for draws and again for scans. Cheap filters get more than the fewest.
-_EFFORT = 1.5e6
-_DRAWS, _SCANNED = (24, 256), (14, 64)  # The fewest and the most: in all, and along each axis.
-_REFINED_PER_ROW = 25  # Points that scans may add. A periodogram takes about five for each row.
-_SCAN_EFFORT, _LEAST_REFINED = 5e9, 2_000  # Nanoseconds that they may take, unless that buys fewer points.
-_DECISIVE, _REFINED_AGAIN = (
-    15.0,
-    300,
-)  # Nats that no peak of mere noise gains; points to check its side lobes.
-_MOST_PEAKS = 48  # Of one scan, the highest first, that serve as starts.
-_VARIATIONS = 8  # Of each coordinate at an extreme of a scan: enough to come near the best phase.
-_CLEAR_SIGN = 2.0  # Sds from zero. Nearer, the mirror image lies in the same mode.
-_THROUGH_ZERO = np.linspace(-1.5, 0.5, 6)  # Times a signed coordinate: where its scan looks for a rough twin.
-_NEIGHBOURS = 3  # Known modes with which a new one is compared.
-_TESTED_SHARE = 0.35  # Of the draws' number: how many starts, the highest first, get a hill-valley test.
-_ON_THE_WAY = np.array([0.5, 0.8])  # From a mode to a start. The second finds a narrow mode by a wide one.
-_BETWEEN_MODES = np.linspace(0.1, 0.9, 5)
-_VALLEY = 2.0  # Nats. A random walk crosses a shallower one unaided.
-_NEGLIGIBLE = 10.0  # Nats below the largest mass, and one more a coordinate, as a climb's measure is rough.
-_NOISE_MARGIN = 2.0  # Times a filter's noise, added to both.
-_REPEATS = 4  # Estimates that measure a peak's height and noise.
-_PATIENCE = 2  # Climbs in vain that are allowed for each mode.
-_FIRST_STEP = 0.03  # Of the way from the nearest mode: the farther a start, the farther its own mode may be.
-_HOPE = 15.0  # A climb is given up if this many times its latest rise would still leave it negligible.
+from pmc_smc.mcmc.settings.search import Exploring
 
 
 @dataclass(frozen=True)
@@ -78,20 +54,25 @@ class Explorer:
         rates = chain.target.reparam.rates[block.coordinates]
         self._reparams = Reparameterisation(rates), Reparameterisation(0 * rates)
         cost = (1 + chain.run_costs[block.units.start : block.units.stop].sum()) * len(kernel.blocks)
-        self._affordable = _EFFORT / cost
-        spare = min(_REFINED_PER_ROW * limits.rows, max(_SCAN_EFFORT / cost, _LEAST_REFINED))
+        self._affordable = Exploring.effort / cost
+        spare = min(
+            Exploring.refined_per_row * limits.rows,
+            max(Exploring.scan_effort / cost, Exploring.least_refined),
+        )
         self._scanner = Scanner(self._logliks, self.runner.rng, int(spare))
 
         earlier, first = self.modes[1:], self._mode(climbed, block)
-        self.modes, self._starts, self._patience = [first], list[Start](), _PATIENCE
+        self.modes, self._starts, self._patience = [first], list[Start](), Exploring.patience
         self._add_starts(np.array([mode.peak for mode in earlier]), [mode.steps for mode in earlier])
         home, scanned, self._has_left = chain.position[block.coordinates], first, False
-        self._scan(first, self._look_around(first, int(np.clip(self._affordable, *_DRAWS))), limits.finer)
+        self._scan(
+            first, self._look_around(first, int(np.clip(self._affordable, *Exploring.draws))), limits.finer
+        )
         self._climb_from_starts(limits)
         while (top := self._highest()).height > scanned.height + self._valley(top):
             # A periodogram has been made already. Another is needless once one of its peaks stands out.
-            if self.rugged and top.height > first.height + _DECISIVE:
-                self._scanner.spare = min(self._scanner.spare, _REFINED_AGAIN)
+            if self.rugged and top.height > first.height + Exploring.decisive:
+                self._scanner.spare = min(self._scanner.spare, Exploring.refined_again)
             self._scan(scanned := top, self._axes(top), finer=0)
             self._climb_from_starts(limits)
         if self._has_left:
@@ -120,7 +101,7 @@ class Explorer:
 
     def _mode(self, climbed: Climb, block: Block) -> Mode:
         peak = climbed.states.points[np.argmax(climbed.states.log_densities), block.coordinates]
-        heights = self._heights(np.tile(peak, (_REPEATS, 1)))
+        heights = self._heights(np.tile(peak, (Exploring.repeats, 1)))
         finite = heights[np.isfinite(heights)] if np.isfinite(heights).any() else np.array([-1e300])
         noise = max(finite.std(), climbed.noise[self.index if len(climbed.noise) > 1 else 0])
         return Mode(climbed, block.coordinates, block.proposal.root, peak, finite.mean(), noise)
@@ -142,7 +123,7 @@ class Explorer:
         return np.any(within, axis=0)
 
     def _valley(self, mode: Mode) -> float:
-        return _VALLEY + _NOISE_MARGIN * mode.noise
+        return Exploring.valley + Exploring.noise_margin * mode.noise
 
     def _axes(self, mode: Mode) -> Axes:
         def log_prior(points: np.ndarray) -> np.ndarray:
@@ -152,28 +133,33 @@ class Explorer:
 
     def _signed(self, mode: Mode) -> np.ndarray:
         """The coordinates that are not scales, and lie clearly on one side of zero."""
-        return np.flatnonzero((self._reparams[0].rates <= 0) & (np.abs(mode.peak) > _CLEAR_SIGN * mode.sds))
+        return np.flatnonzero(
+            (self._reparams[0].rates <= 0) & (np.abs(mode.peak) > Exploring.clear_sign * mode.sds)
+        )
 
     def _look_around(self, mode: Mode, draws: int) -> Axes:
         """Add a mode's mirror images to the starts, and draws from the axes through it."""
         axes, rng = self._axes(mode), self.runner.rng
         for points in (mirror_images(mode.peak, self._signed(mode), rng), axes.draws(draws, rng)):
-            self._add_starts(points, most=int(_TESTED_SHARE * draws))
+            self._add_starts(points, most=int(Exploring.tested_share * draws))
         return axes
 
     def _scan(self, mode: Mode, axes: Axes, finer: int) -> None:
         """Add the peaks along each axis. One that was rugged starts with `finer` times its last points."""
-        most, count = self._scanner.spare // 2, int(np.clip(self._affordable / len(mode.peak), *_SCANNED))
+        most, count = (
+            self._scanner.spare // 2,
+            int(np.clip(self._affordable / len(mode.peak), *Exploring.scanned)),
+        )
         known = {line.axis: line.respaced(min(finer * len(line.values), most)) for line in self.rugged}
         for axis in self._signed(mode):
-            known.setdefault(axis, _THROUGH_ZERO * mode.peak[axis])
+            known.setdefault(axis, Exploring.through_zero * mode.peak[axis])
         lines = self._scanner.lines(axes, count, known)
         self.rugged = [line for line in lines if len(line.extremes)] or self.rugged
         for line in lines:
             self._patience += int(np.sqrt(len(line.peaks)))
-            self._add_starts(line.peaks, line.steps(line.peaks, mode.sds), _MOST_PEAKS)
+            self._add_starts(line.peaks, line.steps(line.peaks, mode.sds), Exploring.most_peaks)
             for point in line.extremes:
-                varied = axes.variations(point, line.axis, _VARIATIONS, self.runner.rng)
+                varied = axes.variations(point, line.axis, Exploring.variations, self.runner.rng)
                 self._add_starts(varied, line.steps(varied, mode.sds), most=1)
 
     def _logliks(self, points: np.ndarray) -> np.ndarray:
@@ -203,7 +189,7 @@ class Explorer:
         nearest = self._nearest(points)
         peaks, tops = np.array([mode.peak for mode in nearest]), np.array([mode.height for mode in nearest])
         margins = np.array([self._valley(mode) for mode in nearest])
-        way = self._heights(waypoints := reparam.between(peaks, points, _ON_THE_WAY))
+        way = self._heights(waypoints := reparam.between(peaks, points, Exploring.on_the_way))
         # A start that has overshot another mode moves back towards it.
         for i in np.flatnonzero(way[1] > np.maximum(way[0] + margins, heights)):
             starts[i].point, starts[i].height = points[i], heights[i] = waypoints[1, i], way[1, i]
@@ -214,13 +200,13 @@ class Explorer:
 
     def _depth(self) -> float:
         """How far below the largest mode's log mass another is negligible."""
-        return _NEGLIGIBLE + len(self.modes[0].peak) + _NOISE_MARGIN * self.modes[0].noise
+        return Exploring.negligible + len(self.modes[0].peak) + Exploring.noise_margin * self.modes[0].noise
 
     def _is_futile(self, so_far: Climb) -> bool:
         """Whether a climb has reached a known mode, or has stalled far below them all."""
         best = np.argmax(so_far.last.log_densities)
         point, height = so_far.last.points[best, self.modes[0].coordinates], so_far.last.log_densities[best]
-        hoped = height + _HOPE * max(so_far.rise, 0) + self._depth()
+        hoped = height + Exploring.hope * max(so_far.rise, 0) + self._depth()
         return hoped < min(mode.height for mode in self.modes) or bool(self._is_known(point, height))
 
     def _climb_from(self, start: Start, most_windows: int) -> None:
@@ -228,7 +214,7 @@ class Explorer:
             return
         # The nearest mode's own axes would mix a coordinate that is far narrower here into all the others.
         (nearest,) = self._nearest(start.point[None])
-        steps = np.diag(STEP_IN_SDS * nearest.sds + _FIRST_STEP * np.abs(start.point - nearest.peak))
+        steps = np.diag(STEP_IN_SDS * nearest.sds + Exploring.first_step * np.abs(start.point - nearest.peak))
         kernel = self._kernel.with_proposals([BlockProposal(steps if start.steps is None else start.steps)])
         climbed = run_through(climb(self.runner, kernel, most_windows, self._is_futile))
         if self._is_futile(climbed):
@@ -242,14 +228,14 @@ class Explorer:
         self.modes = sorted([*kept, mode], key=lambda each: -each.log_mass)
         self.modes = [each for each in self.modes if each.log_mass > self.modes[0].log_mass - self._depth()]
         if mode in self.modes:
-            self._patience += 1 + _PATIENCE
-            self._look_around(mode, _DRAWS[0])
+            self._patience += 1 + Exploring.patience
+            self._look_around(mode, Exploring.draws[0])
 
     def _joined(self, mode: Mode) -> list[Mode]:
         """The known modes that no valley parts from this one."""
-        near = sorted(self.modes, key=mode.separation)[:_NEIGHBOURS]
+        near = sorted(self.modes, key=mode.separation)[: Exploring.neighbours]
         peaks, own = np.array([other.peak for other in near]), np.tile(mode.peak, (len(near), 1))
-        ways = np.array([reparam.between(peaks, own, _BETWEEN_MODES) for reparam in self._reparams])
+        ways = np.array([reparam.between(peaks, own, Exploring.between_modes) for reparam in self._reparams])
         passes = self._heights(ways).min(axis=1).max(axis=0)
         return [
             other

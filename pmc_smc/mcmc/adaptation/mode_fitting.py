@@ -23,22 +23,7 @@ from pmc_smc.mcmc.kernel.proposals import (
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.samples import Samples, WeightedTrials
-
-_FIRST_ROUNDS = 4  # Later ones grow, and drop the modes that have no mass.
-_FEWEST_ROUNDS, _MOST_ROUNDS, _ROUND_GROWTH = 6, 11, 1.5
-_MOST_TRIALS = 4_000  # No further round follows one of this length.
-_EVEN = (
-    0.45  # The importance weights' ESS, as a share of the trials, at which a fit is good. Less under noise.
-)
-_TRIALS, _TRIALS_PER_COEFFICIENT = 40, 4  # For each mode in a round.
-_ENOUGH = 2  # Effective trials for each coefficient. With fewer, a quadratic is regressed on their heights.
-_EXPLORING = 0.25  # The weight of the defensive components while the fit is poor.
-_NEGLIGIBLE = 9.0  # Nats below the largest mass: one draw in 8,000.
-_MINOR = 3.0  # Nats below the largest mass. No round is run for the sake of such a mode.
-_NOISE_MARGIN = 3.0  # Times a filter's noise, added to that.
-# Small modes are proposed more often than their mass asks, lest a chain stick in one that was underrated.
-_SHARE_POWER = 0.7
-_STATES_PER_COEFFICIENT = 6  # Effective states that a mode needs before they replace its fit.
+from pmc_smc.mcmc.settings.fitting import Weighing
 
 
 def fit_modes(runner: Runner, kernel: Kernel, found: Found) -> tuple[Kernel, Climb]:
@@ -57,15 +42,18 @@ def fit_modes(runner: Runner, kernel: Kernel, found: Found) -> tuple[Kernel, Cli
 
 def _weigh(runner: Runner, kernel: Kernel, modes: list[Mode]) -> tuple[Multimodal | None, Mode]:
     """The mixture, unless just one mode proves to have mass, and the largest mode."""
-    coordinates, depth = modes[0].coordinates, _NEGLIGIBLE + _NOISE_MARGIN * modes[0].noise
+    coordinates, depth = modes[0].coordinates, Weighing.negligible + Weighing.noise_margin * modes[0].noise
     reparam = Reparameterisation(runner.chain.target.reparam.rates[coordinates])
     reparam = reparam.usable_at(np.vstack([mode.points for mode in modes]))
     fits = [Mixture.single(*reparam.enter(mode.points.mean(axis=0), mode.root), reparam) for mode in modes]
     rounds = list[tuple[Samples, Mixture]]()
-    length: float = _TRIALS + _TRIALS_PER_COEFFICIENT * n_coefficients(len(coordinates))
-    for done in range(_MOST_ROUNDS):
-        mixture, is_late = Multimodal.of(fits, np.ones(len(fits)), _EXPLORING), done >= _FIRST_ROUNDS
-        length *= _ROUND_GROWTH if is_late else 1
+    length: float = Weighing.trials + Weighing.trials_per_coefficient * n_coefficients(len(coordinates))
+    for done in range(Weighing.most_rounds):
+        mixture, is_late = (
+            Multimodal.of(fits, np.ones(len(fits)), Weighing.exploring),
+            done >= Weighing.first_rounds,
+        )
+        length *= Weighing.round_growth if is_late else 1
         kernel = kernel.with_proposals([BlockProposal(mixture.walk_root, 1.0, mixture, 1.0)])
         _, trials = run_through(runner.run(kernel, int(length * len(fits))))
         rounds = [*rounds[-2:], (trials.of(coordinates), mixture)]
@@ -86,13 +74,13 @@ def _weigh(runner: Runner, kernel: Kernel, modes: list[Mode]) -> tuple[Multimoda
         # Each mode is judged apart, since their shares of the proposals are not those of their masses.
         evenness = min(
             _ess(log_weights[owned[i]]) / owned[i].sum()
-            for i in kept[log_masses >= log_masses.max() - _MINOR]
+            for i in kept[log_masses >= log_masses.max() - Weighing.minor]
         )
-        if done + 1 >= _FEWEST_ROUNDS and (
-            evenness > _EVEN * np.exp(-(modes[0].noise ** 2)) or len(trials) > _MOST_TRIALS
+        if done + 1 >= Weighing.fewest_rounds and (
+            evenness > Weighing.even * np.exp(-(modes[0].noise ** 2)) or len(trials) > Weighing.most_trials
         ):
             break
-    shares = np.exp(_SHARE_POWER * np.fmax(log_masses - log_masses.max(), -depth))
+    shares = np.exp(Weighing.share_power * np.fmax(log_masses - log_masses.max(), -depth))
     return Multimodal.of(fits, shares), modes[np.argmax(shares)]
 
 
@@ -106,7 +94,7 @@ def _refitted(fit: Mixture, trials: Samples, log_weights: np.ndarray) -> Mixture
         return fit
     weights = np.exp(log_weights - log_weights.max())
     weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))  # Truncated importance sampling.
-    if (ess := effective_size(weights)) < _ENOUGH * n_coefficients(trials.points.shape[1]):
+    if (ess := effective_size(weights)) < Weighing.enough * n_coefficients(trials.points.shape[1]):
         return fit_quadratic(trials.points, trials.log_densities, fit, fit.reparam)
     return fit_mixture(trials.points, weights, ess, fit, trials.log_densities, fit.reparam)
 
@@ -115,8 +103,11 @@ def refit_modes(mixture: Multimodal, states: np.ndarray) -> Multimodal:
     """From a chain's states, which also follow the other blocks. A mode that has few keeps its fit."""
     owners, fits = mixture.owners(states), list(mixture.modes)
     for index, fit in enumerate(fits):
-        own, enough = states[owners == index], _STATES_PER_COEFFICIENT * n_coefficients(states.shape[1])
+        own, enough = (
+            states[owners == index],
+            Weighing.states_per_coefficient * n_coefficients(states.shape[1]),
+        )
         if len(own) > enough and (ess := len(own) / autocorrelation_time(own)) > enough:
             fits[index] = fit_mixture(own, np.ones(len(own)), ess, fit, reparam=fit.reparam)
-    visited = (np.bincount(owners, minlength=len(fits)) / len(states)) ** _SHARE_POWER
+    visited = (np.bincount(owners, minlength=len(fits)) / len(states)) ** Weighing.share_power
     return Multimodal.of(fits, mixture.shares + visited / visited.sum())

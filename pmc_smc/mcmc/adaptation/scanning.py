@@ -11,25 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pmc_smc.mcmc.adaptation.starts import Axes, Heights, along
+from pmc_smc.mcmc.settings.search import Scanning
 
-_LEAST_TURN = 0.5  # Nats. The likelihood must turn back by this much, beyond its noise, to make a peak.
-_NOISE_MARGIN = 3.0  # Times the mean gap between two estimates. Noise alone seldom turns by so much.
-_NOISE_WINDOW = 5  # Neighbouring points whose gaps are averaged.
-_HOPELESS = (
-    10.0  # A filter with such gaps has collapsed. Its noise has heavy tails, and would pass for peaks.
-)
-_NOISELESS = 0.05  # If no gap is larger, one estimate serves for two.
-_RESOLVED = 3  # Points from a peak to the next valley.
-_REFINED_AROUND = 6  # Points on each side of an unresolved peak, so that chance does not end the refinement.
-_SHARP = 10.0  # Nats from a peak down to a neighbouring point.
-_RUGGED = 4  # Valleys. Signs and labels make fewer.
-_EXTREMES = 2  # Peaks, and as many troughs.
-_PUSH = (
-    30.0  # Nats. A cycle that costs this much makes peaks of about 8, which stand out of a filter's noise.
-)
-_FLAT_SHARE = 0.9  # An axis is flat if so many of its points lie less far down than that.
-_POINTS_IF_FLAT = 50  # Under a wide prior on a period, only some fall where its peaks crowd.
-_MOST_HALVINGS = 30
 _FLOOR = -1e300  # In place of -inf, so that differences are numbers.
 
 
@@ -71,13 +54,13 @@ class Scanner:
         # A mode at which a term is switched off, such as a cycle of no amplitude, is flat along that term's
         # other parameters. They are scanned again with every coordinate pushed out until the data resist.
         drops = {axis: own.max() - own for axis, own in heights.items()}
-        flat = {axis for axis, own in drops.items() if np.mean(own < _PUSH) > _FLAT_SHARE}
+        flat = {axis for axis, own in drops.items() if np.mean(own < Scanning.push) > Scanning.flat_share}
         flat -= {line.axis for line in lines if len(line.extremes)}
         if not flat:
             return lines
-        misses = {axis: np.abs(np.log((1 + own) / _PUSH)) for axis, own in drops.items()}
+        misses = {axis: np.abs(np.log((1 + own) / Scanning.push)) for axis, own in drops.items()}
         pushed = [axes.quantiles(axis, grids[axis][np.argmin(own)]) for axis, own in misses.items()]
-        grids = {axis: self._grid(axes, axis, _POINTS_IF_FLAT) for axis in sorted(flat)}
+        grids = {axis: self._grid(axes, axis, Scanning.points_if_flat) for axis in sorted(flat)}
         for line in self._scan(replace(axes, centre=np.array(pushed)), grids)[0]:
             if len(line.extremes):
                 lines.append(replace(line, peaks=along(axes.centre, line.axis, line.peaks[:, line.axis])))
@@ -95,7 +78,7 @@ class Scanner:
         lines = [
             self._refined(axes, axis, grids[axis], own)
             for axis, own in heights.items()
-            if len(_valleys(own, _turns(own, np.full(len(own), _LEAST_TURN))))
+            if len(_valleys(own, _turns(own, np.full(len(own), Scanning.least_turn))))
         ]
         return lines, heights
 
@@ -104,13 +87,15 @@ class Scanner:
 
     def _refined(self, axes: Axes, axis: int, levels: np.ndarray, heights: np.ndarray) -> Line:
         pairs = np.column_stack([heights, self._estimates(axes.points(axis, levels))])
-        for remaining in reversed(range(_MOST_HALVINGS)):
+        for remaining in reversed(range(Scanning.most_halvings)):
             gaps = np.abs(pairs[:, 0] - pairs[:, 1])
             noise, heights = (
-                np.convolve(gaps, np.ones(_NOISE_WINDOW), "same") / _NOISE_WINDOW,
+                np.convolve(gaps, np.ones(Scanning.noise_window), "same") / Scanning.noise_window,
                 pairs.max(axis=1),
             )
-            margins = np.where(noise < _HOPELESS, _LEAST_TURN + _NOISE_MARGIN * noise, np.inf)
+            margins = np.where(
+                noise < Scanning.hopeless, Scanning.least_turn + Scanning.noise_margin * noise, np.inf
+            )
             peaks = _peaks(heights, turns := _turns(heights, margins))
             others = peaks[levels[peaks] != axes.level_of_centre(axis)]
             ends = np.concatenate([[0], levels, [1]])
@@ -120,30 +105,35 @@ class Scanner:
             if not (remaining and 0 < len(new) <= self.spare):
                 break
             first = self._estimates(points := axes.points(axis, new))
-            second = first if noise.max() < _NOISELESS else self._estimates(points)
+            second = first if noise.max() < Scanning.noiseless else self._estimates(points)
             order, self.spare = np.argsort(levels := np.append(levels, new)), self.spare - len(new)
             levels, pairs = levels[order], np.vstack([pairs, np.column_stack([first, second])])[order]
         points, valleys = axes.points(axis, levels), _valleys(heights, turns)
         valleys = valleys[heights[valleys] > _FLOOR]
         extremes = points[:0]
-        if len(valleys) >= _RUGGED:
+        if len(valleys) >= Scanning.rugged:
             highest, lowest = others[np.argsort(-heights[others])], valleys[np.argsort(heights[valleys])]
-            extremes = points[np.append(lowest[:_EXTREMES], highest[:_EXTREMES])]
+            extremes = points[np.append(lowest[: Scanning.extremes], highest[: Scanning.extremes])]
         return Line(axis, points[:, axis], points[others], extremes)
 
 
 def _crowded(turns: np.ndarray, count: int) -> np.ndarray:
     """For each interval around `count` points, whether it is near two turns that are too close."""
     unresolved = np.zeros(count + 1)
-    unresolved[turns[1:][np.diff(turns) < _RESOLVED]] = 1
-    return np.convolve(unresolved, np.ones(2 * _REFINED_AROUND + 1))[_REFINED_AROUND:-_REFINED_AROUND] > 0
+    unresolved[turns[1:][np.diff(turns) < Scanning.resolved]] = 1
+    return (
+        np.convolve(unresolved, np.ones(2 * Scanning.refined_around + 1))[
+            Scanning.refined_around : -Scanning.refined_around
+        ]
+        > 0
+    )
 
 
 def _sharp(peaks: np.ndarray, heights: np.ndarray, margins: np.ndarray) -> np.ndarray:
     """For each interval, whether it is beside a peak that falls so steeply that it may hide a rival."""
     padded = np.concatenate([heights[:1], heights, heights[-1:]])
     falls = heights[peaks] - np.minimum(padded[peaks], padded[peaks + 2])
-    hiding = peaks[(falls > _SHARP + margins[peaks]) & (heights[peaks] + falls > heights.max())]
+    hiding = peaks[(falls > Scanning.sharp + margins[peaks]) & (heights[peaks] + falls > heights.max())]
     beside = np.zeros(len(heights) + 1, bool)
     beside[hiding] = beside[hiding + 1] = True
     return beside

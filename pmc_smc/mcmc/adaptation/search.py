@@ -15,15 +15,8 @@ from pmc_smc.mcmc.adaptation.exploring import Explorer, Limits
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage, run_through
 from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
+from pmc_smc.mcmc.settings.search import Searching
 from pmc_smc.mcmc.starting import find_start
-
-_FEWEST_ROWS, _ROW_GROWTH = 40, 5  # From one stage to the next, a mode narrows by half or a little more.
-# On few rows the posterior may be improper, so that a climb would never end, and most modes will fade.
-_MOST_EARLY_WINDOWS, _MOST_EARLY_MODES = 15, 6
-_MOST_MODES = 48  # Four labels make 24 modes, and five signs 32.
-_LEAP = 5.0  # Nats that a leap must gain, beyond the density's own spread.
-_NARROWER = 0.1  # The steps after a leap, which are soon lengthened if they can be.
-_MOST_PASSES = 6  # Over a panel's blocks, whose modes depend on one another.
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ class Search:
 
     def on_first_rows(self) -> None:
         chain, stages, n_rows = self.runner.chain, list[int](), self._n_rows
-        while (n_rows := n_rows // _ROW_GROWTH) >= _FEWEST_ROWS:
+        while (n_rows := n_rows // Searching.row_growth) >= Searching.fewest_rows:
             stages.insert(0, n_rows)
         first = chain.position.copy(), self.kernel
         for n_rows in stages:
@@ -53,10 +46,12 @@ class Search:
                 for likelihood in chain.likelihoods:
                     stack.enter_context(likelihood.estimator.first_rows(n_rows))
                 if self._resume(*first):
-                    climbed = run_through(climb(self._unbroken, self.kernel, _MOST_EARLY_WINDOWS))
+                    climbed = run_through(climb(self._unbroken, self.kernel, Searching.most_early_windows))
                     self.kernel = climbed.kernel
-                    self._explore(climbed, Limits(n_rows, _MOST_EARLY_WINDOWS, _MOST_EARLY_MODES))
-            roots = (block.proposal.root / np.sqrt(_ROW_GROWTH) for block in self.kernel.blocks)
+                    self._explore(
+                        climbed, Limits(n_rows, Searching.most_early_windows, Searching.most_early_modes)
+                    )
+            roots = (block.proposal.root / np.sqrt(Searching.row_growth) for block in self.kernel.blocks)
             self.kernel = self.kernel.with_proposals(list(map(BlockProposal, roots)))
         if stages and not self._resume(*first):
             find_start(chain, chain.choices, self.runner.rng)
@@ -83,7 +78,7 @@ class Search:
 
     def explore(self, climbed: Climb) -> Found:
         """Find each block's modes, and leave the chain in the largest."""
-        return self._explore(climbed, Limits(self._n_rows, MOST_WINDOWS, _MOST_MODES))
+        return self._explore(climbed, Limits(self._n_rows, MOST_WINDOWS, Searching.most_modes))
 
     def _explore(self, climbed: Climb, limits: Limits) -> Found:
         if len(self.kernel.blocks) == 1:
@@ -91,7 +86,7 @@ class Search:
             explorer.explore(climbed, self.kernel, limits)
             self.kernel = self.kernel.with_proposals([BlockProposal(explorer.modes[0].steps)])
             return Found(explorer.modes[0].climb, self._explorers)
-        for remaining in reversed(range(_MOST_PASSES)):
+        for remaining in reversed(range(Searching.most_passes)):
             for explorer in self._explorers:
                 explorer.explore(climbed, self.kernel, limits)
                 self.kernel = self.kernel.with_root(explorer.index, explorer.modes[0].steps)
@@ -112,7 +107,7 @@ class Search:
         """
         chain, blocks = self.runner.chain, list(self.kernel.blocks)
         del blocks[shared.index]
-        first = best = chain.position.copy(), chain.log_density + _LEAP + np.sqrt(chain.target.size)
+        first = best = chain.position.copy(), chain.log_density + Searching.leap + np.sqrt(chain.target.size)
         for point in (point for line in shared.rugged for point in line.extremes):
             if shared.jump(point):
                 run_through(climb(self._unbroken, replace(self.kernel, blocks=tuple(blocks)), limits.windows))
@@ -122,5 +117,5 @@ class Search:
             find_start(chain, chain.choices, self.runner.rng)
         if best is not first:
             steps = min((mode.steps for mode in shared.modes), key=lambda root: abs(np.linalg.det(root)))
-            self.kernel = self.kernel.with_root(shared.index, _NARROWER * steps)
+            self.kernel = self.kernel.with_root(shared.index, Searching.narrower * steps)
         return best is not first

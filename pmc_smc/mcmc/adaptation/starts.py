@@ -6,14 +6,9 @@ from itertools import combinations, combinations_with_replacement, product
 
 import numpy as np
 
-type Heights = Callable[[np.ndarray], np.ndarray]  # A log density, at each row of a table of points.
+from pmc_smc.mcmc.settings.search import Scattering
 
-_KNOTS, _FINE_KNOTS = 33, 513  # Where the prior is evaluated along an axis, and where it is interpolated.
-_PRIOR_POWER = 0.5  # Flattens the prior, so that a mode in its tail is tried too.
-# How far an axis is followed. A transformed coordinate is a log, and a plain one goes by its own size.
-_LOG_REACH, _PLAIN_REACH = 12.0, 100.0
-_MOST_IMAGES = 600  # Enough for every exchange among 30 coordinates.
-_MOST_SIGNS = 7  # With more signs than this, only runs of them are flipped, such as a whole vector's.
+type Heights = Callable[[np.ndarray], np.ndarray]  # A log density, at each row of a table of points.
 
 
 @dataclass(frozen=True)
@@ -30,18 +25,22 @@ class Axes:
 
     @classmethod
     def through(cls, centre: np.ndarray, sds: np.ndarray, is_log: np.ndarray, log_prior: Heights) -> Axes:
-        reach = np.where(is_log, _LOG_REACH, _PLAIN_REACH * (1 + np.abs(centre) + sds))
-        coarse, fine = np.linspace(-1, 1, _KNOTS), np.linspace(-1, 1, _FINE_KNOTS)
+        reach = np.where(is_log, Scattering.log_reach, Scattering.plain_reach * (1 + np.abs(centre) + sds))
+        coarse, fine = np.linspace(-1, 1, Scattering.knots), np.linspace(-1, 1, Scattering.fine_knots)
         knots, values = (
             centre[:, None] + sds[:, None] * np.sinh(np.arcsinh(reach / sds)[:, None] * grid)
             for grid in (coarse, fine)
         )
-        priors = log_prior(along(centre, np.repeat(np.arange(len(centre)), _KNOTS), knots.ravel()))
+        priors = log_prior(along(centre, np.repeat(np.arange(len(centre)), Scattering.knots), knots.ravel()))
         priors = priors.reshape(knots.shape)
         # An improper prior may rise without end, so none counts for more than it does at the mode.
-        priors = np.fmax(np.minimum(priors - priors[:, _KNOTS // 2, None], 0), -1e3)
+        priors = np.fmax(
+            np.minimum(priors - priors[:, Scattering.knots // 2, None], 0), Scattering.deepest_prior
+        )
         middles = (fine[1:] + fine[:-1]) / 2
-        densities = np.exp(_PRIOR_POWER * np.array([np.interp(middles, coarse, row) for row in priors]))
+        densities = np.exp(
+            Scattering.prior_power * np.array([np.interp(middles, coarse, row) for row in priors])
+        )
         halves = (masses.cumsum(axis=1) for masses in (densities * np.diff(values), densities))
         levels = np.zeros(values.shape)
         levels[:, 1:] = sum(half / half[:, -1:] for half in halves) / 2
@@ -65,7 +64,7 @@ class Axes:
         return along(point, axes[axes != held], values[axes != held])
 
     def level_of_centre(self, axis: int) -> float:
-        return self.levels[axis, _FINE_KNOTS // 2]
+        return self.levels[axis, Scattering.fine_knots // 2]
 
     def points(self, axis: int, levels: np.ndarray) -> np.ndarray:
         """The centre, with one coordinate at each of these quantiles."""
@@ -85,7 +84,7 @@ def mirror_images(point: np.ndarray, signed: np.ndarray, rng: np.random.Generato
     Likelihoods are often blind to a sign or a label. An image need not be exact: a climb mends the rest.
     """
     count, order = len(signed), np.arange(len(signed))
-    if count <= _MOST_SIGNS:
+    if count <= Scattering.most_signs:
         flips = np.array(list(product((False, True), repeat=count))[1:], bool)
     else:
         flips = np.array([(a <= order) & (order <= b) for a, b in combinations_with_replacement(order, 2)])
@@ -95,4 +94,8 @@ def mirror_images(point: np.ndarray, signed: np.ndarray, rng: np.random.Generato
     exchanged = np.tile(point, (len(pairs), 1))
     np.put_along_axis(exchanged, pairs, point[pairs[:, ::-1]], axis=1)
     images = np.vstack([negated, exchanged])
-    return images if len(images) <= _MOST_IMAGES else rng.choice(images, _MOST_IMAGES, replace=False)
+    return (
+        images
+        if len(images) <= Scattering.most_images
+        else rng.choice(images, Scattering.most_images, replace=False)
+    )

@@ -1,4 +1,8 @@
-"""From weighted trials and a mixture, a surrogate and the mixture that suits it best."""
+"""Prepare delayed acceptance: fit a surrogate to warm-up's trials, and refit the mixture to the surrogate.
+
+The surrogate is free to evaluate, so importance sampling from it shows the tails that the trials missed.
+The result says how fast the chain should then mix, and whether trials back all of the surrogate's mass.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -10,13 +14,7 @@ from pmc_smc.mcmc.kernel.proposals import Mixture, effective_size, fit_mixture, 
 from pmc_smc.mcmc.kernel.records import surrogate_steps
 from pmc_smc.mcmc.kernel.surrogate import Surrogate, fit_surrogate
 from pmc_smc.mcmc.samples import WeightedTrials
-
-_SURROGATE_DRAWS, _WIDER, _WIDE_GUARD, _LOOSEST = 1_000, 1.3, 0.25, 3.5
-_GUARD, _MOST_GUARDED_AXES = 0.15, 6  # Each guard makes a step on the surrogate dearer.
-# A chain mixes this much slower than the points that it was fitted to predict.
-_OPTIMISM, _OPTIMISM_PER_COORDINATE = 1.1, 0.07
-_UNEXPLORED, _HARDLY_TRIED = 0.03, 2.5  # A share of the surrogate's mass, and a log ratio of densities.
-_FARTHEST = 8.0  # Past a Gaussian's shell, in sds.
+from pmc_smc.mcmc.settings.fitting import Delaying
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ def _is_within_reach(mixture: Mixture, points: np.ndarray) -> np.ndarray:
     assert mixture.reparam
     mean, root = mixture.overall(mixture.reparam)
     white = np.linalg.solve(root, (mixture.reparam(points)[0] - mean).T)
-    return np.linalg.norm(white, axis=0) < np.sqrt(len(mean)) + _FARTHEST
+    return np.linalg.norm(white, axis=0) < np.sqrt(len(mean)) + Delaying.farthest
 
 
 def fit_delayed_acceptance(
@@ -49,27 +47,31 @@ def fit_delayed_acceptance(
     surrogate, unseen = regression
 
     # The surrogate sees further into the tails than the trials do, so the mixture is fitted again to it.
-    guarded = replace(mixture, guard=_GUARD, guards_axes=size <= _MOST_GUARDED_AXES)
-    wide = replace(guarded, roots=_WIDER * mixture.roots, guard=_WIDE_GUARD)
+    guarded = replace(mixture, guard=Delaying.guard, guards_axes=size <= Delaying.most_guarded_axes)
+    wide = replace(guarded, roots=Delaying.wider * mixture.roots, guard=Delaying.wide_guard)
     loose = replace(
-        surrogate.lowered(weighted.level(mixture.logpdf(trials.points))), lowest=-20.0, highest=_LOOSEST
+        surrogate.lowered(weighted.level(mixture.logpdf(trials.points))),
+        lowest=Delaying.loosest[0],
+        highest=Delaying.loosest[1],
     )
     wide_kernel = kernel.with_block(
         proposal=replace(kernel.blocks[0].proposal, mixture=wide), surrogate=loose
     )
     points, heights, log_weights = chain.sample_surrogate(
-        wide_kernel, _SURROGATE_DRAWS + 30 * n_coefficients(size), rng
+        wide_kernel, Delaying.draws + Delaying.draws_per_coefficient * n_coefficients(size), rng
     )
     weights = np.exp(log_weights) * _is_within_reach(mixture, points)
     weights /= weights.sum()
     refitted = fit_mixture(points, weights, effective_size(weights), mixture, heights, mixture.reparam)
     mixture = replace(refitted, guard=guarded.guard, guards_axes=guarded.guards_axes)
     excess = heights - tried.logpdf(points)
-    is_checked = weights[excess > weights @ excess + _HARDLY_TRIED].sum() < _UNEXPLORED
+    is_checked = weights[excess > weights @ excess + Delaying.hardly_tried].sum() < Delaying.unexplored
 
     log_mixture = mixture.logpdf(trials.points)
     level, run_cost = weighted.level(log_mixture), chain.run_costs.sum()
     corrections = np.clip(unseen - level - log_mixture, surrogate.lowest, surrogate.highest)
-    time = (_OPTIMISM + _OPTIMISM_PER_COORDINATE * min(size, 10)) * weighted.time(log_mixture + corrections)
+    time = (
+        Delaying.optimism + Delaying.optimism_per_coordinate * min(size, Delaying.most_coordinates)
+    ) * weighted.time(log_mixture + corrections)
     cost = run_cost + surrogate_steps(mixture, surrogate, prior, run_cost)[1]
     return Fit(mixture, time, cost, surrogate.lowered(level), is_checked)

@@ -31,24 +31,9 @@ from pmc_smc.mcmc.kernel.proposals import (
 )
 from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.samples import Samples, WeightedTrials
+from pmc_smc.mcmc.settings.fitting import Refining
 
-MOST_REGRESSED = 40  # Coordinates.
-_FEW = 6  # Coordinates. With more, the best few trials say too little of the posterior's shape.
-_MOST_REGRESSIONS = 7
-_ESCAPED = 0.08  # A chain has left its mixture if it stays where under this share of the proposals fall.
-_NOISY = 1.0  # Past this variance, a regression may lose the chain.
-_GOOD_WEIGHTS = 0.15  # Their effective size, as a share of their number.
-_EXPLORING, _REFINING = 0.4, 0.25  # The weight of the mixture's guards.
-_SURPRISING = 0.03  # A share of the importance weight that no one point should have.
-_OPTIMISM = 1.9  # A chain mixes this much slower than the points that it was fitted to predict.
-_TIMES_IN_ROUND, _TIMES_IN_LAST_ROUND = 25, 60  # Autocorrelation times.
-_LOCATING_ROUND, _TRIALS_PER_COEFFICIENT = 35, 3  # A regression's trials: a fixed number, and these.
-_ROUND_GROWTH = 1.4
-_EARLY_SHARE, _LATE_SHARE = 0.7, 0.2  # The least share of independent proposals, from which the fits learn.
-_ESS_PER_COEFFICIENT = 4  # The ESS that importance weights need before a mixture is fitted to them.
-_VISITED_STRETCH = (
-    1.3  # Of the component that covers the chain's states, which are too few to show the tails.
-)
+MOST_REGRESSED = 40  # Coordinates. A quadratic in more has nearly a thousand coefficients.
 
 
 class TrialFitter(Fitter):
@@ -63,7 +48,10 @@ class TrialFitter(Fitter):
         self.kernel = self.kernel.with_proposals(
             [
                 BlockProposal(
-                    mixture.overall()[1], first.walk_scale, replace(mixture, guard=_EXPLORING), _EARLY_SHARE
+                    mixture.overall()[1],
+                    first.walk_scale,
+                    replace(mixture, guard=Refining.exploring),
+                    Refining.early_share,
                 )
             ]
         )
@@ -72,10 +60,14 @@ class TrialFitter(Fitter):
 
     def round_length(self) -> int:
         if not self._is_near:
-            return _LOCATING_ROUND + _TRIALS_PER_COEFFICIENT * n_coefficients(self.size)
-        length = refining_round(self.size) * _ROUND_GROWTH**self._refinements
-        longest = min((1.5 if self._refinements < 3 else 4) * length, LONGEST_ROUND)
-        return int(min(max(length, _TIMES_IN_ROUND * self.slowest), longest))
+            return Refining.locating_round + Refining.trials_per_coefficient * n_coefficients(self.size)
+        length = refining_round(self.size) * Refining.round_growth**self._refinements
+        longest = min(
+            (Refining.early_stretch if self._refinements < Refining.short_rounds else Refining.late_stretch)
+            * length,
+            LONGEST_ROUND,
+        )
+        return int(min(max(length, Refining.times_in_round * self.slowest), longest))
 
     def go_on(self) -> None:
         super().go_on()
@@ -87,28 +79,32 @@ class TrialFitter(Fitter):
         self._counts = self.chain.blocks[0]  # Sampling the surrogate would reset them.
         self.rounds.append(states)
         self._trials.append((trials, current))
-        self.is_lost = (self._is_near or noise > _NOISY) and self._has_escaped()
+        self.is_lost = (self._is_near or noise > Refining.noisy) and self._has_escaped()
         self.slowest, self.located = autocorrelation_time(states.points), self._is_near
         weighted = WeightedTrials.of(self._trials[-(2 + self._refinements if self.located else 1) :])
         self._refinements += self.located
         self.finished = self._refinements >= most_refinements(noise)
         if not self.located:
             self._propose(self._locating(weighted, current, noise), noise)
-        elif weighted.ess > _ESS_PER_COEFFICIENT * n_coefficients(self.size):
+        elif weighted.ess > Refining.ess_per_coefficient * n_coefficients(self.size):
             self._refine(weighted, current, noise)
         else:
             self._propose(self._despite_poor_weights(weighted, current), noise)
 
     def _propose(self, mixture: Mixture, noise: float) -> None:
         if not self.finished:
-            mixture = replace(mixture, guard=_REFINING if self._refinements else _EXPLORING, guards_axes=True)
+            mixture = replace(
+                mixture,
+                guard=Refining.refining if self._refinements else Refining.exploring,
+                guards_axes=True,
+            )
         proposal = adapted(
             self.kernel.blocks[0].proposal, self._counts, mixture, noise, floor=SHORTEST_NOISY_STEP
         )
         if self.finished:  # The last round's jumps were those of a poorer fit.
-            least = MOST_INDEPENDENT * (self.slowest < 3 + self.size)
+            least = MOST_INDEPENDENT * (self.slowest < Refining.walk_time + self.size)
         else:
-            least = _EARLY_SHARE if self._refinements < 2 else _LATE_SHARE
+            least = Refining.early_share if self._refinements < Refining.early_rounds else Refining.late_share
         proposal = replace(proposal, independent_share=max(proposal.independent_share, least))
         self.kernel = self.kernel.with_proposals([proposal])
 
@@ -119,7 +115,7 @@ class TrialFitter(Fitter):
             mixture.logpdf(trials.independent().points),
             mixture.logpdf(states[len(states) // 2 :]),
         )
-        return len(proposed) > 0 and bool(np.median(visited) < np.quantile(proposed, _ESCAPED))
+        return len(proposed) > 0 and bool(np.median(visited) < np.quantile(proposed, Refining.escaped))
 
     def _quadratic(self, current: Mixture) -> Mixture:
         trials = Samples.join([trials for trials, _ in self._trials[-2:]])
@@ -127,8 +123,8 @@ class TrialFitter(Fitter):
 
     def _locating(self, weighted: WeightedTrials, current: Mixture, noise: float) -> Mixture:
         fitted = self._quadratic(current)
-        good = weighted.ess > _GOOD_WEIGHTS * np.exp(-min(noise, 1)) * len(weighted.weights)
-        self._is_near = (good and len(self.rounds) > 1) or len(self.rounds) >= _MOST_REGRESSIONS
+        good = weighted.ess > Refining.good_weights * np.exp(-min(noise, 1)) * len(weighted.weights)
+        self._is_near = (good and len(self.rounds) > 1) or len(self.rounds) >= Refining.most_regressions
         if not self._is_near:
             return fitted
         # A quadratic follows the peak. Where the chain has been tells of the rest.
@@ -138,14 +134,14 @@ class TrialFitter(Fitter):
         )
         means, roots = (
             np.vstack([fitted.means, spread.means]),
-            np.concatenate([fitted.roots, _VISITED_STRETCH * spread.roots]),
+            np.concatenate([fitted.roots, Refining.visited_stretch * spread.roots]),
         )
         share = 1.5 / (1 + self.size)
         return Mixture(np.array([1 - share, share]), means, roots, reparam=self._reparam)
 
     def _despite_poor_weights(self, weighted: WeightedTrials, current: Mixture) -> Mixture:
-        weights, enough = weighted.weights, _ESS_PER_COEFFICIENT * n_coefficients(self.size)
-        if weighted.ess and self.size <= _FEW:
+        weights, enough = weighted.weights, Refining.ess_per_coefficient * n_coefficients(self.size)
+        if weighted.ess and self.size <= Refining.few:
             # Fit the best points as equals, which leads the next round there.
             evened = np.minimum(weights, np.sort(weights[weights > 0])[-enough:][0])
             return fit_mixture(
@@ -170,17 +166,17 @@ class TrialFitter(Fitter):
         shortfalls = np.where(weights > weights.mean(), trials.log_densities - log_mixture, -np.inf)
         self.sticky_points = trials.points[np.argsort(-shortfalls)]
 
-        fit = Fit(mixture, _OPTIMISM * weighted.time(log_mixture), self.chain.run_costs.sum())
+        fit = Fit(mixture, Refining.optimism * weighted.time(log_mixture), self.chain.run_costs.sum())
         delayed = fit_delayed_acceptance(self.chain, self.kernel, weighted, mixture, self.rng) or fit
         if delayed.is_checked and delayed.time * delayed.cost < fit.time * fit.cost:
             fit = delayed
         # The chain's own figure is noisy, and is for the fit that this one replaces.
         if self.kernel.blocks[0].seeds_refreshed == ALL_SEEDS:
-            self.slowest = min(fit.time, 3 * self.slowest)
+            self.slowest = min(fit.time, Refining.most_slowing * self.slowest)
         else:  # The prediction knows nothing of seeds that are held, which cut the noise but mix slowly.
             self.slowest = min(self.slowest, max(fit.time, self.slowest / 2))
-        is_even = weights.max() / weights.sum() < _SURPRISING * np.exp(np.sqrt(noise))
-        is_long = len(self.rounds[-1]) >= _TIMES_IN_LAST_ROUND * self.slowest
+        is_even = weights.max() / weights.sum() < Refining.surprising * np.exp(np.sqrt(noise))
+        is_long = len(self.rounds[-1]) >= Refining.times_in_last_round * self.slowest
         self.finished |= delayed.is_checked and is_even and is_long
         if self.finished:
             self._propose(fit.mixture, noise)

@@ -19,28 +19,20 @@ from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.adaptation.trial_fitting import MOST_REGRESSED, TrialFitter
 from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.mixing import autocorrelation_time, has_moved
-
-_DRAW_OVERHEAD = 1.4e5  # Nanoseconds that PyMC spends on a draw, its set-up included.
-# In autocorrelation times. They give about 1,200 and 800 effective draws from PyMC's default 2,000.
-_LEAST_THINNING, _LEAST_THINNING_IF_COSTLY, _COSTLY_SWEEP = 0.7, 0.45, 5e6
-_MOST_SWEEPS, _MOST_SWEEPS_IN_VAIN = 1_000, 30
-_MOST_CLIMBS, _HIDES_A_SLOPE = 6, 2.5  # The second is a mean gap between two log-likelihood estimates.
-_MOST_RESTARTS = 2
-_SWEEPS_PER_COORDINATE = 400  # What warm-up usually takes. It only spreads the work over the tuning draws.
-_USUAL_DRAWS = 1_000  # Among which warm-up's cost is shared.
+from pmc_smc.mcmc.settings.fitting import Planning
 
 
 @dataclass
 class Warmup(Runner):
     fits_proposals: bool = True
-    restarts: int = _MOST_RESTARTS  # That are left.
+    restarts: int = Planning.most_restarts  # That are left.
 
     def __post_init__(self) -> None:
         self.filters = FilterChooser(self.chain, self.rng)
         self._is_audited = False  # Once a final choice has been made, a rough one could only undo it.
 
     def expected_sweeps(self, kernel: Kernel) -> int:
-        return _SWEEPS_PER_COORDINATE * (1 + max(len(block.coordinates) for block in kernel.blocks))
+        return Planning.sweeps_per_coordinate * (1 + max(len(block.coordinates) for block in kernel.blocks))
 
     def plan(self, kernel: Kernel) -> Stage[Kernel]:
         if not self.fits_proposals or not self.chain.target.size:
@@ -54,9 +46,9 @@ class Warmup(Runner):
     def _find_posterior(self, kernel: Kernel) -> Stage[Fitter]:
         chain, search = self.chain, Search(self, kernel)
         search.on_first_rows()
-        for _ in range(_MOST_CLIMBS):
+        for _ in range(Planning.most_climbs):
             climbed, before = (yield from search.climb()), chain.choices
-            if is_quiet := climbed.noise.max() < _HIDES_A_SLOPE:
+            if is_quiet := climbed.noise.max() < Planning.hides_a_slope:
                 break
             search.kernel = self.filters.choose_roughly(search.kernel, climbed.last.points)
             if chain.choices == before:
@@ -88,7 +80,7 @@ class Warmup(Runner):
                 if self.filters.was_misled:
                     return False
                 pairs = zip(self.chain.choices, before, strict=True)
-                if any(new.n_particles > 2 * old.n_particles for new, old in pairs):
+                if any(new.n_particles > Planning.noisier * old.n_particles for new, old in pairs):
                     fitter.go_on()
         if fitter.struggles() and self.filters.noise <= HOPELESS_NOISE and self.restarts:
             self.restarts = 0  # If a second fit mixes as badly, the posterior's shape is the cause.
@@ -109,10 +101,16 @@ class Warmup(Runner):
 
     def _thinned(self, kernel: Kernel, autocorrelation: float) -> Kernel:
         """Sweeps in a draw: the most effective draws a second, but enough for R-hat to be trusted."""
-        most = _MOST_SWEEPS if self.filters.noise <= HOPELESS_NOISE else _MOST_SWEEPS_IN_VAIN
-        thinning = _LEAST_THINNING if self.chain.sweep_cost() < _COSTLY_SWEEP else _LEAST_THINNING_IF_COSTLY
+        most = Planning.most_sweeps if self.filters.noise <= HOPELESS_NOISE else Planning.most_sweeps_in_vain
+        thinning = (
+            Planning.least_thinning
+            if self.chain.sweep_cost() < Planning.costly_sweep
+            else Planning.least_thinning_if_costly
+        )
         sweeps = np.arange(int(min(np.ceil(thinning * autocorrelation), most)), most + 1)
-        costs = (sweeps + self.sweeps_done / _USUAL_DRAWS) * self.chain.sweep_cost() + _DRAW_OVERHEAD
+        costs = (
+            sweeps + self.sweeps_done / Planning.usual_draws
+        ) * self.chain.sweep_cost() + Planning.draw_overhead
         return replace(
             kernel,
             sweeps_per_draw=int(

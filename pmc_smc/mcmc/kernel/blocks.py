@@ -15,10 +15,11 @@ from pmc_smc.mcmc.kernel.surrogate import Surrogate
 from pmc_smc.mcmc.target import Target
 
 ALL_SEEDS = 2**30
-_FEWEST_SERIES_APART = 3
+_FEWEST_SERIES_APART = 3  # With fewer, one joint move costs no more.
 _MOST_SHARED_REPEATS = 4  # Shared parameters mix slowest.
 _FREE_REPEATS = 6  # Moves that run no filter cost next to nothing.
-_UNTUNED_STEP = 0.1
+_UNTUNED_STEP = 0.1  # The climb corrects it within a few windows.
+_NUDGE = 1e-3  # Far above rounding, so that every input which depends on a coordinate changes.
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,13 @@ def find_kernel(target: Target, position: np.ndarray, n_units: int) -> Kernel:
     if n_units < _FEWEST_SERIES_APART:
         return joint_kernel(target.size, n_units)
     base = position.copy()
-    base[: target.size] += 1e-3 * np.cos(
+    base[: target.size] += _NUDGE * np.cos(
         np.arange(target.size)
     )  # Off zero, where products hide their factors.
     before, reach = target.function(base).copy(), np.zeros((target.size, n_units), bool)
     for coordinate in range(target.size):
         nudged = base.copy()
-        nudged[coordinate] += 1e-3 * (1 + abs(base[coordinate]))
+        nudged[coordinate] += _NUDGE * (1 + abs(base[coordinate]))
         changed = target.function(nudged) != before
         reach[coordinate] = np.concatenate(
             [likelihood.series_in(changed) for likelihood in target.likelihoods]

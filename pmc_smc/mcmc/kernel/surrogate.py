@@ -13,11 +13,7 @@ import numpy as np
 
 from pmc_smc.mcmc.kernel.proposals import n_coefficients
 from pmc_smc.mcmc.loop.delayed_acceptance import LARGEST_EXPONENT
-
-_HIGHEST_DEGREE, _MOST_TERMS = 5, 230
-_WARP_PASSES, _LONGEST_WARP_STEP, _STRONGEST_WARP, _WEAKEST_WARP = 5, 0.8, 4.0, 1e-4  # Per sd.
-_REACH = 3.0  # How far the trusted ball extends past a Gaussian's shell, in sds.
-_SCORING_PASSES, _TERMS_PER_POINT = 4, 0.5
+from pmc_smc.mcmc.settings.fitting import Regressing
 
 
 @dataclass(frozen=True)
@@ -79,9 +75,9 @@ def _least_squares(
 def _fit_warps(standard: np.ndarray, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Gauss-Newton steps on the rates, towards those under which a quadratic fits best."""
     size, least = len(standard), np.inf
-    best = rates = np.full(size, _WEAKEST_WARP)
+    best = rates = np.full(size, Regressing.weakest_warp)
     parents, factors, _ = _monomials(size, 2)
-    for remaining in range(_WARP_PASSES, -1, -1):
+    for remaining in range(Regressing.warp_passes, -1, -1):
         warped = _warped(standard, rates)
         mean, whitening = _whitener(warped, weights)
         white = whitening @ (warped - mean[:, None])
@@ -91,7 +87,7 @@ def _fit_warps(standard: np.ndarray, weights: np.ndarray, values: np.ndarray) ->
         if not (misfit := weights @ residuals**2) < least:
             rates = _bounded((rates + best) / 2)
             continue
-        settled, best, least = misfit > 0.9 * least, rates, misfit
+        settled, best, least = misfit > Regressing.settled_warp * least, rates, misfit
         if settled or not remaining:
             break
         half = np.zeros((size, size))
@@ -100,12 +96,12 @@ def _fit_warps(standard: np.ndarray, weights: np.ndarray, values: np.ndarray) ->
         bends = slopes * (standard * (1 + rates[:, None] * warped) - warped) / rates[:, None]
         ridge = np.append(ridge, np.full(size, 1e-6 + 4 * misfit / weights.sum()))
         step = _least_squares(np.vstack([design, bends]), weights, residuals, ridge)[-size:]
-        rates = _bounded(rates + np.clip(step, -_LONGEST_WARP_STEP, _LONGEST_WARP_STEP))
+        rates = _bounded(rates + np.clip(step, -Regressing.longest_warp_step, Regressing.longest_warp_step))
     return best
 
 
 def _bounded(rates: np.ndarray) -> np.ndarray:
-    return np.copysign(np.clip(np.abs(rates), _WEAKEST_WARP, _STRONGEST_WARP), rates)
+    return np.copysign(np.clip(np.abs(rates), Regressing.weakest_warp, Regressing.strongest_warp), rates)
 
 
 def _fit_polynomial(
@@ -119,19 +115,22 @@ def _fit_polynomial(
     """
     design, degrees = _design(white, degree), _monomials(len(white), degree)[2]
     weighted, higher = design * weights, degrees > 2
-    gram, spreads = weighted @ design.T, np.where(higher, 0.3 ** (degrees - 3.0), 1e3)
-    working, noise, scale = values, 0.1, 0.1
-    for _ in range(_SCORING_PASSES):
+    gram, spreads = weighted @ design.T, np.where(higher, Regressing.decay ** (degrees - 3.0), 1e3)
+    working, noise, scale = values, Regressing.first_guess, Regressing.first_guess
+    for _ in range(Regressing.scoring_passes):
         inverse = np.linalg.inv(gram + np.diag(noise / (np.where(higher, scale, 1) * spreads) ** 2))
         coefficients = inverse @ (weighted @ working)
         fitted, used = coefficients @ design, (inverse * gram).sum(axis=1)
-        freedom = max(weights.sum() - used.sum(), 0.1 * weights.sum())
+        freedom = max(weights.sum() - used.sum(), Regressing.least_freedom * weights.sum())
         noise = 1e-4 + weights @ (values - fitted) ** 2 / freedom
         scale = np.sqrt((1e-3 + np.sum((coefficients / spreads)[higher] ** 2)) / (1 + used[higher].sum()))
         # Under much noise the mean of exp(value) would rest on a point or two.
-        sharpness = min(1.0, 0.8 / np.sqrt(noise))
-        working = fitted + np.expm1(np.minimum(sharpness * (values - fitted), 1.5)) / sharpness
-    leverages = np.minimum(((inverse @ design) * weighted).sum(axis=0), 0.95)
+        sharpness = min(1.0, Regressing.sharpest / np.sqrt(noise))
+        working = (
+            fitted
+            + np.expm1(np.minimum(sharpness * (values - fitted), Regressing.highest_excess)) / sharpness
+        )
+    leverages = np.minimum(((inverse @ design) * weighted).sum(axis=0), Regressing.most_leverage)
     return coefficients, fitted - (working - fitted) * leverages / (1 - leverages)
 
 
@@ -147,21 +146,21 @@ def fit_surrogate(
     top = np.average(log_densities[likely], weights=masses[likely]) + size / 2
     depth = size / 2 + 2 * np.sqrt(size) + 2  # Down to here lies 99.7% of a Gaussian.
     drops = np.maximum(top - log_densities, 0) / depth
-    kept = drops < 3
+    kept = drops < Regressing.deepest
     if (weights := 1 / (1 + drops[kept] ** 2) ** 2).sum() < 2 * n_coefficients(size):
         return None
     centre, base = weights @ points[kept] / weights.sum(), np.median(values[kept])
     sds = np.sqrt(weights @ (points[kept] - centre) ** 2 / weights.sum())
     standard, values = ((points - centre) / sds).T, values - base
-    affordable = min(_MOST_TERMS, _TERMS_PER_POINT * weights.sum())
-    degree = 2 + sum(math.comb(size + d, d) <= affordable for d in range(3, _HIGHEST_DEGREE + 1))
+    affordable = min(Regressing.most_terms, Regressing.terms_per_point * weights.sum())
+    degree = 2 + sum(math.comb(size + d, d) <= affordable for d in range(3, Regressing.highest_degree + 1))
 
     rates = _fit_warps(standard[:, kept], weights, values[kept])
     warped = _warped(standard, rates)
     shift, whitening = _whitener(warped[:, kept], weights)
-    white, radius = whitening @ (warped - shift[:, None]), np.sqrt(size) + _REACH
+    white, radius = whitening @ (warped - shift[:, None]), np.sqrt(size) + Regressing.reach
     reaches = np.linalg.norm(white, axis=0) / radius
-    weights /= 1 + np.minimum(reaches[kept], 1e3) ** 12
+    weights /= 1 + np.minimum(reaches[kept], 1e3) ** Regressing.edge_power
     coefficients, unseen = _fit_polynomial(white[:, kept], weights, values[kept], degree)
     beyond = np.maximum(reaches, 1)
     fitted = coefficients[0] + beyond**2 * (coefficients[1:] @ _design(white / beyond, degree)[1:])
