@@ -133,7 +133,7 @@ def summarise(
     totals = {name: np.zeros((n_series, n_rows)) for name in ("loglik", "ess", "resampled")}
     for draw, forward in enumerate(each_draw(term, spec, draws, rng)):
         for series in range(n_series):
-            course = forward.run(series, choice, partial(report, draw, series, forward._tables(series)))
+            course = forward.run(series, choice, partial(report, draw, series, forward.tables(series)))
             for name, total in totals.items():
                 total[series] += getattr(course, name)
             advance(1)

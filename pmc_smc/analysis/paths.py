@@ -64,7 +64,8 @@ class Paths:
         """Fill in the paths that seeds give, and return the numbers of the draws that are left."""
         draws, everything = self.draws, np.arange(self.draws.count)
         filtered = [each for each in find_terms(term.model) if each.seed is not None]
-        if self._stored is None or term.seed is None or any(draws.seeds(each) is None for each in filtered):
+        is_sampled = term.seed is not None and term.spec.belief.is_noisy
+        if self._stored is None or not is_sampled or any(draws.seeds(each) is None for each in filtered):
             return everything
         expected = self._stored - sum(self._share_of(each) for each in filtered if each.name != term.name)
         logliks, stale = np.empty(draws.count), np.zeros(draws.count, bool)
@@ -148,15 +149,21 @@ class _Replayed:
         """The paths of the seeds' runs, and each draw's log-likelihood estimate."""
         assert batch.seeds is not None
         task, paths, logliks = self.task, self.task.room(batch), np.zeros(len(batch))
+        rng = np.random.default_rng([task.entropy, batch.first])
         for draw, seeds in enumerate(batch.seeds):
-            for series, loaded in enumerate(self._loaded(batch.inputs(draw), seeds)):
+            inputs, held = batch.inputs(draw), []
+            is_last = task.row == task.observed.shape[1] - 1
+            for series, loaded in enumerate(self._loaded(inputs, seeds)):
                 key = task.entropy + (batch.first + draw) * len(seeds) + series
-                if task.row == task.observed.shape[1] - 1:
-                    paths[draw, series], loglik = draw_last_state(loaded, series, key)
-                else:
-                    path, loglik = self._smoother_for(loaded).draw_path(loaded, series, key)
-                    paths[draw, series] = task.rows_of(path.T[1:])
+                trace = draw_last_state if is_last else self._smoother_for(loaded).draw_path
+                path, loglik = trace(loaded, series, key)
+                held.append(path.copy())
                 logliks[draw] += loglik
+            if is_last:
+                paths[draw, :, 0] = self._belief.points(np.array(held), rng)
+            elif logliks[draw] > -np.inf:
+                tables = self.estimator.data, inputs.parameters, inputs.covariates
+                paths[draw] = list(map(task.rows_of, self._belief.completed(np.array(held), *tables, rng)))
             advance(1)
         return paths, logliks
 
@@ -165,6 +172,7 @@ class _Replayed:
         bits = [low_bits(seed) for seed in seeds[:, 0].tolist()]
         if bits != self._bits:
             self._bits, self._filters = bits, self.estimator.loaded(inputs, seeds)
+            self._belief = self.task.spec.belief_of(self.task.spec.choice(seeds[0, 0]).method)
         for loaded in set(self._filters):
             loaded.parameters[:], loaded.covariates[:] = inputs.parameters, inputs.covariates
             loaded.seeds[:] = seeds

@@ -6,8 +6,9 @@ from enum import Enum
 from operator import attrgetter
 from typing import Any
 
-from pmc_smc.filters.beliefs.belief import POINT, Belief
+from pmc_smc.filters.beliefs.belief import POINT, Belief, Integrates
 from pmc_smc.filters.beliefs.exact import exact_belief
+from pmc_smc.filters.beliefs.partial import PartialBelief, PartialTwist
 from pmc_smc.filters.beliefs.programs import exact_program
 from pmc_smc.filters.programs import plain
 from pmc_smc.filters.programs.defensive import Linearisation, defensive
@@ -24,6 +25,7 @@ class Shape(Enum):
 
     LOG_CONCAVE = "log-concave"
     ONE_PEAK = "one peak"
+    ANY = "any"
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +36,11 @@ class Filter:
     analyses: tuple[Callable[[Description], Any], ...]
     write: Callable[[Any], Program] = field(default=lambda program: program)  # From that analysis.
     belief: Callable[[Any], Belief] = field(default=lambda _: POINT)  # What a particle holds, likewise.
+    integrates: Integrates = Integrates.NONE
 
     # "auto" considers each suitable filter that is `wanted`, unless another of those `replaces` it.
     wanted: Callable[[Description], bool] = field(default=lambda model: True)
+    is_affordable: Callable[[Any], bool] = field(default=lambda analysis: True)  # It must be this too.
     replaces: tuple[str, ...] = ()
     fits: Shape | None = None  # Set if it is fitted to all the rows in advance, and so cannot run online.
     is_steered: bool = False  # Its particles keep near the smoothed path, and may miss another.
@@ -52,7 +56,9 @@ class Filter:
     )
 
 
-_ALL = ("adapted", "defensive", "surviving", "bootstrap", "linearised", "hedged", "tilted", "twisted")
+_ON_POINTS = ("adapted", "defensive", "surviving", "bootstrap", "linearised", "hedged", "tilted", "twisted")
+_ALL = (*_ON_POINTS, "marginal", "marginal-hedged", "marginal-twisted")
+_LARGEST_EXACT_STEP = 20_000  # Operations, which take some seconds to compile.
 
 
 # From the most robust to the fastest.
@@ -64,10 +70,10 @@ FILTERS = {
             4,
             (plain.auxiliary,),
             wanted=lambda model: model.lookahead is not None,
-            replaces=("guided", *_ALL),
+            replaces=("guided", "exact", *_ALL),
             always_resamples=True,
         ),
-        Filter("guided", 3, (plain.guided,), replaces=_ALL),
+        Filter("guided", 3, (plain.guided,), replaces=("exact", *_ALL)),
         Filter(
             "adapted",
             1,
@@ -81,6 +87,16 @@ FILTERS = {
         # The bootstrap filter fails in a tail of small observation noise, which warm-up may not have seen.
         Filter(
             "defensive", 5, (defensive,), replaces=("surviving", "linearised"), preference=2.5, first_count=32
+        ),
+        Filter(
+            "marginal",
+            11,
+            (PartialBelief,),
+            attrgetter("program"),
+            belief=lambda belief: belief,
+            integrates=Integrates.SOME,
+            replaces=("bootstrap",),
+            first_count=32,
         ),
         Filter("surviving", 9, (surviving,), preference=1.3),
         Filter("bootstrap", 0, (plain.bootstrap,)),
@@ -118,14 +134,41 @@ FILTERS = {
             stretch=12,  # Its weights drift slowly, and resampling costs as much as a step.
         ),
         Filter(
+            "marginal-hedged",
+            12,
+            (PartialTwist,),
+            attrgetter("hedged"),
+            belief=attrgetter("belief"),
+            integrates=Integrates.SOME,
+            fits=Shape.ANY,
+            fewest=64,
+        ),
+        Filter(
+            "marginal-twisted",
+            13,
+            (PartialTwist,),
+            attrgetter("program"),
+            belief=attrgetter("belief"),
+            integrates=Integrates.SOME,
+            replaces=_ON_POINTS,
+            fits=Shape.ANY,
+            is_steered=True,
+            follows_anywhere=True,
+            first_count=16,
+            noises=(Noise.ANTITHETIC,),
+            stretch=4,  # The fit does not foresee the belief, so the weights drift faster.
+        ),
+        Filter(
             "exact",
-            -1,  # It has no seed.
+            10,
             (exact_belief,),
             lambda belief: exact_program(belief.model, belief.system),
             belief=lambda belief: belief,
-            wanted=lambda model: False,
+            integrates=Integrates.ALL,
+            is_affordable=lambda belief: belief.step_size <= _LARGEST_EXACT_STEP,
+            replaces=_ALL,
             noises=(),
         ),
     )
 }
-BY_CODE = {row.code: row for row in FILTERS.values() if row.code >= 0}
+BY_CODE = {row.code: row for row in FILTERS.values()}

@@ -47,7 +47,7 @@ def choose_for_paths(
 ) -> list[Choice]:
     """A filter for each series. What the user chose for the likelihood has no bearing on it."""
     tuner, pilot = (
-        Estimator(replace(spec, options=options), observed, points[0].times)
+        Estimator(replace(spec, options=options).with_particles(), observed, points[0].times)
         for options in (FilterOptions(), _MEASURABLE)
     )
     choices, points = [], list(islice(cycle(points), N_POINTS))
@@ -133,7 +133,7 @@ class ConditionalPaths:
         self._smoothers: dict[Method, Smoother] = {}
 
     def draw(self, inputs: Inputs, rng: np.random.Generator) -> Iterator[np.ndarray]:
-        """Each series' path, as (state, step)."""
+        """Each series' path after x_0, as (step, state)."""
         estimator = self.estimator
         filters = {method: estimator.filter(method, inputs) for method in {c.method for c in self.choices}}
         for method in filters.keys() - self._smoothers.keys():
@@ -144,7 +144,9 @@ class ConditionalPaths:
             for attempt in range(_ATTEMPTS):
                 loaded.set_particles(choice.n_particles * _GROWTH**attempt)
                 if (path := self._smoothers[choice.method].sweep(loaded, series, _SWEEPS, rng)) is not None:
-                    yield path
+                    own, belief = np.s_[series : series + 1], estimator.spec.belief_of(choice.method)
+                    tables = estimator.data[own], inputs.parameters[own], inputs.covariates[own]
+                    yield belief.completed(path[None], *tables, rng)[0]
                     break
             else:
                 raise ValueError(

@@ -1,10 +1,12 @@
 """The filters that suit a model, and their programs, each worked out when it is first asked for."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
+from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.filters.beliefs.exact import ExactBelief
+from pmc_smc.filters.beliefs.partial import lacks_observation_noise
 from pmc_smc.filters.catalogue import FILTERS
 from pmc_smc.filters.programs import plain
 from pmc_smc.machine.program import Program
@@ -18,6 +20,7 @@ class Derived:
     def __init__(self, description: Description) -> None:
         self.description = description
         self._programs: dict[str, Program] = {}
+        self._automatic: dict[Integrates, list[str]] = {}
         self._analyses: dict[Callable, Any] = {}  # Each filter's, or the `Unsuitable` that it raised.
 
     def __reduce__(self) -> tuple:
@@ -28,17 +31,31 @@ class Derived:
         """The belief that integrates the whole state out, whatever filter was asked for."""
         return None if self.objection("exact") else self.analysis("exact")
 
-    @cached_property
-    def automatic(self) -> list[str]:
-        """The filters that "auto" considers, from the most robust."""
+    def automatic(self, most: Integrates) -> list[str]:
+        """The filters that "auto" considers, from the most robust, if they may integrate out so much."""
 
+        @cache
         def is_considered(name: str) -> bool:
+            kind = FILTERS[name]
+            if kind.integrates > most or not kind.wanted(self.description):
+                return False
             is_replaced = any(
                 name in other.replaces and is_considered(other.name) for other in FILTERS.values()
             )
-            return not is_replaced and FILTERS[name].wanted(self.description) and not self.objection(name)
+            return not (is_replaced or self.objection(name)) and kind.is_affordable(self.analysis(name))
 
-        return list(filter(is_considered, FILTERS))
+        if most not in self._automatic:
+            names = list(filter(is_considered, FILTERS))
+            if self.needs_belief:
+                names = [name for name in names if FILTERS[name].integrates]
+            self._automatic[most] = names
+        return self._automatic[most]
+
+    @cached_property
+    def needs_belief(self) -> bool:
+        """Whether the observation has no noise, and some filter can integrate out what it fixes."""
+        integrating = (name for name, kind in FILTERS.items() if kind.integrates)
+        return lacks_observation_noise(self.description) and not all(map(self.objection, integrating))
 
     def analysis(self, name: str) -> Any:
         """What the named filter makes of the model, before its routines are written."""

@@ -112,7 +112,8 @@ def require_near(
     moves = [Sampler(far_move(description.transition.values, side)) for side in (-1, 1)]
     for series, choice in enumerate(choices):
         parts = _recorded(estimator, inputs, choice, series, rng.random())
-        states = np.concatenate([part.states for part in parts]).swapaxes(0, 1)
+        particles = np.concatenate([part.states for part in parts]).mT
+        states = estimator.spec.belief_of(choice.method).points(particles, rng).transpose(2, 0, 1)
         covariates = inputs.covariates[series % len(inputs.covariates)]
         tables = Tables(inputs.parameters[series], estimator.data[series, ..., None], covariates[..., None])
         steps = substeps * np.arange(1, estimator.n_rows + 1)

@@ -20,6 +20,8 @@ _STRETCHES = np.array([1.0, 0.3, -2.0, 5.0])
 
 
 def has_shape(estimator: Estimator, method: Method, inputs: Inputs, rng: np.random.Generator) -> bool:
+    if method.kind.fits is Shape.ANY:
+        return True
     spec, logged = estimator.spec, estimator.spec.derived.program(method.filter).logged_states
     model, n_states = spec.derived.analysis(method.filter).model, spec.description.layout.size
     seen = np.argwhere(~np.isnan(estimator.observed).all(axis=2))

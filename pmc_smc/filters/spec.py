@@ -12,7 +12,7 @@ from pmc_smc.data.clock.steps import Steps, count_moves
 from pmc_smc.data.layout import Layout
 from pmc_smc.data.observed import Labelled, require_counts
 from pmc_smc.data.presample import Presample
-from pmc_smc.filters.beliefs.belief import POINT, Belief
+from pmc_smc.filters.beliefs.belief import Belief, Integrates
 from pmc_smc.filters.beliefs.exact import require_representable
 from pmc_smc.filters.catalogue import FILTERS
 from pmc_smc.filters.choice import Choice, FilterOptions, Method
@@ -47,6 +47,7 @@ class Spec:
     layout: Layout
     max_dt: float | None = None  # If given, `substeps` is as many as the longest gap takes.
     presample: Presample | None = None  # Its values are set in `variables/past.py`.
+    integrates: Integrates = Integrates.ALL  # The most that "auto" may.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -62,13 +63,33 @@ class Spec:
 
     @cached_property
     def belief(self) -> Belief:
-        """What a particle holds. Every filter that "auto" considers holds a point."""
-        kind = FILTERS.get(self.options.filter)
-        return kind.belief(self.derived.analysis(kind.name)) if kind else POINT
+        """What a particle of the most robust filter holds."""
+        return self.belief_of(Method(self._names[0]))
+
+    def belief_of(self, method: Method) -> Belief:
+        return method.kind.belief(self.derived.analysis(method.filter))
+
+    @property
+    def has_seed(self) -> bool:
+        """Whether it is for PMH. "auto" always is, whatever it comes to."""
+        return self.options.filter not in FILTERS or self.belief.is_noisy
+
+    @property
+    def n_particles(self) -> int | None:
+        """The count, unless it is left to tuning."""
+        return self.options.n_particles if self.belief.is_noisy else 1
+
+    def with_particles(self) -> Spec:
+        return replace(self, integrates=min(self.integrates, Integrates.SOME))
 
     def require_suitable(self) -> None:
         name = self.options.filter
         require_representable(self.description, self.derived.exact, name)
+        if self.derived.needs_belief and not (self._names and FILTERS[self._names[0]].integrates):
+            raise ValueError(
+                "`observation` has no noise, so no particle can match it. "
+                'Leave out `filter`, or use filter="exact" if the model is linear.'
+            )
         if reason := self.derived.objection(name):
             raise ValueError(f'filter="{name}" {reason}. Use filter="auto", which suits every model.')
         if name == "auto" and self.description.proposal and (reason := self.derived.objection("guided")):
@@ -78,19 +99,28 @@ class Spec:
                 'noise="lattice" sorts the particles, so it needs a scalar state. Use noise="auto".'
             )
 
-    @property
+    @cached_property
     def _names(self) -> list[str]:
-        return [self.options.filter] if self.options.filter in FILTERS else self.derived.automatic
+        if self.options.filter in FILTERS:
+            return [self.options.filter]
+        # Any other option is about particles, and so asks for them.
+        most = self.integrates if self.options == FilterOptions() else min(self.integrates, Integrates.SOME)
+        return self.derived.automatic(most) or self.derived.automatic(Integrates.ALL)
 
     def methods(self) -> list[Method]:
         """The methods that tuning may choose from, from the most robust."""
+        return list(self._methods)
+
+    @cached_property
+    def _methods(self) -> list[Method]:
         # A filter that needs many particles to be robust has them only if tuning sets the count.
         names = [name for name in self._names if not (FILTERS[name].fewest and self.options.n_particles)]
         return [Method(name, noise) for name in names or self._names for noise in self._noises(name)]
 
     def referee(self, fitted: bool) -> Method:
         """The most robust method or, if a `fitted` one may serve, the quietest with bounded weights."""
-        names = self.derived.automatic
+        names = self.derived.automatic(min(self.integrates, Integrates.SOME))
+        names = names if self.belief.is_noisy else self._names
         bounded = [name for name in names if FILTERS[name].fits and not FILTERS[name].is_steered]
         name = bounded[-1] if fitted and bounded else names[0]
         return Method(name, self._noises(name)[0])
@@ -103,25 +133,28 @@ class Spec:
         is_textbook = options.resampling != "systematic" or (options.filter != "auto" and options.n_particles)
         if is_textbook and kind.noises != (Noise.ANTITHETIC,):
             return [Noise.INDEPENDENT]
-        is_scalar = self.description.layout.size == 1
+        is_scalar = self._draws_a_scalar(Method(name))
         return [noise for noise in kind.noises if noise is not Noise.LATTICE or is_scalar] or [
             Noise.INDEPENDENT
         ]
+
+    def _draws_a_scalar(self, method: Method) -> bool:
+        return (self.belief_of(method).n_sampled or self.description.layout.size) == 1
 
     def choice(self, seed: float = 0.0) -> Choice:
         """The filter that a seed asks for, within what the user fixed."""
         methods, tuned = self.methods(), Choice.in_seed(seed)
         if tuned is None or tuned.method not in methods:
             tuned = Choice(methods[0], UNTUNED_PARTICLES)
-        return Choice(tuned.method, self.options.n_particles or tuned.n_particles)
+        return Choice(tuned.method, self.n_particles or tuned.n_particles)
 
     def loop_settings(self, method: Method) -> LoopSettings:
-        if self.belief.loop_settings:
-            return self.belief.loop_settings
+        if settings := self.belief_of(method).loop_settings:
+            return settings
         scheme = Scheme[self.options.resampling.upper()]
         if self.options.ess_threshold is not None:
             return LoopSettings(method.noise, scheme, self.options.ess_threshold, self.substeps)
-        kind, is_scalar = method.kind, self.description.layout.size == 1
+        kind, is_scalar = method.kind, self._draws_a_scalar(method)
         drifts_slowly = kind.is_steered or (method.noise is Noise.ANTITHETIC and is_scalar)
         steps = kind.stretch if drifts_slowly else 1
         # Negatively correlated noise cancels only between particles of equal weight.

@@ -51,7 +51,7 @@ _LAST_RESORT = 16_384  # Particles, before a likelihood is taken to be zero or o
 
 
 def first_choice(estimator: Estimator, method: Method) -> Choice:
-    return Choice(method, estimator.spec.options.n_particles or method.kind.first_count)
+    return Choice(method, estimator.spec.n_particles or method.kind.first_count)
 
 
 def _decay(method: Method) -> float:
@@ -107,7 +107,7 @@ class Pilot:
     def choose(self, current: list[Choice], methods: Sequence[Method] | None = None) -> Trial:
         """The cheapest sound filter among `methods`, by default all. Raises `OutOfReach` if none is."""
         methods = self.suitable(methods or self.estimator.spec.methods())
-        is_open = not self.estimator.spec.options.n_particles
+        is_open = not self.estimator.spec.n_particles
         while True:
             best = self._cheapest(methods, current)
             method = best.choices[0].method
@@ -204,7 +204,7 @@ class Pilot:
         return trial
 
     def _counts(self, method: Method, series: int) -> np.ndarray:
-        if fixed := self.estimator.spec.options.n_particles:
+        if fixed := self.estimator.spec.n_particles:
             return np.array([fixed])
         costs = self.estimator.filter(method, self.gauge.points[0]).cost(_LADDER, series)
         return _LADDER[: max(1, np.count_nonzero((costs < _COSTLIEST_RUN) & (self.most >= _LADDER)))]
@@ -248,7 +248,7 @@ def choose_once(pilot: Pilot, methods: Sequence[Method]) -> list[Choice]:
     estimator, inputs, fixed = (
         pilot.estimator,
         pilot.gauge.points[0],
-        pilot.estimator.spec.options.n_particles,
+        pilot.estimator.spec.n_particles,
     )
     if fixed and len(methods) == 1:
         return [Choice(methods[0], fixed)] * estimator.n_series

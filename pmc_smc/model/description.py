@@ -7,7 +7,7 @@ time passes: see `data/clock/steps.py`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -54,6 +54,12 @@ class StateLayout:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes)) + self.hidden
 
+    @property
+    def is_whole(self) -> np.ndarray:
+        """For each entry, whether it is an integer."""
+        sizes = [*map(math.prod, self.shapes), self.hidden]
+        return np.repeat([*self.integer, False], sizes)
+
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
         """One array a component, from an array whose last axis is the flat state."""
         parts = np.split(flat, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1], axis=-1)
@@ -67,6 +73,7 @@ class RandomMap:
     values: np.ndarray
     correlated: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
     probabilities: np.ndarray | None = None  # Set if the vector is one draw from 0..K-1.
+    choices: tuple[tuple[Expr, np.ndarray], ...] = ()  # Each such draw within it, and its probabilities.
 
     @classmethod
     def of(cls, values: np.ndarray, noise: NoiseSupply) -> RandomMap:
@@ -79,13 +86,22 @@ class RandomMap:
             if (kept := [i for i, mark in enumerate(marks) if mark.args[1] in packed])
         ]
         probabilities = noise.choices.get(values[0]) if len(values) == 1 else None
-        return cls(values, tuple(blocks), probabilities).given(packed)
+        choices = tuple((node, noise.choices[node]) for node in walk(values) if node in noise.choices)
+        return cls(values, tuple(blocks), probabilities, choices).given(packed)
+
+    def part(self, entries: Iterable[int]) -> RandomMap:
+        """Some entries, on noise of their own."""
+        noise = NoiseSupply(correlated=list(self.correlated), choices=dict(self.choices))
+        return RandomMap.of(self.values[list(entries)], noise)
 
     def given(self, replacements: dict[Expr, Any]) -> RandomMap:
         return RandomMap(
             substituted(self.values, replacements),
             tuple((substituted(a, replacements), substituted(b, replacements)) for a, b in self.correlated),
             None if self.probabilities is None else substituted(self.probabilities, replacements),
+            tuple(
+                (substituted(a, replacements).item(), substituted(b, replacements)) for a, b in self.choices
+            ),
         )
 
 

@@ -7,9 +7,10 @@ from typing import cast
 import numpy as np
 
 from pmc_smc.model.description import Description, RandomMap
+from pmc_smc.model.integrating.finite import finite_chain
 from pmc_smc.model.lowering.draws import noise_of
 from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
-from pmc_smc.symbolic.expr import NOISE, Source, as_expr, every, exp, log, split_exponential, walk, where
+from pmc_smc.symbolic.expr import NOISE, Source, as_expr, every, exp, log, split_exponential, walk
 from pmc_smc.symbolic.faults import Invalid, checked
 from pmc_smc.symbolic.matrices import as_array, identity, product, substituted, symmetric
 
@@ -84,7 +85,7 @@ def linear_form(
     return jacobian(gaussian.mean, model.states), intercept, gaussian.covariance
 
 
-def exact_system(model: Description) -> LinearSystem | FiniteSystem | None:
+def linear_system(model: Description) -> LinearSystem | None:
     if model.matrices:
         return LinearSystem(**cast(dict, model.matrices))
     move, seen = linear_form(model, model.transition), linear_form(model, model.observation)
@@ -92,16 +93,15 @@ def exact_system(model: Description) -> LinearSystem | FiniteSystem | None:
         covariance = start.covariance.copy()
         covariance[model.diffuse, model.diffuse] = as_expr(np.inf)
         return LinearSystem(*move, *seen, start.mean, covariance)
-    row, first = model.transition.probabilities, model.initial.probabilities
-    if row is None:
+    return None
+
+
+def finite_system(model: Description) -> tuple[FiniteSystem, np.ndarray] | None:
+    """The system, and what its values stand for, as (value, state)."""
+    if not (chain := finite_chain(model)):
         return None
-    values = range(len(row))
-    if first is None and not depends_on(model.initial.values, NOISE):
-        (fixed,) = model.initial.values
-        first = as_array([where((fixed >= k) & (fixed <= k), 1, 0) for k in values])
-    if first is None or len(first) != len(row):
-        return None
-    emissions = as_array([model.at(model.log_observation, np.array([k])).item() for k in values])
+    values, P, first = chain
+    emissions = as_array([model.at(model.log_observation, value).item() for value in values])
     # As in PyMC, parameters that are invalid in one state are rejected. Else the chain would just avoid it.
     checks = (
         node.args[0]
@@ -110,7 +110,7 @@ def exact_system(model: Description) -> LinearSystem | FiniteSystem | None:
     )
     sound = every(dict.fromkeys(check for check in checks if check.sources == {Source.PARAMETER}))
     first = as_array([checked(sound, chance) for chance in first])
-    return FiniteSystem(emissions, np.stack([model.at(row, np.array([k])) for k in values]), first)
+    return FiniteSystem(emissions, P, first), values
 
 
 def on_log_scale(model: Description) -> tuple[Description, tuple[int, ...]]:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.online.history import QUANTILES, SUMMARIES, by_name, from_names
 from pmc_smc.online.identity import find_difference, outline, take_probes
 from pmc_smc.online.parameters import Columns
@@ -80,10 +81,13 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
         draft.unlink(missing_ok=True)
 
 
-def load(path: Path, problem: Problem) -> tuple[Settings, State]:
+def load(path: Path, problem: Problem) -> tuple[Problem, Settings, State]:
     tree = _read(path)
     stored = json.loads(tree.attrs["model"])
     rows = RowStore(_as_arrays(tree["rows"]), tree["rows"].sizes.get("row", 0))
+    problem = own_problem = problem.integrating(
+        Integrates(stored.setdefault("integrated", Integrates.ALL * stored["exact"]))
+    )
     if stored["series"] == outline(problem)["series"]:
         problem = problem.allowing_for(rows)
     for part, own in outline(problem).items():
@@ -99,7 +103,8 @@ def load(path: Path, problem: Problem) -> tuple[Settings, State]:
     state = State(cloud, rows, _history(tree, problem))
     if difference := find_difference(problem, state, tree["probes"].to_dataset()):
         raise _another_model(path, difference)
-    return Settings(tree.attrs["method"], int(tree.attrs["max_particles"]), int(tree.attrs["seed"])), state
+    settings = Settings(tree.attrs["method"], int(tree.attrs["max_particles"]), int(tree.attrs["seed"]))
+    return own_problem, settings, state
 
 
 def _aside[T](work: Callable[[], T]) -> T:

@@ -32,6 +32,7 @@ def outline(problem: Problem) -> dict[str, object]:
         "covariates": [[name, known.size] for name, known in description.covariates.items()],
         "substeps": problem.spec.max_dt or problem.spec.substeps,
         "exact": not problem.spec.belief.is_noisy,
+        "integrated": int(problem.method.kind.integrates),
     }
 
 

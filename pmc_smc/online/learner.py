@@ -10,6 +10,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.filters.choice import require_count
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.machine.progress import progress
@@ -71,7 +72,8 @@ class SMC2:
         if draws < _FEWEST_DRAWS:
             raise ValueError(f"draws={draws} is too few to fit proposals to. Give at least {_FEWEST_DRAWS}.")
         require_memory(1_000 * draws, f"draws={draws:,}")
-        workers, problem = _workers(cores, client), Problem(model)
+        workers = _workers(cores, client)
+        problem = Problem(model, Integrates.ALL if n_particles is None else Integrates.SOME)
         n_particles = _first_count(problem, max_particles) if n_particles is None else n_particles
         require_count(n_particles, "n_particles")
         seed = int(np.random.default_rng(random_seed).integers(2**63))
@@ -180,7 +182,7 @@ class SMC2:
     ) -> Self:
         """Resume from a checkpoint of `model`. The data come from the checkpoint."""
         workers, problem, learner = _workers(cores, client), Problem(model), cls.__new__(cls)
-        settings, state = checkpoint.load(Path(path), problem)
+        problem, settings, state = checkpoint.load(Path(path), problem)
         state = replace(state, rows=on_local_clock(problem, state.rows))
         problem = problem.suited_to(state.rows).allowing_for(state.rows)
         for knots in problem.spec.layout.knots.values() if len(state.rows) else ():

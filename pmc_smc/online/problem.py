@@ -10,6 +10,7 @@ import pymc as pm
 
 from pmc_smc.data.clock.timeline import from_start
 from pmc_smc.data.presample import Presample
+from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.filters.choice import Method
 from pmc_smc.filters.derived import Derived
 from pmc_smc.filters.spec import Spec
@@ -47,7 +48,7 @@ def _only_term(model: pm.Model) -> Term:
 
 
 class Problem:
-    def __init__(self, model: pm.Model | None) -> None:
+    def __init__(self, model: pm.Model | None, integrates: Integrates = Integrates.ALL) -> None:
         self.model = model = pm.modelcontext(model).root
         self.term = term = _only_term(model)
         if term.spec.description.matrices:
@@ -63,7 +64,7 @@ class Problem:
         # Whether lags are missing is left to `allowing_for`, which sees the rows as they come.
         spec = for_data(term.declared, term.observed[:, :0], values, insist=False)
         spec, self._carries = (
-            replace(term.declared, presample=spec.presample),
+            replace(term.declared, presample=spec.presample, integrates=integrates),
             bool(spec.description.layout.hidden),
         )
         self.covariates = Covariates(spec.description, values[count:], model, n_rows, term.spec.layout.knots)
@@ -100,10 +101,15 @@ class Problem:
         if is_plain:
             ones = np.ones((self.n_series, 1, spec.description.n_observed))
             self._one_row = spec.data_table(ones, np.arange(2.0)), spec.row_of_step(1)
-        methods = spec.methods()
-        self.method = methods[0]
+        self.method = spec.methods()[0]
+        # A fitted filter hands its particles over, so they must hold the same numbers.
+        methods = [each for each in spec.methods() if each.kind.integrates is self.method.kind.integrates]
         self.fitted_method = methods[-1] if methods[-1].kind.fits else None
         self.engine = functools.cache(self._engine)
+
+    def integrating(self, most: Integrates) -> Problem:
+        """This problem with a limit on what its particles hold, as a checkpoint sets."""
+        return self._with(replace(self.declared, integrates=most), self.forced)
 
     def suited_to(self, rows: RowStore, first: int = 0) -> Problem:
         """This problem, or a copy with the steps that the rows from `first` on need."""

@@ -109,7 +109,7 @@ class StateSpace:
             kwargs["axes"] = Dims.named(dims, model)
         built = cls._build(name, *args, observed=observed, **kwargs)
         dims = _labelled_dims(model, name, dims, built)
-        seed = _add_seed(model, name, built, dims) if built.spec.belief.is_noisy else NO_SEED
+        seed = _add_seed(model, name, built, dims) if built.spec.has_seed else NO_SEED
         rv = StateSpaceRV.build(built.spec, cls.__name__, seed, built.lengths, *built.values)
         rv.str_repr = MethodType(str_for_dist, rv)
         return model.register_rv(rv, name, observed=built.observed, dims=dims)

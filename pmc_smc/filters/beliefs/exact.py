@@ -22,8 +22,10 @@ from pmc_smc.filters.programs.plain import Unsuitable
 from pmc_smc.machine.limits import MAX_STEPS
 from pmc_smc.machine.particles.particle_filter import LoopSettings
 from pmc_smc.model.description import Description
-from pmc_smc.model.structure import FiniteSystem, LinearSystem, exact_system, gaussian_form
+from pmc_smc.model.structure import FiniteSystem, LinearSystem, finite_system, linear_system
 from pmc_smc.symbolic.expr import ZERO
+
+_OPERATIONS_A_VALUE = 50  # For its observation density and an exponential.
 
 type Arrays = dict[str, np.ndarray]
 type Filtered = tuple[np.ndarray, dict[str, Normal | WeightedPoints]]
@@ -37,6 +39,22 @@ class ExactBelief(Belief, ABC):
     is_noisy = False
     loop_settings = LoopSettings(ess_threshold=0.0, check_every=MAX_STEPS)  # One particle never resamples.
 
+    @property
+    def size(self) -> int:
+        return self.model.layout.size
+
+    @property
+    @abstractmethod
+    def step_size(self) -> float:
+        """Roughly how many operations a step takes, once it is written out for the filter loop."""
+
+    def points(self, particles: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        flat = particles.reshape(-1, particles.shape[-1])
+        alive, states = np.flatnonzero(np.isfinite(flat).all(axis=1)), np.full((len(flat), self.size), np.nan)
+        if len(alive):
+            states[alive] = self.draw(*as_filters(flat[alive]), np.arange(len(alive)), rng)[:, 0]
+        return states.reshape(*particles.shape[:-1], self.size)
+
     @abstractmethod
     def kernel(self) -> Callable:
         """The compiled log-likelihood of a panel."""
@@ -47,7 +65,7 @@ class ExactBelief(Belief, ABC):
 
     @abstractmethod
     def backward(self, arrays: Arrays, rng: np.random.Generator) -> np.ndarray:
-        """A path given all the data, by step."""
+        """A path given all the data, as (step, state)."""
 
     @abstractmethod
     def most_likely(self, arrays: Arrays, substeps: int, n_observed: int) -> np.ndarray | None:
@@ -55,6 +73,16 @@ class ExactBelief(Belief, ABC):
 
 
 class GaussianBelief(ExactBelief):
+    system: LinearSystem
+
+    @property
+    def step_size(self) -> float:
+        return (
+            np.inf
+            if self.model.matrices
+            else self.size * (3 * np.sum(self.system.A != ZERO) + 4 * self.system.C.size)
+        )
+
     def _gaussians(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Means and covariances. A mean is NaN while a diffuse start leaves its state unknown."""
         means, covariances = unpack_gaussian(flat := states[..., 0], self.model.layout.size)
@@ -99,36 +127,57 @@ class GaussianBelief(ExactBelief):
         return kalman_sample_path(**arrays, rng=None)[substeps - 1 :: substeps]
 
 
+@dataclass(eq=False)
 class TableBelief(ExactBelief):
+    system: FiniteSystem
+    values: np.ndarray  # (value, state)
+
+    @property
+    def step_size(self) -> float:
+        return 2 * np.sum(self.system.P != ZERO) + _OPERATIONS_A_VALUE * len(self.values)
+
     def atoms(self, states: np.ndarray, log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.broadcast_to(np.arange(float(states.shape[2])), states.mT.shape), states[..., 0]
+        return np.broadcast_to(self.values.T, (*states.shape[:2], *self.values.T.shape)), states[..., 0]
 
     def kernel(self) -> Callable:
         return forward_kernel()
 
     def forward(self, arrays: Arrays, rows: slice) -> Filtered:
         result = forward_filter(**arrays)
-        shape = (1, *result.filtered[rows].shape)
-        values = np.broadcast_to(np.arange(float(shape[2])), shape)
+        values = np.broadcast_to(self.values.T[:, None], (self.size, *result.filtered[rows].shape))
         names = "predicted", "filtered"
         return result.loglik, {name: WeightedPoints(values, getattr(result, name)[rows]) for name in names}
 
     def backward(self, arrays: Arrays, rng: np.random.Generator) -> np.ndarray:
-        return forward_sample_path(**arrays, rng=rng)
+        return self.values[forward_sample_path(**arrays, rng=rng)]
 
     def most_likely(self, arrays: Arrays, substeps: int, n_observed: int) -> np.ndarray | None:
-        return viterbi_path(arrays["log_emission"], arrays["P"], arrays["p0"], substeps, n_observed)
+        path = viterbi_path(arrays["log_emission"], arrays["P"], arrays["p0"], substeps, n_observed)
+        return None if path is None else self.values[path]
+
+
+def as_filters(particles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From (particle, number), the states and log weights of filters that have one of them each."""
+    return particles[:, None, :, None], np.zeros((len(particles), 1, 1))
 
 
 def exact_belief(model: Description) -> ExactBelief:
-    if not (system := exact_system(model)):
-        raise Unsuitable("needs a linear Gaussian model, or a state that is one Categorical draw")
-    return (TableBelief if isinstance(system, FiniteSystem) else GaussianBelief)(model, system)
+    if linear := linear_system(model):
+        return GaussianBelief(model, linear)
+    if finite := finite_system(model):
+        return TableBelief(model, *finite)
+    raise Unsuitable("needs a linear Gaussian model, or states that take few values")
 
 
 def count_values(exact: ExactBelief | None) -> int:
-    """How many values the state takes, or 0 if it is not one finite draw."""
-    return len(exact.system.p0) if exact and isinstance(exact.system, FiniteSystem) else 0
+    """K, if the state is one number from 0..K-1, and otherwise 0."""
+    if (
+        isinstance(exact, TableBelief)
+        and exact.size == 1
+        and np.isin(exact.values, range(len(exact.values))).all()
+    ):
+        return len(exact.values)
+    return 0
 
 
 def takes_matrices(name: str) -> bool:
@@ -145,10 +194,5 @@ def require_representable(model: Description, exact: ExactBelief | None, name: s
     """Refuse what only a Gaussian can hold, unless the named filter holds one."""
     if (what := model.exact_only) and not exact:
         raise ValueError(f"Only a linear Gaussian model can have {what}.")
-    if name == "exact":
-        return
-    if what:
+    if what and name != "exact":
         raise ValueError(f'filter="{name}" cannot take {what}, or use filter="exact".')
-    sensor = isinstance(exact, GaussianBelief) and gaussian_form(model.observation)
-    if sensor and ZERO in list(sensor.covariance.diagonal()):
-        raise ValueError('`observation` has no noise, so no particle can match it. Use filter="exact".')

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from pmc_smc.filters.beliefs.belief import Belief
 from pmc_smc.filters.beliefs.exact import ExactBelief
 from pmc_smc.filters.beliefs.marginals import Normal, WeightedPoints
 from pmc_smc.filters.beliefs.series import Batch
@@ -61,9 +62,9 @@ class ForwardPass:
         if loaded.jobs["n_particles"][series] != choice.n_particles:
             loaded.set_particles(choice.n_particles)
         loaded.seeds[series] = self.dynamics.rng.random()
-        return self._particles(loaded, series, choice.n_particles, report)
+        return self._particles(loaded, series, choice, report)
 
-    def _tables(self, series: int) -> Tables:
+    def tables(self, series: int) -> Tables:
         """For states that end in the axes (row, particle)."""
         data, inputs = self.estimator.data, self.inputs
         return Tables(
@@ -76,13 +77,13 @@ class ForwardPass:
         )
 
     def _particles(
-        self, loaded: ParticleFilter, series: int, n_particles: int, report: Report | None
+        self, loaded: ParticleFilter, series: int, choice: Choice, report: Report | None
     ) -> Course:
         substeps, steps = self.spec.substeps, []
-        for part in loaded.record(series, self._rows_at_once(n_particles) * substeps):
+        for part in loaded.record(series, self._rows_at_once(choice.n_particles) * substeps):
             steps.append((part.loglik, part.ess, part.resampled, _effective_parents(part.ancestors)))
             if report:
-                self._report_particles(part, series, report)
+                self._report_particles(part, self.spec.belief_of(choice.method), series, report)
         total, ess, resampled, parents = (np.concatenate(column)[1:] for column in zip(*steps, strict=True))
         total, ess = total[substeps - 1 :: substeps], ess[substeps - 1 :: substeps]
         with np.errstate(invalid="ignore"):
@@ -94,14 +95,15 @@ class ForwardPass:
             parents.reshape(-1, substeps).min(axis=1),
         )
 
-    def _report_particles(self, part: Recording, series: int, report: Report) -> None:
+    def _report_particles(self, part: Recording, belief: Belief, series: int, report: Report) -> None:
         """`part` starts at the time of an observation or of x_0. Each such time predicts the next row."""
         substeps, time = self.spec.substeps, part.first_step // self.spec.substeps
-        states, log_weights = part.states[::substeps].swapaxes(0, 1), part.log_weights[::substeps]
+        states = belief.points(part.states[::substeps].mT, self.dynamics.rng).transpose(2, 0, 1)
+        log_weights = part.log_weights[::substeps]
         weights = np.exp(log_weights - np.nan_to_num(log_weights.max(axis=1, keepdims=True)))
         skipped = int(time == 0)
         report("filtered", time + skipped - 1, WeightedPoints(states[:, skipped:], weights[skipped:]))
-        count, tables = min(len(weights), self.estimator.n_rows - time), self._tables(series)
+        count, tables = min(len(weights), self.estimator.n_rows - time), self.tables(series)
         if count:
             states, weights, before = states[:, :count], weights[:count], (time + np.arange(count)) * substeps
             for substep in range(1, substeps + 1):
@@ -129,22 +131,21 @@ class _ExactPass(ForwardPass):
             for name, marginal in marginals.items():
                 report(name, 0, marginal)
             if isinstance(predicted := marginals["predicted"], WeightedPoints):
-                self._report_forecast(predicted.weights, series, choice.n_particles, report)
+                self._report_forecast(predicted, series, choice.n_particles, report)
         loglik = by_step.reshape(-1, substeps).sum(axis=1)
         unknown = np.full(len(loglik), np.nan)
         return Course(loglik, unknown, np.zeros(len(loglik), bool), unknown)
 
-    def _report_forecast(self, predicted: np.ndarray, series: int, n_draws: int, report: Report) -> None:
-        values = np.arange(predicted.shape[1], dtype=float)
-        copies, length = -(-n_draws // len(values)), self._rows_at_once(n_draws)
-        for first in range(0, len(predicted), length):
-            weights = np.repeat(predicted[first : first + length], copies, axis=1)
-            states = np.broadcast_to(np.repeat(values, copies), (1, *weights.shape))
+    def _report_forecast(self, predicted: WeightedPoints, series: int, n_draws: int, report: Report) -> None:
+        copies, length = -(-n_draws // predicted.weights.shape[1]), self._rows_at_once(n_draws)
+        for first in range(0, len(predicted.weights), length):
+            weights = np.repeat(predicted.weights[first : first + length], copies, axis=1)
+            states = np.repeat(predicted.values[:, first : first + length], copies, axis=2)
             steps = (first + 1 + np.arange(len(weights))) * self.spec.substeps
             report(
                 "forecast",
                 first,
-                WeightedPoints(self.dynamics.observe(states, self._tables(series), steps), weights),
+                WeightedPoints(self.dynamics.observe(states, self.tables(series), steps), weights),
             )
 
 

@@ -1,4 +1,4 @@
-"""The exact filters as programs for the filter loop, for learners that stop and resume them.
+"""The exact filters as programs for the filter loop, which PMH and SMC2 run.
 
 One particle holds the whole filtering distribution: a mean and the lower triangle of a covariance, or a
 probability for each state. It needs no noise, and its weight is the exact predictive density.
@@ -29,15 +29,26 @@ from pmc_smc.symbolic.matrices import (
 
 
 def exact_program(model: Description, system: LinearSystem | FiniteSystem) -> Program:
-    if isinstance(system, FiniteSystem):
-        start, step = system.p0, _forward_step(system)
-    elif model.diffuse:
-        start, step = _diffuse_start(system, model.diffuse), _diffuse_step(system, len(model.diffuse))
-    else:
-        moved, residual, spread, _ = _kalman_step(system)
-        start = _packed(system.m0, system.P0)
-        step = moved, normal_logpdf(residual, spread, observed_leaves(len(residual))[1])
+    start, *step = exact_step(model, system)
     return assemble(model, {"start": moving(start), "move": moving(*step)})
+
+
+def exact_step(
+    model: Description, system: LinearSystem | FiniteSystem
+) -> tuple[np.ndarray, np.ndarray, Expr]:
+    """The belief at the start, its update from the `STATE` leaves, and the log predictive density."""
+    if isinstance(system, FiniteSystem):
+        return system.p0, *_forward_step(system)
+    if model.diffuse:
+        return _diffuse_start(system, model.diffuse), *_diffuse_step(system, len(model.diffuse))
+    (mean, covariance), seen, log_weights = _predicted(system), observed_leaves(len(system.C))[1], []
+    # Components with independent errors come one at a time, so the cost is linear in their number.
+    everything = np.arange(len(seen))
+    are_independent = all(entry is ZERO for entry in system.R[np.tril_indices(len(seen), -1)])
+    for block in everything[:, None] if are_independent else [everything]:
+        mean, covariance, residual, spread, _ = _updated(system, mean, covariance, block)
+        log_weights.append(normal_logpdf(residual, spread, seen[block]))
+    return _packed(system.m0, system.P0), _packed(mean, covariance), total(log_weights)
 
 
 def unpack_gaussian(flat: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -63,20 +74,26 @@ def _packed(mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     return np.concatenate([mean, covariance[np.tril_indices(len(mean))]])
 
 
-def _kalman_step(system: LinearSystem) -> tuple[np.ndarray, ...]:
-    """The new Gaussian, packed; then the innovation, its covariance and the gain."""
-    A, C, R, size = system.A, system.C, system.R, len(system.m0)
+def _predicted(system: LinearSystem) -> tuple[np.ndarray, np.ndarray]:
+    A, size = system.A, len(system.m0)
     mean, covariance = unpack_gaussian(leaves(Source.STATE, _packed_size(size)), size)
-    mean, covariance = product(A, mean) + system.c, symmetric(product(product(A, covariance), A.T) + system.Q)
-    observed, seen = observed_leaves(len(C))
-    residual = elementwise(where, seen, observed - product(C, mean) - system.d, 0)
+    return product(A, mean) + system.c, symmetric(product(product(A, covariance), A.T) + system.Q)
+
+
+def _updated(
+    system: LinearSystem, mean: np.ndarray, covariance: np.ndarray, components: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The mean and covariance given some components; then their innovation, its covariance and the gain."""
+    C, R = system.C[components], system.R[np.ix_(components, components)]
+    observed, seen = (each[components] for each in observed_leaves(len(system.C)))
+    residual = elementwise(where, seen, observed - product(C, mean) - system.d[components], 0)
     cross = product(covariance, C.T)
     spread = symmetric(product(C, cross) + R)
     gain = product(elementwise(where, seen, cross, 0), inverse(without_missing(spread, seen)))
     # Joseph's form, (I - K C) P (I - K C)' + K R K', which keeps its digits after a diffuse start.
     shrunk = covariance - product(gain, cross.T)
     covariance = shrunk - product(product(shrunk, C.T) - product(gain, R), gain.T)
-    return _packed(mean + product(gain, residual), covariance), residual, spread, gain
+    return mean + product(gain, residual), symmetric(covariance), residual, spread, gain
 
 
 def _diffuse_start(system: LinearSystem, flat: tuple[int, ...]) -> np.ndarray:
@@ -88,7 +105,8 @@ def _diffuse_start(system: LinearSystem, flat: tuple[int, ...]) -> np.ndarray:
 
 
 def _diffuse_step(system: LinearSystem, n_flat: int) -> tuple[np.ndarray, Expr]:
-    (moved, residual, spread, gain), (n_observed, size) = _kalman_step(system), system.C.shape
+    n_observed, size = system.C.shape
+    *moved, residual, spread, gain = _updated(system, *_predicted(system), np.arange(n_observed))
     held = leaves(Source.STATE, _packed_size(size) + n_flat * size + _packed_size(n_flat))
     (responses, triangle), seen = unpack_regression(held, size, n_flat), observed_leaves(n_observed)[1]
     responses = _sums(system.A[None] * responses[:, None])
@@ -102,7 +120,7 @@ def _diffuse_step(system: LinearSystem, n_flat: int) -> tuple[np.ndarray, Expr]:
         log_density = _rotate_in(triangle, lines[-1].copy(), root[i, i])
         log_weights.append(where(seen[i], log_density, 0))
     packed = triangle[np.triu_indices(n_flat, m=n_flat + 1)]
-    return as_array([*moved, *responses.flat, *packed]), total(log_weights)
+    return as_array([*_packed(*moved), *responses.flat, *packed]), total(log_weights)
 
 
 def _rotate_in(triangle: np.ndarray, line: np.ndarray, sd: Expr) -> Expr:
@@ -136,4 +154,4 @@ def _forward_step(system: FiniteSystem) -> tuple[np.ndarray, Expr]:
     peak = fold("maximum", heights, 0)
     joint = [p * exp(height - peak) for p, height in zip(predicted, heights, strict=True)]
     mass = total(joint)
-    return as_array([share / mass for share in joint]), peak + log(mass)
+    return as_array([share * (1 / mass) for share in joint]), peak + log(mass)

@@ -35,17 +35,18 @@ def particle_spec(spec: Spec) -> Spec:
     """The same with particles, if its filter is exact."""
     if what := spec.description.exact_only:
         raise ValueError(f"No particle filter can take {what}.")
-    return spec if spec.belief.is_noisy else replace(spec, options=replace(spec.options, filter="auto"))
+    options = spec.options if spec.has_seed else replace(spec.options, filter="auto")
+    return replace(spec, options=options).with_particles()
 
 
 def replicate_loglik(
     estimator: Estimator, inputs: Inputs, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Independent estimates of the log-likelihood of all the series."""
+    require_no_strays(estimator.spec, estimator.data, [inputs])
     if isinstance(belief := estimator.spec.belief, ExactBelief):
         systems = Systems(belief, estimator.data, inputs.parameters[None], inputs.covariates[None])
         return np.full(count, systems.logliks(draw=0).sum())
-    require_no_strays(estimator.spec, estimator.data, [inputs])
     return estimator.replicate(inputs, choose_at_point(estimator, inputs, rng), count, rng).sum(axis=1)
 
 
@@ -77,4 +78,4 @@ def _conditional_smoothing(
     spec: Spec, observed: np.ndarray, choices: list[Choice], times: np.ndarray
 ) -> Smoothing:
     paths = ConditionalPaths(spec, observed, times, choices)
-    return lambda batch: lambda draw, rng: (path.T[1:] for path in paths.draw(batch.inputs(draw), rng))
+    return lambda batch: lambda draw, rng: paths.draw(batch.inputs(draw), rng)

@@ -5,6 +5,8 @@ tie    w_t among the particles that equal the path's own at t, which all share o
 score  the log weight that the filter would give each step of the path that is marked by NaN
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from pmc_smc.filters.programs.plain import LOG_WEIGHT, Proposal, looking
@@ -18,6 +20,10 @@ from pmc_smc.symbolic.matrices import as_array, normal_logpdf, substituted
 
 def backward(model: Description, forward: Program, *, conditional: bool = False) -> Program:
     """For runs of the filter `forward`. Only `conditional` runs need `tie` and `score`."""
+    if (
+        forward.n_states != model.layout.size
+    ):  # A belief depends on the whole past, so a path keeps its lineage.
+        return replace(forward, routines={})
     size, first = model.layout.size, sum(covariate.size for covariate in model.covariates.values())
     (*path, gain), before = (
         leaves(Source.COVARIATE, size + 1, first),

@@ -96,7 +96,7 @@ def _probes(model: Description) -> _Probes:
 
 
 def may_stray(spec: Spec) -> bool:
-    return spec.belief.is_noisy and _probes(spec.description).may_stray
+    return spec.has_seed and _probes(spec.description).may_stray
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,8 @@ class _Survey:
         self.reached_the_end = True
 
     def strays(self) -> Iterator[Strays]:
-        spec, method = self.spec, self.spec.methods()[0]
+        spec = self.spec.with_particles()
+        method = spec.methods()[0]
         program, settings = spec.derived.program(method.filter), spec.loop_settings(method)
         loaded = ParticleFilter(program, settings, self.data, self.points[0].covariates)
         loaded.set_particles(self.n_particles)
@@ -144,7 +145,7 @@ class _Survey:
                     kept = np.flatnonzero(part.loglik[: max(0, end - part.first_step)] > -np.inf)
                     kept = kept[kept % spec.substeps == 0]
                     self.reached_the_end &= part.loglik[-1] > -np.inf
-                    states = part.states[kept].swapaxes(0, 1)
+                    states = spec.belief.points(part.states[kept].mT, self.rng).transpose(2, 0, 1)
                     yield from self._ahead(
                         states, part.log_weights[kept], tables, part.first_step + kept, series
                     )

@@ -1,0 +1,1 @@
+"""Find the states that can be integrated out."""

@@ -1,0 +1,250 @@
+"""States that are integrated out, against sums over every path and dense Gaussian algebra."""
+
+import itertools
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+import xarray as xr
+from scipy import special, stats
+
+import pmc_smc as smc
+from pmc_smc.filters.catalogue import FILTERS
+
+Y = np.array([0.9, 2.4, np.nan, 1.1, 3.8, 4.1, 3.2])
+SEEN = ~np.isnan(Y)
+STAY, DRIFT, PHI = np.array([0.6, 0.8]), np.array([-0.5, 1.0]), 0.6
+
+
+def regimes(length):
+    """Every path of the chain from x_0 on, and its log probability."""
+    paths = np.array(list(itertools.product([0, 1], repeat=length + 1)))
+    moves = np.where(paths[:, 1:] == paths[:, :-1], STAY[paths[:, :-1]], 1 - STAY[paths[:, :-1]])
+    return paths, np.log(0.5 * moves.prod(axis=1))
+
+
+def next_regime(k):
+    return pm.Bernoulli.dist(pt.switch(k, STAY[1], 1 - STAY[0]))
+
+
+def chosen(trace):
+    return {name for name, kind in FILTERS.items() if kind.code in trace.sample_stats["pmh_filter"]}
+
+
+def assert_unbiased(estimates, exact):
+    ratios = np.exp(estimates - exact)
+    assert abs(ratios.mean() - 1) < 4 * stats.sem(ratios) < 0.1
+
+
+def assert_mean(draws, exact):
+    assert np.all(np.abs(draws.mean(axis=0) - exact) <= 4 * stats.sem(draws) + 1e-9)
+
+
+def copies(count, **values):
+    """A trace that holds no seeds."""
+    posterior = {name: (("chain", "draw"), np.full((1, count), value)) for name, value in values.items()}
+    return xr.DataTree.from_dict({"posterior": xr.Dataset(posterior, {"chain": [0], "draw": range(count)})})
+
+
+@pytest.fixture(scope="module")
+def register():
+    """The mean depends on the last two regimes."""
+    with pm.Model() as model:
+        sd, drift = pm.HalfNormal("sd"), pt.as_tensor(DRIFT)
+        smc.StateSpace(
+            "y",
+            initial=pm.Bernoulli.dist(0.5, shape=2),
+            transition=lambda k: pt.stack([next_regime(k[0]), k[0]]),
+            observation=lambda k: pm.Normal.dist(3 * drift[k[0]] - drift[k[1]], sd),
+            observed=Y,
+        )
+    paths, log_prior = regimes(len(Y))
+    means = 3 * DRIFT[paths[:, 1:]] - DRIFT[paths[:, :-1]]
+    return model, paths, log_prior + stats.norm.logpdf(Y, means, 1.5)[:, SEEN].sum(axis=1)
+
+
+def test_a_register_of_regimes_is_summed_out(register):
+    model, paths, heights = register
+    point, shares = {"sd": 1.5}, special.softmax(heights)
+    assert smc.estimate_loglik(point, model=model, replicates=2) == pytest.approx(special.logsumexp(heights))
+    assert np.ptp(smc.estimate_loglik(point, model=model, replicates=2, n_particles=50, random_seed=0)) > 0
+    best = smc.most_likely_states(point, model=model, progressbar=False)["y_state"].values
+    assert best.tolist() == np.c_[paths[heights.argmax(), 1:], paths[heights.argmax(), :-1]].tolist()
+    last = smc.filter_states(point, model=model, progressbar=False)["filtered_mean"].values[-1]
+    assert last == pytest.approx(shares @ paths[:, [-1, -2]])
+
+
+def test_pmh_gets_the_exact_likelihood(register):
+    trace = pm.sample(50, chains=1, model=register[0], random_seed=0, quiet=True)
+    assert chosen(trace) == {"exact"}
+    exact = smc.exact_model(register[0])
+    point = {"sd": trace.posterior["sd"].values[0, -1]}
+    assert trace.sample_stats["pmh_loglik"].values[0, -1] == pytest.approx(
+        smc.estimate_loglik(point, model=exact).item()
+    )
+    assert smc.sample_states(trace, model=register[0], progressbar=False).states["y_state"].shape[2:] == (
+        7,
+        2,
+    )
+    smc.diagnose(trace, model=register[0], progressbar=False)
+
+
+def test_a_small_binomial_count_is_summed_out():
+    y, n = np.array([2.0, 3, 1, 4]), np.arange(6)
+    with pm.Model():
+        smc.StateSpace(
+            "y",
+            initial=2,
+            transition=lambda i: pm.Binomial.dist(i, 0.7) + pm.Binomial.dist(5 - i, 0.1 + 0.1 * i),
+            observation=lambda i: pm.Poisson.dist(i + 0.2),
+            observed=y,
+        )
+        found = smc.estimate_loglik({}).item()
+    P = [np.convolve(stats.binom.pmf(n, i, 0.7), stats.binom.pmf(n, 5 - i, 0.1 + 0.1 * i))[:6] for i in n]
+    mass = np.eye(6)[2]
+    for count in y:
+        mass = mass @ P * stats.poisson.pmf(count, n + 0.2)
+    assert found == pytest.approx(np.log(mass.sum()))
+
+
+def switching_trend(error, **options):
+    """A trend whose drift switches, plus an autoregression that starts with it."""
+
+    def move(x):
+        k = next_regime(x["k"])
+        return {
+            "trend": x["trend"] + pt.as_tensor(DRIFT)[k],
+            "k": k,
+            "cycle": pm.Normal.dist(phi * x["cycle"]),
+        }
+
+    with pm.Model() as model:
+        phi, start = pm.Uniform("phi", PHI - 1e-6, PHI + 1e-6), pm.Normal.dist()
+        smc.StateSpace(
+            "y",
+            initial={"trend": -start, "k": pm.Bernoulli.dist(0.5), "cycle": start},
+            transition=move,
+            observation=lambda x: pm.Normal.dist(x["trend"] + x["cycle"], error),
+            observed=Y,
+            **options,
+        )
+    return model
+
+
+def switching_answer(error):
+    """The log-likelihood, and the smoothed means as (row, state)."""
+    (paths, log_prior), rows = regimes(len(Y)), np.arange(1, len(Y) + 1)[:, None]
+    cycle = np.tril(PHI ** (rows - np.arange(len(Y) + 1.0)), 1)  # Its loadings on the start and the shocks.
+    trend, drifted = -np.eye(1, len(Y) + 1).repeat(len(Y), 0), DRIFT[paths[:, 1:]].cumsum(axis=1)
+    loading, gaps = (trend + cycle)[SEEN], (Y - drifted)[:, SEEN]
+    covariance = loading @ loading.T + error**2 * np.eye(SEEN.sum())
+    heights = log_prior + stats.multivariate_normal(cov=covariance).logpdf(gaps)
+    shares = special.softmax(heights)
+    shocks = shares @ gaps @ np.linalg.solve(covariance, loading)
+    means = np.c_[shares @ drifted + trend @ shocks, shares @ paths[:, 1:], cycle @ shocks]
+    return special.logsumexp(heights), means
+
+
+@pytest.mark.parametrize("error", [0.0, 0.4])
+def test_linear_states_under_a_regime(error):
+    model, (loglik, means), point = switching_trend(error), switching_answer(error), {"phi": PHI}
+    options = {"model": model, "random_seed": 1}
+    assert_unbiased(smc.estimate_loglik(point, replicates=1000, n_particles=16, **options), loglik)
+    options["progressbar"] = False
+    assert_mean(smc.sample_states(copies(300, **point), **options).states["y_state"].values[0], means)
+    filtered = smc.filter_states(point, **options)
+    standard_errors = filtered["filtered_sd"].values[-1] / np.sqrt(filtered["ess"].values.min())
+    assert np.all(np.abs(filtered["filtered_mean"].values[-1] - means[-1]) < 4 * standard_errors)
+
+
+def test_replays_forecasts_and_learners_give_all_states(tmp_path):
+    model, means = switching_trend(0.0), switching_answer(0.0)[1]
+    options = {"model": model, "random_seed": 2, "progressbar": False}
+    trace = pm.sample(
+        400, chains=1, model=model, step=smc.PMH(model=model, iterations=20), random_seed=2, quiet=True
+    )
+    assert chosen(trace) == {"marginal"}
+    states = smc.sample_states(trace, **options).states["y_state"].values[0]
+    assert_mean(states, means)
+    assert np.allclose((states[..., 0] + states[..., 2])[:, SEEN], Y[SEEN], atol=1e-6)
+    assert_mean(
+        smc.forecast(trace, 1, **options).predictions["y_state"].values[0, :, 0, 2], PHI * means[-1, 2]
+    )
+    smc.SMC2(draws=400, **options).save(tmp_path / "learner.nc")
+    learnt = smc.SMC2.load(tmp_path / "learner.nc", model).idata
+    assert_mean(learnt["states"]["y_state"].values.reshape(-1, 3), means[-1])
+
+
+def test_points_cannot_match_an_observation_with_no_noise():
+    with pytest.raises(ValueError, match="no noise"):
+        switching_trend(0.0, filter="bootstrap")
+
+
+@pytest.mark.parametrize("name", ["marginal", "marginal-twisted", "marginal-hedged"])
+def test_a_level_under_drifting_volatility(name):
+    """The move reads the old variance, and the observation the new. A second series has a row less."""
+    y = np.array([[0.3, 2.9, -1.0], [1.2, np.nan, 0.8]])
+
+    def move(x):
+        return {
+            "level": pm.Normal.dist(x["level"], pt.sqrt(x["v"])),
+            "v": pm.LogNormal.dist(pt.log(x["v"]), 0.6),
+        }
+
+    with pm.Model():
+        smc.StateSpace(
+            "y",
+            initial={"level": pm.Normal.dist(), "v": pm.LogNormal.dist(0, 0.6)},
+            transition=move,
+            observation=lambda x: pm.Normal.dist(x["level"], 0.5 * pt.sqrt(x["v"])),
+            observed=y,
+        )
+        estimates = smc.estimate_loglik({}, filter=name, n_particles=16, replicates=2000, random_seed=3)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(12)
+    grid = np.array(list(itertools.product(range(12), repeat=4)))
+    variances, exact = np.exp(0.6 * nodes[grid].cumsum(axis=1)), 0.0
+    covariances = (1 + variances[:, :3].cumsum(axis=1))[:, np.minimum.outer(range(3), range(3))]
+    covariances += 0.25 * variances[:, 1:, None] * np.eye(3)
+    for series, seen in zip(y, ~np.isnan(y), strict=True):
+        blocks, values = covariances[:, seen][:, :, seen], series[seen]
+        densities = np.exp(-0.5 * np.linalg.inv(blocks) @ values @ values) / np.sqrt(
+            np.linalg.det(2 * np.pi * blocks)
+        )
+        exact += np.log((weights / weights.sum())[grid].prod(axis=1) @ densities)
+    assert_unbiased(estimates, exact)
+
+
+def test_a_regime_beside_a_state_that_is_not_gaussian():
+    """A scale that never moves, so the answer is one integral."""
+    with pm.Model():
+        smc.StateSpace(
+            "y",
+            initial={"scale": pm.Uniform.dist(1, 3), "k": pm.Bernoulli.dist(0.5)},
+            transition=lambda x: {"scale": x["scale"], "k": next_regime(x["k"])},
+            observation=lambda x: pm.Laplace.dist(3 * x["k"], x["scale"]),
+            observed=Y,
+        )
+        estimates = smc.estimate_loglik({}, filter="marginal", n_particles=8, replicates=1000, random_seed=4)
+    (paths, log_prior), scales = regimes(len(Y)), np.linspace(1, 3, 201)[1::2, None, None]
+    heights = log_prior + stats.laplace.logpdf(Y, 3 * paths[:, 1:], scales)[..., SEEN].sum(axis=2)
+    assert_unbiased(estimates, special.logsumexp(heights) - np.log(len(scales)))
+
+
+def test_a_count_beside_the_normal_component():
+    """The regime drives counts too, and only the other component reads the level."""
+    y = np.c_[Y, [0, 3, 1, np.nan, 4, 2, 0]]
+    with pm.Model():
+        smc.StateSpace(
+            "y",
+            initial={"level": 0.0, "k": pm.Bernoulli.dist(0.5)},
+            transition=lambda x: {"level": pm.Normal.dist(x["level"]), "k": next_regime(x["k"])},
+            observation=lambda x: [pm.Normal.dist(x["level"] + x["k"]), pm.Poisson.dist(1 + 2 * x["k"])],
+            observed=y,
+        )
+        estimates = smc.estimate_loglik({}, filter="marginal", n_particles=16, replicates=1000, random_seed=5)
+    (paths, heights), rows = regimes(len(Y)), np.flatnonzero(SEEN) + 1
+    covariance = np.minimum.outer(rows, rows) + np.eye(len(rows))
+    heights += stats.multivariate_normal(cov=covariance).logpdf((Y - paths[:, 1:])[:, SEEN])
+    heights += np.nansum(stats.poisson.logpmf(y[:, 1], 1 + 2 * paths[:, 1:]), axis=1)
+    assert_unbiased(estimates, special.logsumexp(heights))
