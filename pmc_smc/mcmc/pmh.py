@@ -1,12 +1,14 @@
 """`PMH`, the step method."""
 
 import functools
+import logging
 import math
 import multiprocessing
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import pymc as pm
@@ -26,21 +28,31 @@ from pmc_smc.mcmc.assignment import seeds_of, suits_pmh
 from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.kernel.blocks import Kernel, find_kernel, joint_kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
-from pmc_smc.mcmc.reports import describe_trouble, describe_tuning, require_valid_draws
+from pmc_smc.mcmc.long_runs import narration
+from pmc_smc.mcmc.long_runs.encoding import as_stored
+from pmc_smc.mcmc.long_runs.narration import Narrator, logger
+from pmc_smc.mcmc.long_runs.reuse import KeptTuning, data_digest, homing, register
+from pmc_smc.mcmc.long_runs.snapshots import STAT, Journal, Point
+from pmc_smc.mcmc.reports import describe_filters, describe_trouble, describe_tuning, require_valid_draws
 from pmc_smc.mcmc.starting import find_start
 from pmc_smc.mcmc.target import Target
 from pmc_smc.model.pymc_hooks import Step
 from pmc_smc.variables.terms import is_seed
 
-type Point = dict[str, np.ndarray]
+_TRANSIENT = ("_chain", "_plan", "_warmup", "_journal", "_narrator")
+_USUAL_SWEEPS_PER_COORDINATE = 0.7  # In a draw. It serves only to guess the time before warm-up has ended.
 
 
 @dataclass_state
 class PMHState(StepMethodState):
     tune: bool
     kernel: Kernel | None  # None until warm-up has ended. The filter's settings are in the seed.
-    tuning_draws_left: int
-    draws_left: int
+    tuning: KeptTuning | None
+    proposal: BlockProposal | None
+    iterations: int | None
+    draws_done: int  # Tuning draws included.
+    next_snapshot: int
+    rejections: np.ndarray | None  # Each block's current run of them, at the last snapshot.
     longest_rejection: int
 
 
@@ -50,6 +62,8 @@ class PMH(Step):
     It moves the parameters on their unconstrained scale, together with the filter's seed, and is exact for
     any number of particles. All tuning ends with warm-up. To get the textbook algorithm, give `proposal_cov`
     and `iterations=1` here, and `filter` and `n_particles` to the distribution.
+
+    A step that is used again keeps its tuning, unless `pm.set_data` has changed the data.
 
     Parameters
     ----------
@@ -79,6 +93,7 @@ class PMH(Step):
         "pmh_iterations": (np.int64, []),
         "pmh_filter_runs": (np.int64, []),
         "pmh_rejection_run": (np.int64, []),
+        STAT: (np.dtypes.StringDType(), []),
         "warning": (SamplerWarning, None),
     }
 
@@ -109,45 +124,42 @@ class PMH(Step):
         self.target = Target(model, moved, point)
         self.proposal = None if proposal_cov is None else _fixed_walk(proposal_cov, self.target.size)
         self._has_company = len(self.vars) < len(model.value_vars)
-        self._restart(0, 0)
-        Chain(self.target, self.target.flatten(point)).compile()  # Once, before any worker is forked.
+        self.tuning: KeptTuning | None = None
+        self._name, self._usual_start = register(self), self.target.flatten(point)[: self.target.size]
+        self._may_speak = True
+        self.setup_chain(self.rng, 0, 0)
+        with Narrator("PMH", lambda: ("compiling the model's filters", None), True).watching():
+            Chain(self.target, self.target.flatten(point)).compile()  # Once, before any worker is forked.
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_chain": None, "_plan": None, "_warmup": None}
+        # A worker's logger knows nothing of `quiet=True`.
+        return vars(self) | dict.fromkeys(_TRANSIENT) | {"_may_speak": logger.isEnabledFor(logging.INFO)}
 
     def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
         super().setup_chain(rng, tune, draws)
-        self._restart(tune, draws)
-
-    def _restart(self, tune: int, draws: int) -> None:
-        self.tune, self.tuning_draws_left, self.draws_left = bool(tune), tune, draws
-        self.kernel: Kernel | None = None
-        self.longest_rejection = 0
+        if self.tuning and self.tuning.data != data_digest(self.target):
+            self.tuning = None
+        self.kernel = self.tuning.kernel if self.tuning else None
+        self.tune, self.draws_done, self.next_snapshot, self.longest_rejection = bool(tune), 0, tune, 0
+        self.rejections: np.ndarray | None = None
         self._chain: Chain | None = None
         self._left_at: list[bytes] = []
         self._plan: Stage[Kernel] | None = None
+        self._timed_from: tuple[float, int] | None = None
         self.target.follow_data()
+        self._journal = Journal(self, tune, draws)
+        chain = "".join(f", chain {index}" for index in self._journal.run.spawn_key[-1:])
+        self._subject, self._narrator = f"PMH{chain}", cast(Narrator, None)
 
     def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
-        chain, message = self._follow(point), None
-        chain.counters.fill(0)
-        if self.kernel is None:
-            with _openblas().limit(limits=1):
-                self._warm_up(chain)
-            message = self.kernel and SamplerWarning(WarningType.BAD_PARAMS, describe_tuning(chain), "info")
-        else:
-            if chain.kernel is not self.kernel:
-                chain.load(self.kernel)
-            idle = self.tune and not self.target.context and not self.iterations
-            chain.run(1 if idle else self.kernel.sweeps_per_draw, self.rng)
+        self._narrator = self._narrator or Narrator(self._subject, self._status, self._may_speak)
+        state, run = "" if self.draws_done else self._journal.start(point), self._journal.run
+        with nullcontext() if self.kernel and self._chain else self._narrator.watching():
+            chain = self._follow(point)
+            message = self._move(chain)
         moves, accepted, filter_runs, longest_rejection = map(int, chain.counters.tolist())
         if not self.tune:
             self.longest_rejection = max(self.longest_rejection, longest_rejection)
-            self.draws_left -= 1
-            if self.draws_left == 0:
-                if self._plan is None:  # There was no warm-up, whose end checks them.
-                    require_valid_draws(chain, self.rng)
-                message = self._warn(chain) or message
         chain.shift_seeds(self.rng)
         if self._has_company:
             chain.share_estimate()
@@ -159,11 +171,63 @@ class PMH(Step):
             "pmh_iterations": moves,
             "pmh_filter_runs": filter_runs,
             "pmh_rejection_run": longest_rejection,
-            "warning": message,
         }
         point = point | self.target.unflatten(chain.position, chain.seeds)
         self._left_at = self.target.fingerprint(point)
-        return point, [stats]
+        self.draws_done += 1
+        state = self._snapshot(chain, point) or state
+        if message and self.tuning:
+            state = homing(state, self._name, self.tuning)
+        # These checks come after the snapshot, so that a resumed run equals one that never ended here.
+        if not self.tune and self.draws_done == run.tune + run.draws:
+            if self._plan is None:  # There was no warm-up, whose end checks them.
+                require_valid_draws(chain, self.rng)
+            message, self._left_at = self._warn(chain) or message, []
+        self._narrator.speak_if_due()
+        return point, [stats | {STAT: state, "warning": message}]
+
+    def _move(self, chain: Chain) -> SamplerWarning | None:
+        """Make one draw. The one that ends warm-up gives a message."""
+        chain.counters.fill(0)
+        if self.kernel is None:
+            with _openblas().limit(limits=1):
+                self._warm_up(chain)
+            return self.kernel and SamplerWarning(WarningType.BAD_PARAMS, describe_tuning(chain), "info")
+        if chain.kernel is not self.kernel:
+            chain.load(self.kernel)
+            chain.blocks["rejections"] = 0 if self.rejections is None else self.rejections
+        idle = self.tune and not self.target.context and not self.iterations
+        if not (idle or self._timed_from):
+            self._timed_from = narration.now(), self.draws_done
+            self._narrator.speak_soon()
+        chain.run(1 if idle else self.kernel.sweeps_per_draw, self.rng)
+        return None
+
+    def _snapshot(self, chain: Chain, point: Point) -> str:
+        draw, journal = self.draws_done - 1, self._journal
+        if self.kernel is None or not (draw >= self.next_snapshot or journal.is_milestone(draw)):
+            return ""
+        self.rejections = chain.blocks["rejections"].copy()
+        if draw >= self.next_snapshot:
+            self.next_snapshot += journal.interval(point, self.kernel.sweeps_per_draw * chain.sweep_cost())
+        return journal.write(draw, point, (float(chain.output[0]), float(chain.record["loglik"])))
+
+    def _status(self) -> tuple[str, float | None]:
+        """What the chain is doing, and the seconds that it needs: measured, or else by the cost model."""
+        chain, run, done = self._chain, self._journal.run, self.draws_done
+        if chain is None or not (self.kernel or self._plan):
+            return "looking for a point of positive likelihood", None
+        left = run.tune + run.draws - done
+        doing = "warming up" if self.tune else f"{done - run.tune:,} of {run.draws:,} draws made"
+        if self._timed_from and done > self._timed_from[1]:
+            return doing, left * (narration.now() - self._timed_from[0]) / (done - self._timed_from[1])
+        if self.kernel:
+            return doing, min(left, run.draws) * self.kernel.sweeps_per_draw * chain.sweep_cost() / 1e9
+        size = max(len(block.coordinates) for block in chain.kernel.blocks)
+        per_draw = self.iterations or 1 + _USUAL_SWEEPS_PER_COORDINATE * size
+        seconds = (self._sweeps_left(chain) + run.draws * per_draw) * chain.sweep_cost() / 1e9
+        choices = chain.choices.copy()  # The chain's own thread may be filling them in.
+        return f"{doing}, for now on {describe_filters(choices)}" if choices else doing, seconds
 
     def _follow(self, point: Point) -> Chain:
         """The chain, at `point`. The estimate is held unless another step has changed its inputs."""
@@ -175,6 +239,8 @@ class PMH(Step):
             self._chain = Chain(self.target, position)
             if self.kernel is None:
                 return self._start(self._chain)
+            if self.tuning and not self.draws_done:
+                return self._start_tuned(self._chain, self.tuning)
         self._chain.move_to(position, self.target.flatten_seeds(point))
         return self._chain
 
@@ -185,6 +251,15 @@ class PMH(Step):
         chain.load(self._first_kernel(chain))
         if not self.tune or (self.proposal and self.target.leaves_nothing_open() and self.iterations):
             self.kernel = chain.kernel
+        return chain
+
+    def _start_tuned(self, chain: Chain, tuning: KeptTuning) -> Chain:
+        """Where warm-up ended, unless `initvals` says otherwise."""
+        if np.array_equal(moved := chain.position[: self.target.size], self._usual_start):
+            moved[:] = tuning.position[: self.target.size]
+        chain.seeds[:] = tuning.seeds
+        chain.settle()
+        find_start(chain, chain.choices, self.rng)
         return chain
 
     def _first_kernel(self, chain: Chain) -> Kernel:
@@ -200,21 +275,25 @@ class PMH(Step):
             self._warmup = Warmup(chain, self.rng, fits_proposals=self.proposal is None)
             self._plan = self._warmup.plan(chain.kernel)
             self._wanted = next(self._plan)
-        self.tuning_draws_left -= 1
-        expected, done = self._warmup.expected_sweeps(chain.kernel), self._warmup.sweeps_done
-        draws = 0.8 * self.tuning_draws_left
-        budget = math.ceil(max(expected - done, done / 2) / draws) if draws >= 1 and self.tune else math.inf
+        draws = 0.8 * (self._journal.run.tune - self.draws_done - 1)
+        budget = math.ceil(self._sweeps_left(chain) / draws) if draws >= 1 and self.tune else math.inf
         try:
             while budget > 0:
                 allowed = int(min(budget, self._wanted))
                 budget -= allowed
                 self._wanted = self._plan.send(allowed)
         except StopIteration as finished:
-            self.kernel = replace(
-                finished.value, sweeps_per_draw=self.iterations or finished.value.sweeps_per_draw
-            )
+            sweeps = self.iterations or finished.value.sweeps_per_draw
+            self.kernel = as_stored(replace(finished.value, sweeps_per_draw=sweeps))
             chain.load(self.kernel)
             require_valid_draws(chain, self.rng)
+            origin = data_digest(self.target), self._journal.run.spawn_key
+            self.tuning = KeptTuning(self.kernel, chain.position.copy(), chain.seeds.copy(), *origin)
+
+    def _sweeps_left(self, chain: Chain) -> float:
+        """Of warm-up, roughly."""
+        done = self._warmup.sweeps_done
+        return max(self._warmup.expected_sweeps(chain.kernel) - done, done / 2)
 
     def _warn(self, chain: Chain) -> SamplerWarning | None:
         trouble = describe_trouble(chain, self.longest_rejection, self.rng)

@@ -32,15 +32,19 @@ def require_valid_draws(chain: Chain, rng: np.random.Generator) -> None:
         require_no_strays(estimator.spec, estimator.data, list(map(likelihood.inputs, outputs)))
 
 
+def describe_filters(choices: list[Choice]) -> str:
+    counts = sorted({choice.n_particles for choice in choices})
+    names = " and ".join(sorted({choice.method.filter for choice in choices}))
+    particles = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
+    return f"the {names} filter with {particles} particles"
+
+
 def describe_tuning(chain: Chain) -> str:
     """The log line after warm-up."""
-    counts = sorted({choice.n_particles for choice in chain.choices})
-    names = " and ".join(sorted({choice.method.filter for choice in chain.choices}))
-    particles = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
     moves = chain.kernel.sweeps_per_draw * sum(block.repeats for block in chain.kernel.blocks)
     is_correlated = 0 < chain.kernel.blocks[0].seeds_refreshed < chain.units["n_seeds"].max()
     return (
-        f"PMH: warm-up chose the {names} filter with {particles} particles to estimate the likelihood. "
+        f"PMH: warm-up chose {describe_filters(chain.choices)} to estimate the likelihood. "
         f"Each draw follows {moves:,} proposed move{'s' * (moves > 1)}."
     ) + " Successive estimates are correlated, which saves particles." * bool(is_correlated)
 

@@ -7,6 +7,7 @@ hook that says what a log density is wanted for, so the graph is inspected when 
 
 from collections.abc import Callable, Sequence
 
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.compile import optdb
 from pytensor.graph.basic import Apply, Variable
@@ -16,6 +17,7 @@ from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.graph.traversal import explicit_graph_inputs, toposort
 
 from pmc_smc.filters.spec import Spec
+from pmc_smc.model.pymc_hooks import locals_of
 
 USE_PMH = (
     "A particle filter gives a noisy estimate of the likelihood, which only a sampler such as PMH can use. "
@@ -25,6 +27,10 @@ USED_TWICE = (
     "A Potential or another variable uses a particle filter's log-likelihood. That is a noisy "
     "estimate, so PMH is exact only if it enters the model once, as the series' own term. "
     'Remove that use, or give filter="exact" if the model has an exact likelihood.'
+)
+_NOT_POINTWISE = (
+    "A state-space series has no pointwise log-likelihood for az.loo or az.compare, since its rows depend on "
+    "one another. Compare models by pmc_smc.predictive_scores, or by the evidence from pmc_smc.SMC2."
 )
 
 
@@ -53,9 +59,16 @@ def _reads_value(node: Apply, position: int) -> bool:
     return not hasattr(node.op, "connection_pattern") or any(node.op.connection_pattern(node)[position])
 
 
-def mark_as_whole(term: Variable) -> None:
+def mark_as_whole(term: Variable, spec: Spec) -> None:
     """`term` is one number for a whole series, or a noisy one, so it is no pointwise log-likelihood."""
     term.tag.whole_series = True
+    # pm.sample would ask for it only after sampling, and the refusal would then lose the draws.
+    call = locals_of(pm.sample)
+    wanted = (call.get("idata_kwargs") or {}).get("log_likelihood") or ()
+    if wanted is True or any(getattr(call["model"][name].owner.op, "spec", None) is spec for name in wanted):
+        raise ValueError(
+            f"{_NOT_POINTWISE} In `idata_kwargs`, let `log_likelihood` name only other variables."
+        )
 
 
 def _require_pointwise(outputs: Sequence[Variable]) -> None:
@@ -63,11 +76,7 @@ def _require_pointwise(outputs: Sequence[Variable]) -> None:
     whole = [output for output in outputs if hasattr(output.tag, "whole_series")]
     priors = {f"{value.name}_logprob" for value in explicit_graph_inputs(outputs)} if whole else set()
     if whole and priors.isdisjoint(output.name for output in outputs):
-        raise ValueError(
-            "A state-space series has no pointwise log-likelihood for az.loo or az.compare, since its rows "
-            "depend on one another. Compare models by pmc_smc.predictive_scores, or by the evidence from "
-            "pmc_smc.SMC2. Give `var_names` for the terms of other variables."
-        )
+        raise ValueError(f"{_NOT_POINTWISE} Give `var_names` for the terms of other variables.")
 
 
 class _Guard(GraphRewriter):

@@ -213,7 +213,7 @@ def _log_likelihood(op: StateSpaceRV, values: list[Variable], *inputs: Variable,
     # The exact terms of a panel serve to leave one series out. Only a model says whether it wants Jacobians.
     is_pointwise = spec.is_panel and observed.type.shape[0] != 1 and seed.type.shape == (0,)
     if "use_jacobian" in kwargs and not is_pointwise:
-        mark_as_whole(term)
+        mark_as_whole(term, op.spec)
     return term
 
 

@@ -1,0 +1,68 @@
+"""What a long fit says while it runs. The clock decides only what is said, never what is computed.
+
+Messages go to PyMC's logger, so they show with the progress bar off, and `quiet=True` silences them.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_PATIENCE = 3.0  # Seconds before the first message.
+_WORTH_SAYING = 10.0  # With fewer seconds than this to go, a message would be stale before it was read.
+_SOONEST, _LATEST = 15.0, 900.0  # Between these, each silence is as long as all the time before it.
+_TICK = 0.5
+
+logger = logging.getLogger("pymc")
+now = time.monotonic
+
+
+def in_words(seconds: float) -> str:
+    """To two digits at most, in a unit that gives at least 2."""
+    for unit, length in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{float(f'{seconds / length:.2g}'):.0f} {unit}"
+    return f"{max(5, 5 * round(seconds / 5))} seconds"
+
+
+class Narrator:
+    """`status` gives what is going on, and the seconds that are left if it can tell."""
+
+    def __init__(self, subject: str, status: Callable[[], tuple[str, float | None]], shown: bool) -> None:
+        self._subject, self._status, self._began = subject, status, now()
+        self._due = self._began + _PATIENCE if shown else float("inf")
+        self._said = ""
+
+    def speak_if_due(self) -> None:
+        if (moment := now()) < self._due:
+            return
+        doing, left = self._status()
+        self._due = moment + _TICK
+        if left is None and doing != self._said and moment - self._began >= _WORTH_SAYING:
+            self._said = doing
+            logger.info("%s: %s.", self._subject, doing)
+        elif left is not None and left >= _WORTH_SAYING:
+            self._due = moment + min(max(moment - self._began, _SOONEST), _LATEST)
+            logger.info("%s: %s; about %s to go.", self._subject, doing, in_words(left))
+
+    def speak_soon(self) -> None:
+        """As when a guess at the time that is left can give way to a measurement."""
+        if self._due < float("inf"):
+            self._due = min(self._due, now() + _PATIENCE)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Speak from a thread, during work that has no regular pauses."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_TICK):
+                self.speak_if_due()
+
+        (thread := threading.Thread(target=watch, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
