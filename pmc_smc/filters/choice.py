@@ -99,7 +99,12 @@ class Choice:
         return cls(Method(BY_CODE[index].name, Noise(noise)), count) if is_marked and known else None
 
     def fresh_seeds(self, rng: np.random.Generator, size: int | tuple[int, ...]) -> np.ndarray:
-        return (rng.integers(N_STREAMS, size=size) << CHOICE_BITS | self.bits()) / SEED_SCALE
+        return fresh_seeds(self.bits(), rng, size)
+
+
+def fresh_seeds(bits: int | np.ndarray, rng: np.random.Generator, size: int | tuple[int, ...]) -> np.ndarray:
+    """Seeds that end in the `bits` of a choice, or of one each."""
+    return (rng.integers(N_STREAMS, size=size) << CHOICE_BITS | bits) / SEED_SCALE
 
 
 def low_bits(seed: float) -> int:

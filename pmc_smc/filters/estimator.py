@@ -3,14 +3,16 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 
 import numpy as np
 
-from pmc_smc.filters.choice import Choice, Method
+from pmc_smc.filters.choice import Choice, Method, low_bits
 from pmc_smc.filters.programs.tilted import Tilting
 from pmc_smc.filters.programs.twisted import Twist
 from pmc_smc.filters.simulation.strays import find_strays
 from pmc_smc.filters.spec import Inputs, Spec
+from pmc_smc.machine.particles.in_turn import run_in_turn
 from pmc_smc.machine.particles.laplace_solver import LaplaceSolver
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
 from pmc_smc.symbolic.expr import Source
@@ -30,11 +32,34 @@ class Estimator:
         self.data = spec.data_table(observed, times)
         seen = ~np.isnan(observed).all(axis=2)
         self._last_step = spec.substeps * np.where(seen, np.arange(1, self.n_rows + 1), 1).max(axis=1)
+        self.numbers = np.arange(self.n_series)  # In the user's panel.
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._filters: dict[Method, ParticleFilter] = {}
+        self._running: list[
+            tuple[ParticleFilter, np.ndarray]
+        ] = []  # The filters last loaded, and their series.
         self._solvers: dict[tuple[Source, ...], LaplaceSolver] = {}
         self._n_steps = self.data.shape[2]
         self.loads = 0  # Counts the calls of `loaded`.
         self._recent: OrderedDict[bytes, np.ndarray] = OrderedDict()
+
+    def of_series(self, series: np.ndarray) -> Estimator:
+        """One for these series alone."""
+        few = copy(self)
+        few.observed, few.data, few.numbers = self.observed[series], self.data[series], self.numbers[series]
+        few.times = self.times[series] if self.times.ndim > 1 else self.times
+        few.n_series, few._last_step = len(series), self._last_step[series]
+        few._start_afresh()
+        return few
+
+    def choices_in(self, seeds: np.ndarray) -> list[Choice]:
+        """The filter that each series' seeds ask for."""
+        firsts = seeds[:, 0].tolist()
+        bits = list(map(low_bits, firsts))
+        distinct = {key: self.spec.choice(seed) for key, seed in dict(zip(bits, firsts, strict=True)).items()}
+        return [distinct[key] for key in bits]
 
     def filter(self, method: Method, inputs: Inputs) -> ParticleFilter:
         """The method's filter, loaded with `inputs`."""
@@ -98,12 +123,24 @@ class Estimator:
     ) -> list[ParticleFilter]:
         """For each series, a filter ready to `run` or `record` it: the seed's own unless `choices` says."""
         self.loads += 1
-        choices = choices or [self.spec.choice(seed) for seed in seeds[:, 0]]
-        filters = {method: self.filter(method, inputs) for method in {choice.method for choice in choices}}
-        for method, loaded in filters.items():
-            loaded.set_particles(np.array([c.n_particles if c.method == method else 1 for c in choices]))
+        choices, methods = choices or self.choices_in(seeds), dict[Method, int]()
+        numbers = np.array([methods.setdefault(choice.method, len(methods)) for choice in choices])
+        counts = np.array([choice.n_particles for choice in choices])
+        filters = [self.filter(method, inputs) for method in methods]
+        self._running = [(loaded, np.flatnonzero(numbers == k)) for k, loaded in enumerate(filters)]
+        for k, loaded in enumerate(filters):
+            loaded.set_particles(np.where(numbers == k, counts, 1))
             loaded.seeds[:] = seeds
-        return [filters[choice.method] for choice in choices]
+        return [filters[k] for k in numbers.tolist()]
+
+    def rerun(self, inputs: Inputs, seeds: np.ndarray) -> np.ndarray:
+        """Each series' log-likelihood estimate, by the filters that were last `loaded`."""
+        logliks = np.empty(self.n_series)
+        for loaded, series in self._running:
+            loaded.parameters[:], loaded.covariates[:] = inputs.parameters, inputs.covariates
+            loaded.seeds[:] = seeds
+            logliks[series] = run_in_turn(loaded, series)
+        return logliks
 
     def replicate(
         self, inputs: Inputs, choices: list[Choice], count: int, rng: np.random.Generator
@@ -113,19 +150,15 @@ class Estimator:
 
     def estimates(self, inputs: Inputs, choices: list[Choice], seeds: np.ndarray) -> np.ndarray:
         """For each table of seeds, each series' log-likelihood estimate."""
-        filters, estimates = self.loaded(inputs, seeds[0], choices), np.empty(seeds.shape[:2])
-        for table, series in np.ndindex(estimates.shape):
-            filters[series].seeds[series] = seeds[table, series]
-            estimates[table, series] = filters[series].run(series)
-        return estimates
+        self.loaded(inputs, seeds[0], choices)
+        return np.array([self.rerun(inputs, table) for table in seeds])
 
     def loglik(self, inputs: Inputs, seeds: np.ndarray) -> np.ndarray:
         """The estimate for each series. Other step methods ask for the same one again and again."""
         key = _key(inputs, seeds)
         if key not in self._recent:
-            self.remember(
-                inputs, seeds, np.array([f.run(s) for s, f in enumerate(self.loaded(inputs, seeds))])
-            )
+            self.loaded(inputs, seeds)
+            self.remember(inputs, seeds, self.rerun(inputs, seeds))
         self._recent.move_to_end(key)
         return self._recent[key].copy()
 

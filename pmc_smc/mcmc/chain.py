@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pmc_smc.filters.choice import Choice
+from pmc_smc.filters.choice import Choice, fresh_seeds
 from pmc_smc.machine.jit import native
 from pmc_smc.machine.memory import Records, fenced
 from pmc_smc.machine.particles.job import N_STREAMS, STREAM_SCALE
@@ -50,7 +50,7 @@ class Chain:
             series, tables = np.arange(len(units)), likelihood.fixed.covariates
             n_values = likelihood.covariates.stop - likelihood.covariates.start
             units["n_parameters"] = width = likelihood.fixed.parameters.shape[1]
-            units["parameters"] = likelihood.parameters.start + series * width
+            units["parameters"] = likelihood.parameters.start + series * width * likelihood.is_per_series
             units["n_covariates"] = tables.shape[1] if n_values else 0
             units["covariates"] = likelihood.covariates.start + series % len(tables) * (
                 n_values // len(tables)
@@ -101,7 +101,7 @@ class Chain:
     def reseed(self, choices: Sequence[Choice], rng: np.random.Generator) -> None:
         """Switch each unit to a filter, with fresh seeds and so a fresh estimate."""
         for seeds, own in zip(self.seed_tables, self.by_term(choices), strict=True):
-            seeds[:] = [choice.fresh_seeds(rng, seeds.shape[1]) for choice in own]
+            seeds[:] = fresh_seeds(np.array([[choice.bits()] for choice in own]), rng, seeds.shape)
         self.settle()
 
     def settle(self) -> None:
@@ -113,7 +113,7 @@ class Chain:
         ):
             estimator, inputs = likelihood.estimator, likelihood.inputs(self.output)
             units["loglik"] = estimator.loglik(inputs, seeds) if np.isfinite(self.output[0]) else -np.inf
-            choices = [estimator.spec.choice(seed) for seed in seeds[:, 0]]
+            choices = estimator.choices_in(seeds)
             filters = estimator.loaded(inputs, seeds, choices)
             units["job"] = [loaded.addresses[series] for series, loaded in enumerate(filters)]
             units["choice"] = [choice.bits() for choice in choices]

@@ -13,6 +13,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.math import Sum
 
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.spec import Inputs, Spec
@@ -28,6 +29,8 @@ from pmc_smc.variables.terms import flat_function
 
 _COMPILED = ("_built", "prior", "pullback")
 _COSTLIEST_PRIOR = 5e3  # Nanoseconds.
+# Series. With fewer, NumPy's overhead exceeds the filters' cost, and a search of each series is affordable.
+_LARGE_PANEL = 40
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Likelihood:
     estimator: Estimator
     seed: Variable
     fixed: Inputs
-    parameters: slice  # Laid out as (series, column).
+    parameters: slice  # Laid out as (series or 1, column).
     covariates: slice  # Laid out as (series or 1, row, column), or by step if there is a `Forcing`.
 
     @property
@@ -46,37 +49,53 @@ class Likelihood:
         spec = self.estimator.spec
         return 1 if spec.layout.knots else spec.substeps
 
+    @property
+    def is_per_series(self) -> bool:
+        """Whether each series has a row of `parameters`."""
+        return self.parameters.stop - self.parameters.start == self.fixed.parameters.size
+
+    def _by_series(self, output: np.ndarray) -> np.ndarray:
+        own, shape = output[self.parameters], self.fixed.parameters.shape
+        return own.reshape(shape) if self.is_per_series else np.broadcast_to(own, shape)
+
     def inputs(self, output: np.ndarray) -> Inputs:
         covariates = self.fixed.covariates
         if self.covariates.stop > self.covariates.start:
             rows = output[self.covariates].reshape(len(covariates), -1, covariates.shape[1])
             entries = np.maximum(np.arange(-1, covariates.shape[2] - 1), 0) // self.repeats
             covariates = rows[:, entries].transpose(0, 2, 1)
-        parameters = output[self.parameters].reshape(self.fixed.parameters.shape)
-        return Inputs(coarse(parameters), coarse(covariates), self.fixed.times)
+        return Inputs(coarse(self._by_series(output)), coarse(covariates), self.fixed.times)
 
     def series_in(self, marked: np.ndarray) -> np.ndarray:
         """For each series, whether any of its inputs is among the `marked` outputs."""
-        parameters = marked[self.parameters].reshape(self.fixed.parameters.shape).any(axis=1)
+        parameters = self._by_series(marked).any(axis=1)
         return parameters | marked[self.covariates].reshape(len(self.fixed.covariates), -1).any(axis=1)
 
 
 class Target:
     """A function of one flat vector: the `moved` variables, then the others that they interact with.
 
-    Its output is the log density without the particle filters, then each `Likelihood`'s inputs.
+    Its output is the log density without the particle filters, then each `Likelihood`'s inputs, and in a
+    large panel then the `terms` that add up to that density.
     """
 
-    def __init__(self, model: pm.Model, moved: Sequence[Variable], point: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self,
+        model: pm.Model,
+        moved: Sequence[Variable],
+        point: Mapping[str, np.ndarray],
+        summands: Sequence[Variable] | None = None,
+    ) -> None:
+        """`summands` replace the terms of the model's log density."""
         self.moved, self.nodes, terms = list(moved), list[Apply](), []
-        summands = [as_tensor(term).sum() for term in model.logp(sum=False)]
-        require_plain_summands([pt.add(0.0, *summands)])
+        summands = list(map(as_tensor, model.logp(sum=False) if summands is None else summands))
+        require_plain_summands([pt.add(0.0, *(term.sum() for term in summands))])
         for term in summands:
             found = [v.owner for v in ancestors([term]) if v.owner and isinstance(v.owner.op, ParticleLoglik)]
             self.nodes += found
             if not found and not set(graph_inputs([term])).isdisjoint(moved):
                 terms.append(term)
-        self.log_density = pt.add(0.0, 0.0, *terms)
+        self.log_density = pt.add(0.0, 0.0, *(term.sum() for term in terms))
         roots = set(graph_inputs([self.log_density, *(v for node in self.nodes for v in node.inputs[1:])]))
         self.context = [
             variable for variable in model.value_vars if variable in roots and variable not in moved
@@ -89,10 +108,14 @@ class Target:
         self.reparam = Reparameterisation(
             np.repeat(rates, [np.size(point[variable.name]) for variable in self.moved])
         )
+        n_series = (shape_of(node.inputs[1])[0] for node in self.nodes if node.op.spec.is_panel)
+        self.is_large_panel = sum(n_series) >= _LARGE_PANEL
+        self._terms = list(map(_entries, terms)) if self.is_large_panel else []
+        self.places: dict[str, np.ndarray] = {}  # Of each variable in the flat vector.
         self._layout, end = [], 0
         for variable in (*self.moved, *self.seeds):
             shape = self.shapes[variable.name]
-            where = np.arange(end, end := end + math.prod(shape)).reshape(shape)
+            self.places[variable.name] = where = np.arange(end, end := end + math.prod(shape)).reshape(shape)
             self._layout.append((variable.name, where if shape else int(where), np.dtype(variable.dtype)))
         self._data = [root for root in roots if isinstance(root, SharedVariable)]
         self._data_seen: list[np.ndarray] = []
@@ -140,6 +163,10 @@ class Target:
     def likelihoods(self) -> list[Likelihood]:
         return self._built[1]
 
+    @property
+    def terms(self) -> slice:
+        return slice(self.likelihoods[-1].covariates.stop, None)
+
     @cached_property
     def pullback(self) -> FlatFunction:
         """From a position and then a weight for each output, to the gradient by the moved coordinates."""
@@ -179,8 +206,12 @@ class Target:
             ]
             fixed = spec.inputs(n_series, n_rows, evaluate_once(times), *blank)
 
-            outputs += _joined(description.parameters, values[:count], (n_series,))
-            parameters = slice(end, end := end + fixed.parameters.size)
+            if any(parameter.per_series for parameter in description.parameters):
+                outputs += _joined(description.parameters, values[:count], (n_series,))
+                parameters = slice(end, end := end + fixed.parameters.size)
+            else:
+                outputs += values[:count]
+                parameters = slice(end, end := end + description.n_parameters)
             outputs += _covariates(spec, fixed, values[count:]) if varying else []
             n_values = fixed.covariates[..., 1:].size // (1 if spec.layout.knots else spec.substeps)
             covariates = slice(end, end := end + varying * n_values)
@@ -188,7 +219,12 @@ class Target:
             estimator = estimator_for(spec, panel, fixed.times, n_blocks)
             likelihoods.append(Likelihood(estimator, seed, fixed, parameters, covariates))
         shapes = [self.shapes[variable.name] for variable in variables]
-        return flat_function(variables, shapes, outputs, n_densities=1), likelihoods
+        return flat_function(variables, shapes, outputs + self._terms, n_densities=1), likelihoods
+
+
+def _entries(term: Variable) -> Variable:
+    """What a term adds up, if the user has summed it."""
+    return term.owner.inputs[0] if term.owner and isinstance(term.owner.op, Sum) else term
 
 
 def _covariates(spec: Spec, fixed: Inputs, values: Sequence[Variable]) -> list[Variable]:

@@ -1,0 +1,213 @@
+"""The chain of a large panel. Each move runs every filter once, and NumPy does the rest for all at once.
+
+A sweep has two kinds of move:
+
+- Every group proposes its own parameters and a fresh seed, and accepts or rejects alone. So it bears the
+  noise of one series only, however many there are.
+- The shared parameters move with all seeds held, and carry the groups' own along (`conditionals.py`).
+  The noise that they bear is that of a difference between two nearby points, which largely cancels. The
+  more series there are, the nearer the points.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmc_smc.filters.choice import fresh_seeds
+from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.kernel.blocks import Kernel
+from pmc_smc.mcmc.kernel.proposals import BlockProposal
+from pmc_smc.mcmc.loop.chain_records import BLOCK, Task
+from pmc_smc.mcmc.panel.conditionals import Conditionals, Gaussians
+from pmc_smc.mcmc.panel.partition import Partition
+
+_LEAST_DEGREES = 4  # Of a group's Student t, and one more for each parameter.
+# Shares of a group's moves: a walk frees it from a tail, and a draw as wide as the panel changes its mode.
+_WALKS, _FROM_POPULATION = 0.07, 0.03
+_WALK_LENGTHS = (0.3, 2.4)  # The second suits a Gaussian in one dimension.
+
+
+@dataclass(frozen=True, kw_only=True)
+class PanelKernel(Kernel):
+    """Its one block is that of the shared parameters."""
+
+    partition: Partition
+    conditionals: Conditionals | None = None  # None if no group has parameters of its own.
+
+
+@dataclass(frozen=True)
+class State:
+    position: np.ndarray
+    output: np.ndarray
+    logliks: np.ndarray  # Of each series.
+    gaussians: Gaussians | None
+
+    @property
+    def height(self) -> float:
+        """The log density of theta and of the whitened own parameters."""
+        volume = self.gaussians.log_volumes.sum() if self.gaussians else 0.0
+        height = self.output[0] + self.logliks.sum() + volume
+        return float(height) if height < np.inf else -np.inf
+
+
+class PanelChain(Chain):
+    """Runs a `PanelKernel`, and any other as `Chain` does."""
+
+    is_entangled = False  # The groups have proved not to be independent.
+
+    def settle(self) -> None:
+        super().settle()
+        self._gaussians: Gaussians | None = None
+
+    def move_to(self, position: np.ndarray, seeds: np.ndarray) -> None:
+        super().move_to(position, seeds)
+        self._gaussians = None
+
+    def load(self, kernel: Kernel, task: Task = Task.SAMPLE) -> None:
+        self._gaussians = None
+        if not isinstance(kernel, PanelKernel):
+            return super().load(kernel, task)
+        self.kernel, self.panel, self.partition = kernel, kernel, kernel.partition
+        self.blocks, self._rejections = np.zeros(1, BLOCK), np.zeros(kernel.partition.count, int)
+        groups = kernel.partition.units
+        self._renewal = 1 / np.bincount(groups)[groups]  # About one series of a group in each move.
+        self._unit_of_seed = np.repeat(np.arange(len(groups)), self.units["n_seeds"])
+        if kernel.conditionals:
+            reference = kernel.conditionals.reference
+            self._design, centre = reference.design(), reference.means.mean(axis=0)
+            spread = np.hstack([*reference.roots, (reference.means - centre).T]) / np.sqrt(
+                len(reference.means)
+            )
+            self._population = Gaussians.of(centre[None], np.linalg.qr(spread.T, mode="r").T[None])
+
+    def run(self, sweeps: int, rng: np.random.Generator) -> None:
+        if not isinstance(self.kernel, PanelKernel):
+            return super().run(sweeps, rng)
+        (block,) = self.kernel.blocks
+        with np.errstate(all="ignore"):
+            for _ in range(sweeps):
+                self.move_groups(rng)
+                for _ in range(block.repeats * bool(len(block.coordinates))):
+                    self._move_shared(block.proposal, rng)
+
+    def logliks(self, output: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """Each series' estimate, by the filters that the chain holds."""
+        tables = np.split(seeds, np.cumsum([table.size for table in self.seed_tables])[:-1])
+        self.record["filter_runs"] += len(self.units)
+        return np.concatenate(
+            [
+                likelihood.estimator.rerun(likelihood.inputs(output), table.reshape(len(held), -1))
+                for likelihood, table, held in zip(self.likelihoods, tables, self.seed_tables, strict=True)
+            ]
+        )
+
+    def fresh_seeds(self, rng: np.random.Generator) -> np.ndarray:
+        return fresh_seeds(self.units["choice"][self._unit_of_seed], rng, len(self.seeds))
+
+    def placed(self, theta: np.ndarray | None = None, own: np.ndarray | None = None) -> np.ndarray:
+        """The position with other shared or own parameters."""
+        position = self.position.copy()
+        for coordinates, values in ((self.partition.shared, theta), (self.partition.own, own)):
+            if values is not None:
+                position[coordinates] = values
+        return position
+
+    def log_priors(self, output: np.ndarray) -> np.ndarray:
+        """Each group's terms of the log density, other than its filters."""
+        terms = self.target.terms
+        return self.partition.totals(output[terms], self.partition.outputs[terms])
+
+    def gaussians_at(self, theta: np.ndarray) -> Gaussians | None:
+        if not self.panel.conditionals:
+            return None
+        priors = [self.log_priors(self.target.function(self.placed(theta, own))) for own in self._design]
+        return self.panel.conditionals.at(theta, np.array(priors)[:, : len(self.partition.own)])
+
+    @property
+    def state(self) -> State:
+        self._gaussians = self._gaussians or self.gaussians_at(self.position[self.partition.shared])
+        return State(self.position, self.output, self.units["loglik"], self._gaussians)
+
+    def take(self, state: State) -> None:
+        self.position[:], self.output[:], self.units["loglik"] = state.position, state.output, state.logliks
+        self.record["loglik"], self._gaussians = state.logliks.sum(), state.gaussians
+
+    def carried(self, theta: np.ndarray) -> State:
+        """The state with these shared parameters, the own ones carried along, and the seeds held."""
+        before, after = self.state.gaussians, self.gaussians_at(theta)
+        own = after.colour(before.whiten(self.position[self.partition.own])) if before and after else None
+        output = self.target.function(position := self.placed(theta, own))
+        is_possible = np.isfinite(output[0])
+        logliks = self.logliks(output, self.seeds) if is_possible else np.full(len(self.units), -np.inf)
+        return State(position, output, logliks, after)
+
+    def _move_shared(self, proposal: BlockProposal, rng: np.random.Generator) -> None:
+        old, mixture, counts = self.position[self.partition.shared], proposal.mixture, self.blocks[0]
+        assert mixture
+        if is_walk := rng.random() > proposal.independent_share:
+            new, log_ratio = old + proposal.walk_scale * proposal.root @ rng.standard_normal(len(old)), 0.0
+        else:
+            new = mixture.draw(rng)
+            log_ratio = np.subtract(*mixture.logpdf(np.array([old, new])))
+        proposed = self.carried(new)
+        accepted = np.log(rng.random()) < proposed.height - self.state.height + log_ratio
+        kind = "walk" if is_walk else "independent"
+        counts[f"{kind}s"] += 1
+        if accepted:
+            counts[f"{kind}_accepted"] += 1
+            counts[f"{kind}_jumps"] += np.sum(np.linalg.solve(proposal.root, new - old) ** 2)
+            self.take(proposed)
+        counts["rejections"] = 0 if accepted else counts["rejections"] + 1
+        self._count(accepted, counts["rejections"])
+
+    def _count(self, accepted: float, rejections: int) -> None:
+        record = self.record
+        record["moves"] += 1
+        record["accepted"] += accepted
+        record["longest_rejection"] = max(record["longest_rejection"], rejections)
+
+    def move_groups(self, rng: np.random.Generator) -> None:
+        held, partition, log_ratios = self.state, self.partition, np.zeros(self.partition.count)
+        is_renewed = (rng.random(len(self.units)) < self._renewal)[self._unit_of_seed]
+        seeds, proposed = np.where(is_renewed, self.fresh_seeds(rng), self.seeds), held
+        if held.gaussians:
+            own, log_ratios[: len(partition.own)] = self._propose_own(held.gaussians, rng)
+            proposed = replace(held, position=(new := self.placed(own=own)), output=self.target.function(new))
+            log_ratios += self.log_priors(proposed.output) - self.log_priors(held.output)
+        logliks = self.logliks(proposed.output, seeds)
+        log_ratios += partition.totals(logliks - held.logliks, partition.units)
+        accepted = (np.log(rng.random(partition.count)) < log_ratios) & (log_ratios < np.inf)
+        merged = held
+        if held.gaussians:
+            # Both this and the move back must split as the partition says. Then it need not be trusted.
+            merged, mirror = (self._merged(held, proposed, chosen) for chosen in (accepted, ~accepted))
+            if not (merged and mirror):
+                self.is_entangled, merged, accepted[:] = True, held, False
+        is_taken = accepted[partition.units]
+        self.take(replace(merged, logliks=np.where(is_taken, logliks, held.logliks)))
+        np.copyto(self.seeds, seeds, where=is_taken[self._unit_of_seed])
+        self._rejections = np.where(accepted, 0, self._rejections + 1)
+        self._count(accepted.mean(), self._rejections.max())
+
+    def _merged(self, held: State, proposed: State, chosen: np.ndarray) -> State | None:
+        """The chosen groups from one state and the rest from the other, if their outputs merge likewise."""
+        own = self.partition.own
+        values = np.where(chosen[: len(own), None], proposed.position[own], held.position[own])
+        output = self.target.function(position := self.placed(own=values))
+        expected = np.where(np.append(chosen, False)[self.partition.outputs], proposed.output, held.output)
+        is_same = np.all((output[1:] == expected[1:]) | (np.isnan(output[1:]) & np.isnan(expected[1:])))
+        return replace(held, position=position, output=output) if is_same else None
+
+    def _propose_own(self, gaussians: Gaussians, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's proposal, and its log proposal ratio."""
+        old = self.position[self.partition.own]
+        (count, size), degrees = old.shape, _LEAST_DEGREES + old.shape[1]
+        normals, kinds = rng.standard_normal(old.shape), rng.random(count)
+        students = normals * np.sqrt(degrees / rng.chisquare(degrees, (count, 1)))
+        new, white = gaussians.colour(students), gaussians.whiten(old)
+        far, near = np.flatnonzero(kinds < _FROM_POPULATION), np.flatnonzero(kinds > 1 - _WALKS)
+        new[far], white[far] = self._population.colour(students[far]), self._population.whiten(old[far])
+        log_ratios = np.log((degrees + np.vecdot(students, students)) / (degrees + np.vecdot(white, white)))
+        lengths = rng.uniform(*_WALK_LENGTHS, (len(near), 1)) / np.sqrt(size)
+        new[near], log_ratios[near] = old[near] + np.matvec(gaussians.roots[near], lengths * normals[near]), 0
+        return new, (degrees + size) / 2 * log_ratios

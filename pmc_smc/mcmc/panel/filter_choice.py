@@ -1,0 +1,91 @@
+"""Choose the filters of a large panel from a few of its series.
+
+The series are ranked by how hard they look, and cut into tiers that grow geometrically. Each tier gets
+what tuning and its audit choose for the hardest few. Then all counts grow alike until the noise that the
+shared parameters bear, which adds up over the series, is small.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pmc_smc.filters.choice import MAX_TUNED_PARTICLES, Choice
+from pmc_smc.filters.estimator import Estimator
+from pmc_smc.filters.measure import Gauge
+from pmc_smc.filters.spec import Inputs
+from pmc_smc.filters.tuning import Pilot
+from pmc_smc.mcmc.panel.chain import PanelChain
+from pmc_smc.mcmc.starting import find_start
+
+_PILOTED, _TIER_GROWTH = 8, 12  # Series of a tier, and the ratio of one tier's end to the last one's.
+# A pilot is told that so many series' noises add up. A quiet filter also changes more smoothly with theta.
+_LOAD = 8.0
+_RANKING_RUNS, _REFEREE_PARTICLES = 4, 64
+_LARGEST_GAP = 10.0  # Between two estimates of one series. A larger one says no more.
+_TOLERABLE = 1.0  # A variance in an acceptance ratio, which then accepts 6 in 10 of a perfect proposal.
+_MOST_GROWTHS, _COSTLIEST_RUN = 10, 2e7  # The second is in nanoseconds, for a typical series.
+
+
+@dataclass
+class PanelFilterChooser:
+    chain: PanelChain
+    rng: np.random.Generator
+    _fewest: dict[tuple[int, int], dict[str, float]] = field(default_factory=dict)  # See `Pilot.fewest`.
+
+    def choose(self, outputs: list[np.ndarray], final: bool) -> None:
+        """Restart the chain on filters that suit each series alone, at these outputs of the target."""
+        chain, choices = self.chain, list[Choice]()
+        for term, (likelihood, own) in enumerate(
+            zip(chain.likelihoods, chain.by_term(chain.choices), strict=True)
+        ):
+            estimator, points = likelihood.estimator, list(map(likelihood.inputs, outputs))
+            ranked, own = self._ranked(estimator, points[-1], own), list(own)
+            ends = _PILOTED * _TIER_GROWTH ** np.arange(np.log(len(own) / _PILOTED) / np.log(_TIER_GROWTH))
+            for tier, members in enumerate(np.split(ranked, ends.astype(int))):
+                few = members[:_PILOTED]
+                gauge = Gauge(estimator.of_series(few), [_of_series(p, few) for p in points], self.rng, _LOAD)
+                pilot = Pilot(gauge, final, fewest=self._fewest.setdefault((term, tier), {}))
+                chosen = pilot.choose([own[few[0]]] * len(few)).choices
+                typical = sorted(chosen, key=lambda choice: choice.n_particles)[len(few) // 2]
+                for rank, series in enumerate(members):
+                    own[series] = chosen[rank] if rank < len(few) else typical
+            choices += own
+        find_start(chain, choices, self.rng)
+
+    def _ranked(self, estimator: Estimator, inputs: Inputs, choices: list[Choice]) -> np.ndarray:
+        """The series from the hardest: by noise for each particle, and by any height that a referee finds."""
+        referee = [Choice(estimator.spec.referee(fitted=True), _REFEREE_PARTICLES)] * len(choices)
+        own = estimator.replicate(inputs, choices, _RANKING_RUNS, self.rng)
+        found = estimator.replicate(inputs, referee, 2, self.rng).min(axis=0)
+        with np.errstate(invalid="ignore"):
+            noise = own.var(axis=0) + 2 * np.maximum(found - own.max(axis=0), 0)
+        return np.argsort(-np.nan_to_num(noise * [c.n_particles for c in choices], nan=np.inf), kind="stable")
+
+    def noises(self, theta: np.ndarray) -> np.ndarray:
+        """For each state-space variable, the variance that its seeds add to a move to `theta`."""
+        chain, there, seeds = self.chain, self.chain.carried(theta), self.chain.fresh_seeds(self.rng)
+        again = chain.logliks(there.output, seeds) - chain.logliks(chain.output, seeds)
+        gaps = np.nan_to_num(there.logliks - chain.units["loglik"] - again).clip(-_LARGEST_GAP, _LARGEST_GAP)
+        return np.array([own @ own / 2 for own in chain.by_term(gaps)])
+
+    def quieten(self, thetas: np.ndarray) -> float:
+        """Double the particles until moves to `thetas` are quiet enough. Gives the variance that is left."""
+        chain = self.chain
+        for _ in range(_MOST_GROWTHS):
+            noises = np.mean([self.noises(theta) for theta in thetas], axis=0)
+            term = int(np.argmax(noises))
+            choices, costs = chain.by_term(chain.choices), chain.by_term(chain.run_costs)
+            is_fixed = chain.likelihoods[term].estimator.spec.options.n_particles
+            if noises.sum() < _TOLERABLE or is_fixed or np.median(costs[term]) > _COSTLIEST_RUN:
+                break
+            choices[term] = [
+                Choice(c.method, min(2 * c.n_particles, MAX_TUNED_PARTICLES)) for c in choices[term]
+            ]
+            find_start(chain, [choice for own in choices for choice in own], self.rng)
+        return float(noises.sum())
+
+
+def _of_series(inputs: Inputs, series: np.ndarray) -> Inputs:
+    covariates = inputs.covariates[series] if len(inputs.covariates) > 1 else inputs.covariates
+    times = inputs.times[series] if inputs.times.ndim > 1 else inputs.times
+    return Inputs(inputs.parameters[series], covariates, times)
