@@ -29,6 +29,7 @@ from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.kernel.blocks import Kernel, find_kernel, joint_kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.long_runs import narration
+from pmc_smc.mcmc.long_runs.cores import cores_per_chain, lent
 from pmc_smc.mcmc.long_runs.encoding import as_stored
 from pmc_smc.mcmc.long_runs.narration import Narrator, logger
 from pmc_smc.mcmc.long_runs.reuse import KeptTuning, data_digest, homing, register
@@ -126,14 +127,15 @@ class PMH(Step):
         self._has_company = len(self.vars) < len(model.value_vars)
         self.tuning: KeptTuning | None = None
         self._name, self._usual_start = register(self), self.target.flatten(point)[: self.target.size]
-        self._may_speak = True
+        self._may_speak, self._cores = True, 1
         self.setup_chain(self.rng, 0, 0)
         with Narrator("PMH", lambda: ("compiling the model's filters", None), True).watching():
             Chain(self.target, self.target.flatten(point)).compile()  # Once, before any worker is forked.
 
     def __getstate__(self) -> dict[str, Any]:
-        # A worker's logger knows nothing of `quiet=True`.
-        return vars(self) | dict.fromkeys(_TRANSIENT) | {"_may_speak": logger.isEnabledFor(logging.INFO)}
+        # A worker knows nothing of the `quiet` and `cores` that pm.sample was given.
+        asked = {"_may_speak": logger.isEnabledFor(logging.INFO), "_cores": cores_per_chain() or 1}
+        return vars(self) | dict.fromkeys(_TRANSIENT) | asked
 
     def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
         super().setup_chain(rng, tune, draws)
@@ -146,6 +148,7 @@ class PMH(Step):
         self._left_at: list[bytes] = []
         self._plan: Stage[Kernel] | None = None
         self._timed_from: tuple[float, int] | None = None
+        self._cores = cores_per_chain() or self._cores
         self.target.follow_data()
         self._journal = Journal(self, tune, draws)
         chain = "".join(f", chain {index}" for index in self._journal.run.spawn_key[-1:])
@@ -156,7 +159,8 @@ class PMH(Step):
         state, run = "" if self.draws_done else self._journal.start(point), self._journal.run
         with nullcontext() if self.kernel and self._chain else self._narrator.watching():
             chain = self._follow(point)
-            message = self._move(chain)
+            with lent(self._cores, chain):
+                message = self._move(chain)
         moves, accepted, filter_runs, longest_rejection = map(int, chain.counters.tolist())
         if not self.tune:
             self.longest_rejection = max(self.longest_rejection, longest_rejection)

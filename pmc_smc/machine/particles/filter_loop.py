@@ -13,6 +13,7 @@ import math
 from typing import Any
 
 from pmc_smc.machine.jit import helper, inlined
+from pmc_smc.machine.particles.crew import call_on_particles
 from pmc_smc.machine.particles.job import N_STREAMS, STREAM_SCALE, Noise, job_at
 from pmc_smc.machine.particles.noise import GOLDEN, NOISE_BATCH, derive, fill_noise, hashed
 from pmc_smc.machine.particles.pinning import after_move, before_move, keep_lineage
@@ -258,7 +259,8 @@ def advance(address: int, first: int, stop: int) -> None:
         steps = 1 if is_recorded else min(check, supplied) - step
         if job.gains:
             before_move(job, log_weights, step)
-        call(job.move if step else job.start, address, step, job.width + (steps - 1) * NEXT_STEP)
+        routine = job.move if step else job.start
+        call_on_particles(job, frame, routine, step, job.width + (steps - 1) * NEXT_STEP)
         frame[_NORMAL] += 8 * steps * job.normals * job.width
         frame[_UNIFORM] += 8 * steps * job.uniforms * job.width
         if job.gains:

@@ -43,6 +43,8 @@ JOB = np.dtype(
         *fields("seeds spare_states weights scratch normal_buffer uniform_buffer", points_to=float),
         *fields("summary history gains reference", points_to=float),  # For the last two, see pinning.py.
         *fields("ancestors order", points_to=np.int64),
+        *fields("crew", points_to=np.int64),
+        *fields("fewest_in_slice"),  # Particles that are worth another thread. See crew.py.
         *fields("reference_stride pinned"),
         *fields("ess_threshold look_range settled_loglik loglik", float),
     ]

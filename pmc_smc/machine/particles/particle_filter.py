@@ -10,6 +10,7 @@ import numpy as np
 from pmc_smc.machine.jit import native
 from pmc_smc.machine.limits import MAX_PARTICLES, require_memory
 from pmc_smc.machine.memory import Records, fenced, row_addresses
+from pmc_smc.machine.particles.crew import CREW, SHORTEST_SLICE
 from pmc_smc.machine.particles.filter_loop import advance
 from pmc_smc.machine.particles.job import FILTER_ROUTINES, JOB, TWIST_ROUTINES, Noise, Scheme
 from pmc_smc.machine.particles.lattice import lattice_steps
@@ -123,6 +124,7 @@ class ParticleFilter(Tables):
         self._noise_rows = max(int(jobs[0][f"{p}normals"] + jobs[0][f"{p}uniforms"]) for p in ("start_", ""))
         self._capacity = 0
         self._cost_per_step, self._cost_per_particle = self._cost_model()
+        self.records.store(crew=CREW, fewest_in_slice=math.ceil(SHORTEST_SLICE / (1 + program.cost("move"))))
 
     def set_particles(self, n_particles: int | np.ndarray) -> None:
         """Set the particle count, for all series or for each."""

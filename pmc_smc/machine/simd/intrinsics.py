@@ -59,6 +59,22 @@ def call(_: Any, function: Any, target: Any, first: Any, second: Any) -> Any:
     return types.void(*[types.int64] * 4), generate
 
 
+@intrinsic
+def atomic_load(_: Any, pointer: Any) -> Any:
+    """`pointer[0]`, where another thread may be writing it."""
+    return types.int64(pointer), lambda _, builder, __, args: builder.load_atomic(args[0], "acquire", 8)
+
+
+@intrinsic
+def swap_if(_: Any, pointer: Any, expected: Any, new: Any) -> Any:
+    """Atomically set `pointer[0]` to `new` if it is `expected`, and say whether it was."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*args, "acq_rel", "acquire"), 1)
+
+    return types.boolean(pointer, types.int64, types.int64), generate
+
+
 CALL_SIGNATURE = "void(i8, i8, i8)"
 
 
