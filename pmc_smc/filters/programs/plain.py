@@ -1,4 +1,9 @@
-"""Each filter as routines for the one loop: how particles start, move, gain weight and look ahead."""
+"""The textbook filters, and the pieces from which every filter's routines are made.
+
+A particle moves by a proposal q and gains the weight f(x_t | x_{t-1}) g(y_t | x_t) / q(x_t). The bootstrap
+filter takes q = f (Gordon, Salmond and Smith 1993), the guided one the user's q, and the adapted one
+p(x_t | x_{t-1}, y_t). An auxiliary weight, or look-ahead, steers resampling (Pitt and Shephard 1999).
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

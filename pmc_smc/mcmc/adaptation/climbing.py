@@ -22,7 +22,7 @@ MOST_WINDOWS = 80
 
 @dataclass(frozen=True)
 class Climb:
-    kernel: Kernel  # The columns of its roots are steps that the posterior allows.
+    kernel: Kernel  # Each block's root is roughly `STEP_IN_SDS` times a square root of its covariance.
     last: Samples  # The states of the last window.
     states: Samples  # Those of the last two.
     trials: Samples  # Their proposals.

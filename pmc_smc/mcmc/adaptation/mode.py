@@ -12,7 +12,7 @@ from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS, Climb
 class Mode:
     climb: Climb
     coordinates: np.ndarray
-    steps: np.ndarray  # The climb's root for these coordinates.
+    steps: np.ndarray  # The climb's last steps in these coordinates, one a column.
     peak: np.ndarray
     height: float
     noise: float  # The sd of the log-likelihood estimate at the peak.

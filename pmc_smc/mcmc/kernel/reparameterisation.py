@@ -1,6 +1,7 @@
 """Choose for each coordinate the reparameterisation in which the posterior is most Gaussian.
 
-`loop/reparameterisation.py` defines them.
+An independent proposal mixes only as well as it fits, and PyMC's transforms can bend a posterior that is
+near Gaussian on its natural scale. `loop/reparameterisation.py` defines the choices by their `rates`.
 """
 
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ class Reparameterisation:
         return np.where(self.rates == 0, -np.inf, 0), np.where(self.rates == EXPIT, 1, np.inf)
 
     def enter(self, mean: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A Gaussian's mean and root once reparameterised, to first order."""
+        """A Gaussian's mean and covariance root once reparameterised, to first order."""
         (centre,), (slopes,) = self(mean[None])
         return centre, np.exp(slopes)[:, None] * root
 
