@@ -24,7 +24,6 @@ from pmc_smc.mcmc.kernel.blocks import ALL_SEEDS, Kernel
 from pmc_smc.mcmc.kernel.proposals import (
     BlockProposal,
     Mixture,
-    effective_size,
     fit_mixture,
     fit_quadratic,
     n_coefficients,
@@ -56,7 +55,7 @@ class TrialFitter(Fitter):
             ]
         )
         self._trials: list[tuple[Samples, Mixture]] = []
-        self._searched, self._refinements, self._is_near = searched.points, 0, False
+        self._refinements, self._is_near = 0, False
 
     def round_length(self) -> int:
         if not self._is_near:
@@ -122,35 +121,12 @@ class TrialFitter(Fitter):
         return fit_quadratic(trials.points, trials.log_densities, current, self._reparam)
 
     def _locating(self, weighted: WeightedTrials, current: Mixture, noise: float) -> Mixture:
-        fitted = self._quadratic(current)
         good = weighted.ess > Refining.good_weights * np.exp(-min(noise, 1)) * len(weighted.weights)
         self._is_near = (good and len(self.rounds) > 1) or len(self.rounds) >= Refining.most_regressions
-        if not self._is_near:
-            return fitted
-        # A quadratic follows the peak. Where the chain has been tells of the rest.
-        visited = np.concatenate([self._searched, *(states.points for states in self.rounds)])
-        spread = fit_mixture(
-            visited, np.ones(len(visited)), 3 * n_coefficients(self.size), fitted, reparam=self._reparam
-        )
-        means, roots = (
-            np.vstack([fitted.means, spread.means]),
-            np.concatenate([fitted.roots, Refining.visited_stretch * spread.roots]),
-        )
-        share = 1.5 / (1 + self.size)
-        return Mixture(np.array([1 - share, share]), means, roots, reparam=self._reparam)
+        return self._quadratic(current)
 
     def _despite_poor_weights(self, weighted: WeightedTrials, current: Mixture) -> Mixture:
-        weights, enough = weighted.weights, Refining.ess_per_coefficient * n_coefficients(self.size)
-        if weighted.ess and self.size <= Refining.few:
-            # Fit the best points as equals, which leads the next round there.
-            evened = np.minimum(weights, np.sort(weights[weights > 0])[-enough:][0])
-            return fit_mixture(
-                weighted.trials.points,
-                evened,
-                min(enough, effective_size(evened)),
-                current,
-                reparam=self._reparam,
-            )
+        enough = Refining.ess_per_coefficient * n_coefficients(self.size)
         states = self.recent_points()
         if (ess := len(states) / self.slowest) > max(weighted.ess, enough / 2):
             return fit_mixture(states, np.ones(len(states)), ess, current, reparam=self._reparam)

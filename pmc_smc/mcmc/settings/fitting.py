@@ -39,7 +39,6 @@ class Weighing:
 class Refining:
     """For `trial_fitting.py`."""
 
-    few = 6  # Coordinates. With more, the best few trials say too little of the posterior's shape.
     most_regressions = 7  # Each can move the mean by three sds, and the climb ended near the mode.
     escaped = 0.08  # A chain has left its mixture if it stays where under this share of the proposals fall.
     noisy = 1.0  # Past this variance, a regression may lose the chain.
@@ -53,8 +52,6 @@ class Refining:
     round_growth = 1.4  # Each round should add about as many trials as the fit can use.
     early_share, late_share = 0.7, 0.2  # The least share of independent proposals, from which the fits learn.
     ess_per_coefficient = 4  # The ESS that importance weights need before a mixture is fitted to them.
-    # Of the component that covers the chain's states, which are too few to show the tails.
-    visited_stretch = 1.3
     early_rounds = 2  # Refinements in which the fit is still rough, and most moves are spent on it.
     short_rounds, early_stretch, late_stretch = 3, 1.5, 4  # Slow mixing lengthens a round, more so once late.
     walk_time = 3  # Plus one a coordinate. A chain that mixes faster than this owes it to the mixture.
