@@ -11,7 +11,7 @@ The two tails are kept apart, as logarithms, so that a far outlier has its size 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
@@ -52,7 +52,7 @@ class _Law:
     @classmethod
     def of(cls, sensor: RandomMap, component: int) -> _Law | None:
         draw: Expr = sensor.values[component]
-        if gaussian := gaussian_form(replace(sensor, values=sensor.values[[component]])):
+        if gaussian := gaussian_form(RandomMap(sensor.values[[component]])):
             return cls(_normal, Sampler([gaussian.mean[0], gaussian.covariance[0, 0]]))
         tail = {"draw_poisson": _poisson, "draw_binomial": _binomial}.get(draw.op)
         return cls(tail, Sampler(draw.args[1:])) if tail and not depends_on(draw.args[1:], NOISE) else None

@@ -104,8 +104,7 @@ def _future(
         parts.append(_evaluated(new, {}, reader, changes))
     covariates, knots = _forcings(forced, stretch, changes)
     for name in reader.covariates:
-        axis = int(reader.layout.covariates[name].by_series)
-        covariates[name] = pt.concatenate([part[name] for part in parts], axis)
+        covariates[name] = pt.concatenate([part[name] for part in parts], _row_axis(reader, name))
 
     parameters = replaced(term.arguments[1 : 1 + len(term.spec.description.parameters)], changes, model)
     inputs = [*parameters, *(covariates[name] for name in term.spec.description.covariates)]
@@ -131,7 +130,11 @@ def _field(reader: RowReader, name: str) -> Field:
 
 
 def _along(reader: RowReader, name: str, rows: slice) -> tuple[slice, ...]:
-    return (*[slice(None)] * reader.layout.covariates[name].by_series, rows)
+    return (*[slice(None)] * _row_axis(reader, name), rows)
+
+
+def _row_axis(reader: RowReader, name: str) -> int:
+    return int(reader.term.spec.description.covariates[name].per_series)
 
 
 def _split(
@@ -159,7 +162,7 @@ def _split(
             at, head = (_along(reader, key, span) for span in (stretch.own, np.s_[: stretch.n_own]))
             own.expressions[key] = reader.covariates[key].astype("float64")[at].set(rows[head])
             rest, known = rows[_along(reader, key, np.s_[stretch.n_own :])], reader.layout.covariates[key]
-            later[name] = rest.swapaxes(int(known.by_series), known.time_axis or 0)
+            later[name] = rest.swapaxes(_row_axis(reader, key), known.time_axis or 0)
     return own, later
 
 
@@ -172,7 +175,7 @@ def _require_complete(new: NewCovariates, reader: RowReader, rows: Timeline) -> 
 
 def _as_expressions(new: NewCovariates, reader: RowReader) -> dict[str, Variable]:
     return new.expressions | {
-        name: pt.constant(values.swapaxes(0, int(reader.layout.covariates[name].by_series)))
+        name: pt.constant(values.swapaxes(0, _row_axis(reader, name)))
         for name, values in new.values.items()
     }
 
@@ -194,8 +197,8 @@ def _forcings(
     reader, knots = stretch.reader, dict(new.knots)
     for key in new.knots if stretch.n_own else ():
         knots[key], count = new.knots[key].after(reader.layout.knots[key])
-        earlier, axis = reader.forced[key][_along(reader, key, np.s_[:count])], _field(reader, key).by_series
-        new.expressions[key] = pt.concatenate([earlier, new.expressions[key]], int(axis))
+        earlier = reader.forced[key][_along(reader, key, np.s_[:count])]
+        new.expressions[key] = pt.concatenate([earlier, new.expressions[key]], _row_axis(reader, key))
     return _evaluated(new, reader.forced, reader, changes), knots
 
 
