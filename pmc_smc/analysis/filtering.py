@@ -117,7 +117,7 @@ def summarise(
         if n_values
     }
 
-    transform = Transform(spec, term.observed, rng.spawn(1)[0])
+    transform = Transform(spec, term.observed, draws.count, rng.spawn(1)[0])
 
     def report(
         draw: int, series: int, tables: Tables, name: str, first_row: int, part: WeightedPoints | Normal

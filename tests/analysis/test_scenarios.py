@@ -224,3 +224,21 @@ def test_counts_share_their_noise_across_scenarios():
 def test_rows_that_cannot_be_forecast_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         smc.forecast({"phi": 0.5}, 2, model=rainy(), **options)
+
+
+def test_one_long_series_has_its_stationary_law_and_shares_its_noise():
+    with pm.Model():
+        level = pm.Normal("level")
+        smc.StateSpace(
+            "y",
+            initial=0.0,
+            transition=lambda x: pm.Normal.dist(0.5 * x + level, 1),
+            observation=lambda x: pm.Normal.dist(x, 0.5),
+            substeps=2,
+            steps=2000,
+        )
+        low, high = (smc.simulate({"level": x}, draws=1, random_seed=1).predictions for x in (0, 1))
+    states = low["y_state"].values.ravel()
+    assert_moments(states[1:] - 0.25 * states[:-1], 0, 1.25)
+    assert_moments(low["y"].values.ravel() - states, 0, 0.25)
+    np.testing.assert_allclose((high - low)["y"][0, 0, 20:], 2, atol=1e-6)

@@ -26,6 +26,8 @@ from pmc_smc.symbolic.calculus import depends_on
 from pmc_smc.symbolic.expr import NOISE, Expr
 
 _LOST_DIGITS = 1e-6  # An upper tail that is smaller is computed as such, and not as one less the lower.
+# Over all draws, so many states leave an error below 0.005. More would cost several times the filter itself.
+_STATES_IN_ALL, _FEWEST_STATES = 4_000, 32
 
 
 def _normal(y: np.ndarray, sign: int, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
@@ -67,7 +69,8 @@ class _Law:
 class Transform:
     """Adds up the tails of each observation, (series, row, component), over the draws' forecasts."""
 
-    def __init__(self, spec: Spec, observed: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, spec: Spec, observed: np.ndarray, n_draws: int, rng: np.random.Generator) -> None:
+        self._most_states = max(_FEWEST_STATES, _STATES_IN_ALL // n_draws)
         self._spec, self._observed, self._rng = spec, observed, rng
         self._jitter = rng.random(observed.shape)  # All draws share it, or its mean would be 1/2.
         self._log_tails, self._count = np.full((2, *observed.shape), -np.inf), np.zeros(observed.shape)
@@ -97,6 +100,11 @@ class Transform:
         if not self._laws:
             self._laws = [sensor and _Law.of(sensor, i) for i in range(spec.description.n_observed)]
             self._is_ranked[:] = [law is None for law in self._laws]
+        if self._is_ranked.all():
+            return
+        if spec.belief.is_noisy and states.weights.shape[1] > self._most_states:
+            fewer = states.sample(self._most_states, self._rng)
+            states = WeightedPoints(fewer, np.ones(fewer.shape[1:]))
         rows = first + np.arange(len(states.weights))
         read = tables.reader(states.values, (rows + 1) * spec.substeps)
         for component, law in enumerate(self._laws):

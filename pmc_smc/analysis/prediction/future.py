@@ -175,8 +175,7 @@ def _require_complete(new: NewCovariates, reader: RowReader, rows: Timeline) -> 
 
 def _as_expressions(new: NewCovariates, reader: RowReader) -> dict[str, Variable]:
     return new.expressions | {
-        name: pt.constant(values.swapaxes(0, _row_axis(reader, name)))
-        for name, values in new.values.items()
+        name: pt.constant(values.swapaxes(0, _row_axis(reader, name))) for name, values in new.values.items()
     }
 
 
