@@ -11,6 +11,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import DimShuffle
 
 from pmc_smc.data.clock.forcing import Forcing, Knots
 from pmc_smc.data.clock.sequel import following
@@ -189,7 +190,7 @@ class RowReader:
 
 def _is_reshaped(value: Variable, data: Variable) -> bool:
     """Whether `value` is the data itself, but for the order of its axes."""
-    while value.owner and type(value.owner.op).__name__ == "DimShuffle":
+    while value.owner and isinstance(value.owner.op, DimShuffle):
         value = value.owner.inputs[0]
     return value is data
 
