@@ -62,7 +62,7 @@ class Records:
             self._held[index, name] = array
 
     def _checked(self, name: str, array: np.ndarray) -> np.ndarray:
-        wanted = (self.table.dtype[name].metadata or {}).get("points_to")
+        wanted = dict(self.table.dtype[name].metadata or ()).get("points_to")
         is_packed = not array.size or array.shape[-1] == 1 or array.strides[-1] == array.itemsize
         if wanted is None or array.dtype != wanted or not is_packed:
             raise TypeError(

@@ -11,34 +11,23 @@ from pmc_smc.mcmc.kernel.blocks import Block, Kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal, Mixture, Multimodal, fit_mixture, n_coefficients
 from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.samples import Samples
+from pmc_smc.mcmc.settings.fitting import Adapting
 
 HOPELESS_NOISE = 4.0  # No proposal makes up for this variance, so longer runs would only delay the warning.
-LONGEST_ROUND = 40_000
+LONGEST_ROUND = 40_000  # Sweeps. It bounds warm-up where nothing mixes.
 MOST_INDEPENDENT = 0.94  # The rest of the moves walk, which frees a chain from a place that the fit lacks.
-_MOST_JUMPS = 0.75  # The same with several modes, where the long jumps would hide the need to walk.
-_LEAST_INDEPENDENT, _FIRST_INDEPENDENT = 0.05, 0.2  # Enough to learn whether they would pay.
-_TIMES_IN_LAST_ROUND = 25  # Autocorrelation times.
-_WALK_ACCEPTANCE = 0.3  # Without noise.
-_PRIOR_WALKS = 3  # Imaginary walks at the goal's rate, which steady the step after a round with few.
 # Bounds on the walk's scale, over the one that suits a Gaussian. Under much noise no shorter step helps.
 SHORTEST_NOISY_STEP, _SHORTEST_STEP, _LONGEST_STEP = 0.4, 0.01, 1.2
-_SOME_NOISE, _MUCH_NOISE = 0.5, 1.5  # Variances of the log-likelihood estimate.
-_LOCATING_ROUNDS = 3  # Short ones, before the posterior is taken to be located.
-_WALK_TIME = 10  # Sweeps for each coordinate. A tuned random walk has a third of this autocorrelation time.
-_MISSED_MODE = 15.0  # Nats, and one a coordinate. A likelihood that rises more has left the known modes.
-_MOST_FITTED = 4_000  # States.
-_MANY_BLOCKS, _PANEL_ESS = 4, 11  # Past so many, each is fitted as if with this ESS for each coefficient.
-_MOST_SHRINKAGE = 0.2  # A slope that explains more of a variance than this is never put down to chance.
 
 
 def refining_round(size: int) -> int:
     """The sweeps in the first round after the posterior is located."""
-    return 150 + 50 * size
+    return Adapting.refining_round + Adapting.refining_per_coordinate * size
 
 
 def most_refinements(noise: float) -> int:
     """Rounds after the posterior is located. The more noise, the less a better fit gains."""
-    return 2 if noise > HOPELESS_NOISE else 3 if noise > _SOME_NOISE else 5
+    return Adapting.most_refinements[0 if noise > HOPELESS_NOISE else 1 if noise > Adapting.some_noise else 2]
 
 
 def _nominal_scale(size: int) -> float:
@@ -58,13 +47,15 @@ def adapted(
     """Proposals from `mixture`, with the walk's scale and share set by what the last round achieved."""
     nominal, walks = _nominal_scale(len(proposal.root)), counts["walks"]
     # Noise caps acceptance however short the step, so the goal falls with it and the step has a floor.
-    goal = _WALK_ACCEPTANCE * np.exp(-min(noise, HOPELESS_NOISE) / 2)
-    change = np.sqrt((counts["walk_accepted"] + _PRIOR_WALKS * goal) / (walks + _PRIOR_WALKS) / goal)
+    goal = Adapting.walk_acceptance * np.exp(-min(noise, HOPELESS_NOISE) / 2)
+    change = np.sqrt(
+        (counts["walk_accepted"] + Adapting.prior_walks * goal) / (walks + Adapting.prior_walks) / goal
+    )
     scale = float(np.clip(proposal.walk_scale * change, floor * nominal, _LONGEST_STEP * nominal))
     walked = counts["walk_jumps"] / (walks + 1) + 1e-9
     leapt = counts["independent_jumps"] / (counts["independents"] + 1)
-    most = _MOST_JUMPS if isinstance(mixture, Multimodal) else MOST_INDEPENDENT
-    share = float(np.clip(leapt**2 / (leapt**2 + walked**2), _LEAST_INDEPENDENT, most))
+    most = Adapting.most_jumps if isinstance(mixture, Multimodal) else MOST_INDEPENDENT
+    share = float(np.clip(leapt**2 / (leapt**2 + walked**2), Adapting.least_independent, most))
     return BlockProposal(mixture.walk_root, scale, mixture, share)
 
 
@@ -81,28 +72,35 @@ class Fitter:
         proposals = []
         for block in kernel.blocks:
             if isinstance(modes := block.proposal.mixture, Multimodal):
-                proposals.append(first_proposal(modes, _MOST_JUMPS))
+                proposals.append(first_proposal(modes, Adapting.most_jumps))
                 continue
             root, mean = block.proposal.root / STEP_IN_SDS, searched.points[:, block.coordinates].mean(axis=0)
             mixture = Mixture.single(mean, root) if len(mean) else None
             proposals.append(
-                BlockProposal(root, _nominal_scale(len(mean)), mixture, _FIRST_INDEPENDENT * bool(mixture))
+                BlockProposal(
+                    root, _nominal_scale(len(mean)), mixture, Adapting.first_independent * bool(mixture)
+                )
             )
         self.kernel = kernel.with_proposals(proposals)
 
     def round_length(self) -> int:
-        if len(self.rounds) < _LOCATING_ROUNDS:
-            return 60 + 40 * self.size
-        length = refining_round(self.size) * 2 ** (len(self.rounds) - _LOCATING_ROUNDS)
-        return int(min(np.clip(_TIMES_IN_LAST_ROUND * self.slowest, length, 4 * length), LONGEST_ROUND))
+        if len(self.rounds) < Adapting.locating_rounds:
+            return Adapting.locating_round + Adapting.locating_per_coordinate * self.size
+        length = refining_round(self.size) * 2 ** (len(self.rounds) - Adapting.locating_rounds)
+        return int(
+            min(
+                np.clip(Adapting.times_in_last_round * self.slowest, length, Adapting.most_stretch * length),
+                LONGEST_ROUND,
+            )
+        )
 
     def struggles(self) -> bool:
         """Whether one block alone mixes worse than a random walk should, which noise may explain."""
-        return len(self.kernel.blocks) == 1 and self.slowest > _WALK_TIME * (1 + self.size)
+        return len(self.kernel.blocks) == 1 and self.slowest > Adapting.walk_time * (1 + self.size)
 
     def go_on(self) -> None:
         """Ask for another round, because the last one ran on a much noisier filter."""
-        self.finished, self.slowest = False, min(self.slowest, 4 * self.size)
+        self.finished, self.slowest = False, min(self.slowest, Adapting.time_on_a_quieter_filter * self.size)
 
     def recent_points(self) -> np.ndarray:
         return np.concatenate([states.points for states in self.rounds[len(self.rounds) // 2 :]])
@@ -112,17 +110,17 @@ class Fitter:
         self.rounds.append(states)
         self.slowest = autocorrelation_time(states.points)
         rise = np.median(states.logliks) - np.median(self.rounds[0].logliks)
-        self.is_lost = bool(rise > _MISSED_MODE + self.chain.target.size + noise)
+        self.is_lost = bool(rise > Adapting.missed_mode + self.chain.target.size + noise)
         self._fit_states(noise)
-        refinements = len(self.rounds) - _LOCATING_ROUNDS
+        refinements = len(self.rounds) - Adapting.locating_rounds
         self.located = refinements >= 1
-        settled = len(states.points) >= min(_TIMES_IN_LAST_ROUND * self.slowest, LONGEST_ROUND)
+        settled = len(states.points) >= min(Adapting.times_in_last_round * self.slowest, LONGEST_ROUND)
         self.finished = refinements >= 2 and (settled or refinements >= most_refinements(noise))
 
     def _fit_states(self, noise: float) -> None:
         points = self.recent_points()
         kernel = replace(self.kernel, shear=self._shear(points))
-        points = kernel.sheared(points)[:: 1 + len(points) // _MOST_FITTED]
+        points = kernel.sheared(points)[:: 1 + len(points) // Adapting.most_fitted]
         pairs = zip(kernel.blocks, self.chain.blocks, strict=True)
         self.kernel = kernel.with_proposals([self._refitted(*pair, points, noise) for pair in pairs])
 
@@ -133,8 +131,8 @@ class Fitter:
         # A series' own parameters get few components: a panel has too many of them to fit more.
         ess = len(own) / autocorrelation_time(own)
         ess = (
-            min(ess, _PANEL_ESS * n_coefficients(own.shape[1]))
-            if len(self.kernel.blocks) > _MANY_BLOCKS
+            min(ess, Adapting.panel_ess * n_coefficients(own.shape[1]))
+            if len(self.kernel.blocks) > Adapting.many_blocks
             else ess
         )
         if isinstance(block.proposal.mixture, Multimodal):
@@ -145,7 +143,7 @@ class Fitter:
             )
         else:
             mixture = fit_mixture(own, np.ones(len(own)), ess, block.proposal.mixture)
-        floor = SHORTEST_NOISY_STEP if noise > _MUCH_NOISE else _SHORTEST_STEP
+        floor = SHORTEST_NOISY_STEP if noise > Adapting.much_noise else _SHORTEST_STEP
         return adapted(block.proposal, counts, mixture, noise * bool(block.units), floor)
 
     def _shear(self, points: np.ndarray) -> np.ndarray:
@@ -157,7 +155,7 @@ class Fitter:
         # Slopes that explain no more than chance would are shrunk away.
         explained = (centred[:, kernel.shared] @ shear.T).var(axis=0) / (centred.var(axis=0) + 1e-300)
         chance = len(kernel.shared) * autocorrelation_time(points[:, kernel.shared]) / len(points)
-        shear *= np.clip(1 - min(chance, _MOST_SHRINKAGE) / (explained + 1e-12), 0, 1)[:, None]
+        shear *= np.clip(1 - min(chance, Adapting.most_shrinkage) / (explained + 1e-12), 0, 1)[:, None]
         shear[kernel.shared] = 0
         for block in kernel.blocks:
             if isinstance(block.proposal.mixture, Multimodal):  # Its modes were found without a shear.

@@ -1,4 +1,8 @@
-"""A block's proposals, and how they are fitted to what warm-up has seen."""
+"""A block's proposals, and how they are fitted to what warm-up has seen.
+
+An independent proposal q mixes well only if posterior / q is bounded and nearly flat. A fitted mixture of
+Student t's makes it flat in the bulk, and defensive components (Hesterberg 1995) bound it in the tails.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,15 +13,7 @@ from scipy.special import gammaln
 
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.loop.chain_records import MOST_DEGREES
-
-_GUARD_DEGREES, _WIDE_STRETCH, _AXIS_STRETCH, _MOST_GUARDED_AXES = 2, 1.5, 3.0, 30
-_MOST_COMPONENTS, _EM_PASSES = 5, 7
-_LEAN = 0.6  # 1 would minimise the variance of the importance weights, but noisily.
-_TO_THE_EDGE, _WIDEST = 0.7, 0.3  # Shares of the way to the edge of a bounded range, and of that range.
-_SPANNING_SHARE = (
-    0.5  # Of the guards' weight, for the one that reaches the small modes between the known ones.
-)
-_LARGEST_CHANGE = 3.0  # Of a standard deviation, in one regression.
+from pmc_smc.mcmc.settings.proposals import Proposing
 
 
 @dataclass(frozen=True)
@@ -67,10 +63,14 @@ class Mixture:
         sds = np.linalg.norm(root, axis=1)
         correlation, axes = (
             (root / sds[:, None]) @ (root / sds[:, None]).T,
-            np.eye(size)[: size * (self.guards_axes and size <= _MOST_GUARDED_AXES)],
+            np.eye(size)[: size * (self.guards_axes and size <= Proposing.most_guarded_axes)],
         )
-        stretched = correlation + _AXIS_STRETCH**2 * axes[:, None] * axes[..., None] + 1e-12 * np.eye(size)
-        roots = np.concatenate([sds[:, None] * np.linalg.cholesky(stretched), [_WIDE_STRETCH * root]])
+        stretched = (
+            correlation + Proposing.axis_stretch**2 * axes[:, None] * axes[..., None] + 1e-12 * np.eye(size)
+        )
+        roots = np.concatenate(
+            [sds[:, None] * np.linalg.cholesky(stretched), [Proposing.wide_stretch * root]]
+        )
         return np.full(len(roots), 1 / len(roots)), np.tile(mean, (len(roots), 1)), roots
 
     @cached_property
@@ -78,8 +78,10 @@ class Mixture:
         """Weights, log normalisers, degrees of freedom, means, roots, inverse roots. The wide one is last."""
         (shares, centres, guards), size = self._guards(), self.means.shape[1]
         weights = np.append(self.weights * (1 - self.guard), self.guard * shares)
-        # A fixed, small number of degrees of freedom would miss a Gaussian's shell in many dimensions.
-        degrees = np.repeat([min(3 + size, MOST_DEGREES), _GUARD_DEGREES], [len(self.weights), len(guards)])
+        degrees = np.repeat(
+            [min(Proposing.degrees + size, MOST_DEGREES), Proposing.guard_degrees],
+            [len(self.weights), len(guards)],
+        )
         means, roots = np.vstack([self.means, centres]), np.concatenate([self.roots, guards])
         constants = gammaln((degrees + size) / 2) - gammaln(degrees / 2) - size / 2 * np.log(degrees * np.pi)
         normalisers = np.log(weights) + constants - np.linalg.slogdet(roots)[1]
@@ -140,10 +142,10 @@ class Multimodal(Mixture):
 
     def _guards(self) -> tuple[np.ndarray, ...]:
         """Each mode's own, and one that is wide enough for them all."""
-        along_axes = len(self.modes) * self.means.shape[1] <= _MOST_GUARDED_AXES
+        along_axes = len(self.modes) * self.means.shape[1] <= Proposing.most_guarded_axes
         own = (replace(mode, guards_axes=along_axes)._guards() for mode in self.modes)
         weights, means, roots = zip(*own, super()._guards(), strict=True)
-        shares = np.append((1 - _SPANNING_SHARE) * self.shares, _SPANNING_SHARE)
+        shares = np.append((1 - Proposing.spanning_share) * self.shares, Proposing.spanning_share)
         weights = tuple(share * each for share, each in zip(shares, weights, strict=True))
         return np.concatenate(weights), np.vstack(means), np.concatenate(roots)
 
@@ -188,13 +190,13 @@ def fit_quadratic(
     """
     (mean, root), size, (points, slopes) = current.overall(reparam), points.shape[1], reparam(points)
     log_densities, finite = log_densities - slopes.sum(axis=1), np.isfinite(log_densities)
-    if finite.sum() < 1.5 * n_coefficients(size):
+    if finite.sum() < Proposing.fewest_points * n_coefficients(size):
         return Mixture.single(mean, root / 2, reparam)
     white, heights = np.linalg.solve(root, (points[finite] - mean).T).T, log_densities[finite]
     # Points far below the best, or far out, say little of the bulk, yet would dominate least squares.
-    drop = np.minimum(np.quantile(heights, 0.95) - heights, 1e100)
+    drop = np.minimum(np.quantile(heights, Proposing.top) - heights, 1e100)
     weights = 1 / (1 + (np.maximum(drop, 0) / max(2 + size, np.median(drop))) ** 2)
-    weights /= 1 + ((white**2).sum(axis=1) / (6 + 2 * size)) ** 2
+    weights /= 1 + ((white**2).sum(axis=1) / (Proposing.far + 2 * size)) ** 2
     upper = np.triu_indices(size)
     design = (
         np.hstack([np.ones((len(white), 1)), white, white[:, upper[0]] * white[:, upper[1]]])
@@ -205,13 +207,17 @@ def fit_quadratic(
     half = np.zeros((size, size))
     half[upper] = coefficients[1 + size :]
     curvatures, axes = np.linalg.eigh(-half - half.T)
-    variances = 1 / np.clip(curvatures, _LARGEST_CHANGE**-2, _LARGEST_CHANGE**4)
-    step = np.clip(variances * (axes.T @ coefficients[1 : 1 + size]), -_LARGEST_CHANGE, _LARGEST_CHANGE)
+    variances = 1 / np.clip(curvatures, Proposing.largest_change**-2, Proposing.largest_change**4)
+    step = np.clip(
+        variances * (axes.T @ coefficients[1 : 1 + size]), -Proposing.largest_change, Proposing.largest_change
+    )
     (low, high), axes = reparam.bounds, root @ axes
     move, axes = axes @ step, axes * np.sqrt(variances)
     # Both shrink along their own direction to suit a bounded range, so that they stay on a ridge.
-    move /= max(1, np.max(np.abs(move) / (_TO_THE_EDGE * np.where(move > 0, high - mean, mean - low))))
-    axes /= np.maximum(1, np.max(np.abs(axes) / (_WIDEST * (high - low))[:, None], axis=0))
+    move /= max(
+        1, np.max(np.abs(move) / (Proposing.to_the_edge * np.where(move > 0, high - mean, mean - low)))
+    )
+    axes /= np.maximum(1, np.max(np.abs(axes) / (Proposing.widest * (high - low))[:, None], axis=0))
     return Mixture.single(mean + move, axes, reparam)
 
 
@@ -232,10 +238,12 @@ def fit_mixture(
     if reparam:
         points, slopes = reparam(points)
         heights = heights if heights is None else heights - slopes.sum(axis=1)
-    kept = weights > 1e-3 * weights.mean()
+    kept = weights > Proposing.negligible * weights.mean()
     points, weights, heights = points[kept], weights[kept], heights if heights is None else heights[kept]
     white, weights = np.linalg.solve(root, (points - mean).T).T, weights / weights.sum()
-    count = int(np.clip(ess / (4 * n_coefficients(size)), 1, _MOST_COMPONENTS))
+    count = int(
+        np.clip(ess / (Proposing.ess_per_coefficient * n_coefficients(size)), 1, Proposing.most_components)
+    )
 
     def fit(shares: np.ndarray, prior: np.ndarray) -> Mixture:
         """The M step. Each covariance is shrunk towards `prior` with the weight of a few draws."""
@@ -254,20 +262,26 @@ def fit_mixture(
         # Start with a component at the centre, and each next one where most weight lies far from the others.
         gaps = [(standard**2).sum(axis=1)]
         for _ in range(count - 1):
-            seed = standard[np.argmax(weights * np.minimum(np.min(gaps, axis=0), 4 * size))]
+            seed = standard[
+                np.argmax(weights * np.minimum(np.min(gaps, axis=0), Proposing.farthest_seed * size))
+            ]
             gaps.append(((standard - seed) ** 2).sum(axis=1))
-        membership = (np.argmin(gaps, axis=0) == np.arange(count)[:, None]) + 1e-3
+        membership = (np.argmin(gaps, axis=0) == np.arange(count)[:, None]) + Proposing.negligible
         leaning = weights
-        for done in range(_EM_PASSES):
-            fitted = fit(leaning * membership / membership.sum(axis=0), 0.1 * spread @ spread.T)
+        for done in range(Proposing.em_passes):
+            fitted = fit(
+                leaning * membership / membership.sum(axis=0), Proposing.shrink_to * spread @ spread.T
+            )
             peaks = np.log(fitted.weights) - np.linalg.slogdet(fitted.roots)[1]
             distances = _distances(white, fitted.means, np.linalg.inv(fitted.roots))
             terms = peaks[:, None] - 0.5 * distances
             membership = np.exp(terms - terms.max(axis=0)) + 1e-9
-            if heights is not None and done >= 3:
-                students = peaks[:, None] - (1.5 + size) * np.log1p(distances / (3 + size))
+            if heights is not None and done >= Proposing.plain_passes:
+                students = peaks[:, None] - (Proposing.degrees / 2 + size) * np.log1p(
+                    distances / (Proposing.degrees + size)
+                )
                 shortfall = heights - np.logaddexp.reduce(students)
                 shortfall -= weights @ shortfall
-                leaning = weights * np.exp(_LEAN * np.clip(shortfall, -2, 2))
+                leaning = weights * np.exp(Proposing.lean * np.clip(shortfall, -2, 2))
                 leaning /= leaning.sum()
     return Mixture(fitted.weights, mean + fitted.means @ root.T, root @ fitted.roots, reparam=reparam)

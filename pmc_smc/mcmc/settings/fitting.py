@@ -88,3 +88,27 @@ class Delaying:
     optimism, optimism_per_coordinate, most_coordinates = 1.1, 0.07, 10
     unexplored, hardly_tried = 0.03, 2.5  # A share of the surrogate's mass, and a log ratio of densities.
     farthest = 8.0  # Past a Gaussian's shell, in sds.
+
+
+class Adapting:
+    """For `fitting.py`."""
+
+    most_jumps = 0.75  # The same with several modes, where the long jumps would hide the need to walk.
+    least_independent, first_independent = 0.05, 0.2  # Enough to learn whether they would pay.
+    times_in_last_round = 25  # Autocorrelation times.
+    walk_acceptance = 0.3  # Without noise.
+    prior_walks = 3  # Imaginary walks at the goal's rate, which steady the step after a round with few.
+    some_noise, much_noise = 0.5, 1.5  # Variances of the log-likelihood estimate.
+    locating_rounds = 3  # Short ones, before the posterior is taken to be located.
+    # Sweeps for each coordinate. A tuned random walk has a third of this autocorrelation time.
+    walk_time = 10
+    missed_mode = 15.0  # Nats, and one a coordinate. A likelihood that rises more has left the known modes.
+    most_fitted = 4_000  # States.
+    many_blocks, panel_ess = 4, 11  # Past so many, each is fitted as if with this ESS for each coefficient.
+    most_shrinkage = 0.2  # A slope that explains more of a variance than this is never put down to chance.
+    refining_round, refining_per_coordinate = 150, 50  # Sweeps. A larger fit needs more states.
+    locating_round, locating_per_coordinate = 60, 40  # Shorter, as the proposals are still poor.
+    # Under hopeless noise, some, and little: noise limits what a better fit gains.
+    most_refinements = 2, 3, 5
+    most_stretch = 4  # Slow mixing lengthens a round at most so many times, since the next fit may cure it.
+    time_on_a_quieter_filter = 4  # Sweeps a coordinate: a little over a tuned random walk's.
