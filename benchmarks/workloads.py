@@ -40,7 +40,7 @@ def _quoted(mean: str, error: float = 0.0) -> Estimate:
     return Estimate(float(mean), math.hypot(error, last_digit / math.sqrt(12)))
 
 
-def _shared_column(file: str, column: str, dtype: type = float) -> np.ndarray:
+def shared_column(file: str, column: str, dtype: type = float) -> np.ndarray:
     """Series whose licences keep them out of the repository."""
     path = CHECKOUT.parent / "shared" / file
     if not path.exists():
@@ -127,7 +127,7 @@ COMPARED = {
     "w2": Workload(
         "W2: volatility, T = 750",
         "volatility",
-        partial(_shared_column, "peers/data/w2.csv", "y"),
+        partial(shared_column, "peers/data/w2.csv", "y"),
         _AR1,
         {"mu": _quoted("-1.696", 0.0022), "phi": _quoted("0.603", 0.004), "sigma": _quoted("0.473", 0.0034)},
     ),
@@ -145,14 +145,14 @@ COMPARED = {
     "pound_dollar": Workload(
         "Pound/dollar, T = 945",
         "pound_dollar",
-        partial(_shared_column, "data/pound_dollar.csv", "y_demeaned"),
+        partial(shared_column, "data/pound_dollar.csv", "y_demeaned"),
         _AR1,
         {"phi": _quoted("0.9781", 0.0004), "sigma": _quoted("0.1569", 0.0012)},
     ),
     "omxs30": Workload(
         "OMXS30, T = 500",
         "omxs30",
-        partial(_shared_column, "data/omxs30_returns.csv", "y"),
+        partial(shared_column, "data/omxs30_returns.csv", "y"),
         _AR1,
         {
             "mu": _quoted("-0.125", 0.008),
@@ -163,13 +163,13 @@ COMPARED = {
     "influenza": Workload(
         "Influenza SIR, T = 14",
         "influenza",
-        partial(_shared_column, "data/bsflu.csv", "B", int),
+        partial(shared_column, "data/bsflu.csv", "B", int),
         ("beta", "mu_i", "rho"),
     ),
     "polio": Workload(
         "Polio regression, T = 168",
         "polio",
-        partial(_shared_column, "data/polio.csv", "cases", int),
+        partial(shared_column, "data/polio.csv", "cases", int),
         ("beta", "phi", "sigma"),
     ),
     "student": Workload("Student-t transition, T = 200", "student", _student, _LGSS),
