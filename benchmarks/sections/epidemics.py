@@ -1,0 +1,114 @@
+"""Filters on published epidemic models beside pypomp's, and the jump process beside a plain loop."""
+
+import numpy as np
+
+from benchmarks.harness.clock import timed
+from benchmarks.harness.markdown import paragraphs, speedup, table
+from benchmarks.harness.measurement import PRODUCT, Measurement, Results
+
+TITLE = "Epidemic models"
+
+_TITLES = {"measles": "London measles, 5,110 sub-steps", "cholera": "Dhaka cholera, 12,000 sub-steps"}
+_PARTICLES, _RUNS = 1_000, 30
+_JUMPS = {"rates": [1, 0.005, 0.6], "start": [50, 100], "duration": 2.0, "observed": 160.0}
+
+
+def measurements(quick: bool) -> list[Measurement]:
+    size = {"n_particles": 16 if quick else _PARTICLES, "runs": 2 if quick else _RUNS}
+    found = []
+    for name in _TITLES:
+        found += [
+            Measurement(f"{name}/{own}", f"{__name__}:own_runs", size | {"name": name, "filter_name": own})
+            for own in ("bootstrap", "tilted")
+        ]
+        found.append(
+            Measurement(f"{name}/pypomp", f"{__name__}:peer_runs", size | {"name": name}, expected_seconds=60)
+        )
+    jumps = _JUMPS | {"count": 100 if quick else 500_000}
+    return [
+        *found,
+        Measurement(f"jumps/{PRODUCT}", f"{__name__}:own_jumps", jumps),
+        Measurement("jumps/numba", "benchmarks.peers.numba_jumps:simulate", jumps),
+    ]
+
+
+def own_runs(name: str, filter_name: str, n_particles: int, runs: int) -> dict:
+    import pmc_smc as smc
+    from benchmarks.product.epidemics import MODELS
+
+    build, point = MODELS[name]
+    options = {"model": build(), "filter": filter_name, "n_particles": n_particles, "random_seed": 1}
+    smc.estimate_loglik(point, replicates=1, **options)
+    logliks, seconds = timed(lambda: smc.estimate_loglik(point, replicates=runs, **options))
+    return {"logliks": logliks, "seconds": seconds / runs}
+
+
+def peer_runs(name: str, n_particles: int, runs: int) -> dict:
+    from benchmarks.peers.pypomp_published import filter_runs
+    from benchmarks.product.epidemics import MODELS
+
+    return filter_runs(name, MODELS[name][1], n_particles, runs)
+
+
+def own_jumps(rates: list[float], start: list[int], duration: float, observed: float, count: int) -> dict:
+    import pymc as pm
+
+    import pmc_smc as smc
+
+    def hazards(x):
+        return [rates[0] * x[0], rates[1] * x[0] * x[1], rates[2] * x[1]]
+
+    with pm.Model() as model:
+        smc.StateSpace(
+            "y",
+            initial=np.array(start),
+            transition=lambda x: smc.gillespie(x, hazards, [[1, 0], [-1, 1], [0, -1]], duration),
+            observation=lambda x: pm.Normal.dist(x[0], 10),
+            observed=[observed],
+        )
+    options = {"model": model, "filter": "bootstrap", "random_seed": 1}
+    smc.estimate_loglik({}, n_particles=8, **options)
+    (loglik,), seconds = timed(lambda: smc.estimate_loglik({}, n_particles=count, replicates=1, **options))
+    return {"seconds": seconds, "loglik": loglik}
+
+
+_METHOD = f"""
+{_RUNS} runs of {_PARTICLES:,} particles at the published estimates, through `estimate_loglik`. Variance
+times time is what a run of unit variance would cost, and so sets the cost of a fit. So few runs give a
+variance only to within a half.
+"""
+_HEADER = ("Model", "Filter", "Run, s", "Faster by", "Mean log L", "Variance", "Variance x time", "Lower by")
+
+
+def _rows(runs: dict[str, dict]) -> list[list]:
+    rows = []
+    for name, title in _TITLES.items():
+        own = {key.partition("/")[2]: run for key, run in runs.items() if key.startswith(f"{name}/")}
+        costs = {key: np.var(run["logliks"], ddof=1) * run["seconds"] for key, run in own.items()}
+        for key, run in own.items():
+            peer = own.get("pypomp") if key != "pypomp" else None
+            rows.append(
+                [
+                    title,
+                    key,
+                    run["seconds"],
+                    speedup(peer and peer["seconds"] / run["seconds"]),
+                    f"{np.mean(run['logliks']):.1f}",
+                    costs[key] / run["seconds"],
+                    costs[key],
+                    speedup(peer and costs["pypomp"] / costs[key]),
+                ]
+            )
+    return rows
+
+
+def render(results: Results) -> str:
+    runs = results["epidemics"]
+    blocks = [_METHOD, table(_HEADER, _rows(runs))]
+    if (own := runs.get(f"jumps/{PRODUCT}")) and (peer := runs.get("jumps/numba")):
+        blocks.append(
+            f"`gillespie` moves predators and prey {peer['seconds'] / own['seconds']:.1f} times as fast as "
+            "the direct method in a plain Numba loop, with the rest of the filter counted against it. Their "
+            f"log-likelihoods of one count are {own['loglik']:.3f} and {peer['loglik']:.3f}."
+        )
+    return paragraphs(*blocks)
