@@ -25,8 +25,6 @@ def as_trace(source: Any, draws: int | None, terms: Sequence[Term]) -> Any:
         require_memory(8 * draws, f"draws={draws:,}")
     if is_point(source):
         return _with_data(_repeated(source, draws or USUAL_DRAWS, terms), terms)
-    if has_group(source, "prior") and not has_group(source, "posterior"):
-        source = _with_data(source["prior"].to_dataset(), terms)
     posterior = posterior_of(source)
     if draws is None:
         return source
@@ -46,7 +44,18 @@ def as_trace(source: Any, draws: int | None, terms: Sequence[Term]) -> Any:
     return xr.DataTree.from_dict({"posterior": posterior.isel(places)} | kept)
 
 
-def from_prior(draws: int | None, terms: Sequence[Term], rng: np.random.Generator) -> xr.DataTree:
+def parameters_to_simulate(
+    source: Any, draws: int | None, terms: Sequence[Term], rng: np.random.Generator
+) -> Any:
+    """As `as_trace`, but the prior serves too: the model's if there is no `source`, or a trace's."""
+    if source is None:
+        return _from_prior(draws, terms, rng)
+    if has_group(source, "prior") and not has_group(source, "posterior"):
+        source = _with_data(source["prior"].to_dataset(), terms)
+    return as_trace(source, draws, terms)
+
+
+def _from_prior(draws: int | None, terms: Sequence[Term], rng: np.random.Generator) -> xr.DataTree:
     """Draws of the model's free variables, in the place of a posterior."""
     require_count(draws := USUAL_DRAWS if draws is None else draws, "draws")
     model = terms[0].model.root

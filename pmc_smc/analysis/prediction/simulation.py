@@ -11,7 +11,7 @@ from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.prediction.future import futures
 from pmc_smc.analysis.prediction.onwards import Onwards
 from pmc_smc.analysis.prediction.stretch import Stretch
-from pmc_smc.analysis.sources import as_trace, from_prior
+from pmc_smc.analysis.sources import parameters_to_simulate
 from pmc_smc.analysis.trace import with_groups
 from pmc_smc.filters.simulation.simulate import require_proper_start
 from pmc_smc.machine.progress import progress
@@ -50,9 +50,7 @@ def simulate(
     for term in terms:
         require_proper_start(term.spec.description)
     scenarios = futures([Stretch(RowReader(term), 0, term.observed.shape[1]) for term in terms], None, do)
-    trace = (
-        from_prior(draws, terms, rng) if point_or_trace is None else as_trace(point_or_trace, draws, terms)
-    )
+    trace = parameters_to_simulate(point_or_trace, draws, terms, rng)
     kept, predictions = Draws(trace), {}
     with progress("Simulating", kept.count * len(terms), progressbar) as advance:
         for scenario in scenarios:
