@@ -2,6 +2,7 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pymc as pm
@@ -22,7 +23,7 @@ def population(**options):
         smc.StateSpace(
             "y",
             initial=pm.Poisson.dist(10),
-            transition=lambda n: pm.Binomial.dist(n, 0.8) + pm.Poisson.dist(rate),
+            transition=lambda n: pm.Binomial.dist(n, 0.8) + pm.Poisson.dist(rate * pm.LogNormal.dist(0, 0.2)),
             observation=lambda n: pm.Poisson.dist(0.5 * n + 0.1),
             substeps=3,
             observed=COUNTS,
@@ -31,7 +32,9 @@ def population(**options):
     return model
 
 
-@pytest.mark.parametrize("options", [{"n_particles": 5_003}, {"n_particles": 1_001, "noise": "lattice"}])
+@pytest.mark.parametrize(
+    "options", [{"n_particles": 2_003, "noise": noise} for noise in ("independent", "lattice", "antithetic")]
+)
 def test_a_filter_gives_the_same_bits_on_any_number_of_threads(options):
     def estimates(threads):
         with crew.assisted(threads):
@@ -42,7 +45,10 @@ def test_a_filter_gives_the_same_bits_on_any_number_of_threads(options):
     for threads in (2, 3, 7):
         crew.CREW[crew._ROW :] = 0
         np.testing.assert_array_equal(estimates(threads), alone)
-        assert crew.CREW[crew._ROW :].any()  # Slices were offered.
+        assert crew.CREW[2 * crew._ROW :].any()  # Slices were offered.
+    with crew.assisted(2), ThreadPoolExecutor(2) as pool:  # Two filters contend for one crew.
+        for shared in pool.map(estimates, (1, 1)):
+            np.testing.assert_array_equal(shared, alone)
 
 
 @pytest.mark.parametrize(("n_particles", "threads"), [(20_000, {2}), (50, set())])

@@ -13,7 +13,7 @@ import math
 from typing import Any
 
 from pmc_smc.machine.jit import helper, inlined
-from pmc_smc.machine.particles.crew import call_on_particles
+from pmc_smc.machine.particles.crew import has_help, share_moves
 from pmc_smc.machine.particles.job import N_STREAMS, STREAM_SCALE, Noise, job_at
 from pmc_smc.machine.particles.noise import GOLDEN, NOISE_BATCH, derive, fill_noise, hashed
 from pmc_smc.machine.particles.pinning import after_move, before_move, keep_lineage
@@ -196,8 +196,11 @@ def _record(job: Any, frame: Any, step: int, resampled: bool) -> None:
 
 
 @helper
-def _supply_noise(job: Any, frame: Any, step: int, stop: int) -> tuple[int, int]:
-    """Make noise for the steps from `step` on. Gives the key of their seed, and where the noise runs out."""
+def _supply_noise(job: Any, frame: Any, step: int, stop: int, is_shared: bool) -> tuple[int, int]:
+    """Make noise for the steps from `step` on. Gives the key of their seed, and where the noise runs out.
+
+    Threads that share the moves make their own noise.
+    """
     n_blocks, block, key = job.n_seeds - 1, 0, hashed(integers(job.seeds)[0])
     if n_blocks:
         # Each stretch of time has a stream, named by its seed less the last one. See `Chain.shift_seeds`.
@@ -208,10 +211,12 @@ def _supply_noise(job: Any, frame: Any, step: int, stop: int) -> tuple[int, int]
     if step == 0:
         fill_noise(job, job.start_normals, job.start_uniforms, 0, 1, derive(key, 1))
         return key, 1
-    steps = min(stop - step, max(1, NOISE_BATCH // max(1, job.width * (job.normals + job.uniforms))))
+    batch = max(1, NOISE_BATCH // max(1, job.width * (job.normals + job.uniforms)))
+    steps = stop - step if is_shared else min(stop - step, batch)
     if n_blocks:
         steps = min(steps, -(-(block + 1) * job.n_steps // n_blocks) - step)
-    fill_noise(job, job.normals, job.uniforms, step, steps, derive(key, 2))
+    if not is_shared:
+        fill_noise(job, job.normals, job.uniforms, step, steps, derive(key, 2))
     return key, step + steps
 
 
@@ -240,10 +245,10 @@ def advance(address: int, first: int, stop: int) -> None:
         for i in range(job.width):
             log_weights[i] = 0.0 if i < n else -math.inf
     check = _next_check(job, frame, first)
-    key, supplied, step = 0, first, first
+    key, supplied, step, is_shared = 0, first, first, has_help(job) and not job.gains
     while step < stop and job.failed_step < 0:
         if step == supplied:
-            key, supplied = _supply_noise(job, frame, step, stop)
+            key, supplied = _supply_noise(job, frame, step, stop, is_shared)
         resampled = False
         if step == check:
             check = _next_check(job, frame, step + 1)
@@ -259,8 +264,10 @@ def advance(address: int, first: int, stop: int) -> None:
         steps = 1 if is_recorded else min(check, supplied) - step
         if job.gains:
             before_move(job, log_weights, step)
-        routine = job.move if step else job.start
-        call_on_particles(job, frame, routine, step, job.width + (steps - 1) * NEXT_STEP)
+        if is_shared and step:
+            share_moves(job, address, step, steps, derive(key, 2))
+        else:
+            call(job.move if step else job.start, address, step, job.width + (steps - 1) * NEXT_STEP)
         frame[_NORMAL] += 8 * steps * job.normals * job.width
         frame[_UNIFORM] += 8 * steps * job.uniforms * job.width
         if job.gains:

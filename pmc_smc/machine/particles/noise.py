@@ -88,3 +88,34 @@ def fill_noise(job: Any, normals: int, uniforms: int, first: int, steps: int, ke
         to_normal(out, count)
     if uniforms:
         _fill_rows(job, floats(job.uniform_buffer), uniforms, normals, first, steps, hashed(key))
+
+
+@helper
+def _fill_slice_of_row(job: Any, out: Any, row: int, start: int, first: int, count: int, key: int) -> None:
+    """`start` is the place of the row's first value in the stream, and `row` counts as in `_fill_rows`."""
+    if job.noise == Noise.LATTICE and row < LATTICE_ROWS:
+        shift, spacing = hashed(key + start * GOLDEN), job.lattice_steps[row]
+        for i in range(0, count, WIDTH):
+            _lattice_block(offset(out, i), shift + (first + i) * spacing, spacing)
+    else:
+        fill_uniform(out, count, key + (start + first) * GOLDEN)
+
+
+@helper
+def fill_slice(job: Any, step: int, first: int, count: int, key: int) -> None:
+    """What `fill_noise` gives `count` particles from `first` for one move. It touches no other's noise."""
+    for row in range(job.normals):
+        out = offset(floats(job.normal_buffer), row * job.width + first)
+        start = (step * job.normals + row) * job.width
+        if job.noise == Noise.ANTITHETIC:
+            fill_uniform(out, count // 2, key + (start + first) // 2 * GOLDEN)
+            to_normal(out, count // 2)
+            for i in range(count // 2 - 1, -1, -1):
+                out[2 * i], out[2 * i + 1] = out[i], -out[i]
+        else:
+            _fill_slice_of_row(job, out, row, start, first, count, key)
+            to_normal(out, count)
+    for row in range(job.uniforms):
+        out = offset(floats(job.uniform_buffer), row * job.width + first)
+        start = (step * job.uniforms + row) * job.width
+        _fill_slice_of_row(job, out, job.normals + row, start, first, count, hashed(key))
