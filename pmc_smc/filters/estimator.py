@@ -7,6 +7,7 @@ from copy import copy
 
 import numpy as np
 
+from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.filters.choice import Choice, Method, low_bits
 from pmc_smc.filters.programs.tilted import Tilting
 from pmc_smc.filters.programs.twisted import Twist
@@ -75,7 +76,12 @@ class Estimator:
 
     @property
     def has_approximation(self) -> bool:
-        """Whether the moves have a smooth stand-in, as Laplace's approximation needs."""
+        """Whether the moves have a smooth stand-in, as Laplace's approximation needs.
+
+        Where some states can be integrated out, others set their spread, and the mode of all is a poor guide.
+        """
+        if any(method.kind.integrates is Integrates.SOME for method in self.spec.methods()):
+            return False
         return isinstance(self.spec.derived.analysis("hedged"), Twist | Tilting)
 
     def approximation(

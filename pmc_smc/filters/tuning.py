@@ -86,10 +86,15 @@ class Pilot:
     # What audits have found, for later pilots: the fewest particles for a filter, or infinity for none.
     fewest: dict[str, float] = field(default_factory=dict)
     most: float = np.inf  # Particles, besides the limit on a run's cost.
+    proposal_cost: float = 0.0  # Nanoseconds. The dearer a proposal, the less noise it should meet.
 
     @property
     def estimator(self) -> Estimator:
         return self.gauge.estimator
+
+    @property
+    def overhead(self) -> float:
+        return _ITERATION_OVERHEAD + self.proposal_cost
 
     def suitable(self, methods: Sequence[Method]) -> list[Method]:
         """Those of `methods` that no audit has ruled out, and whose fit suits the observation density."""
@@ -176,7 +181,7 @@ class Pilot:
             # Only a steered filter is surely audited by another, so any other must face the most robust here.
             if (
                 leader is None
-                or log_expense(leader) > np.log(_NEVER_BEATEN * (smallest + _ITERATION_OVERHEAD))
+                or log_expense(leader) > np.log(_NEVER_BEATEN * (smallest + self.overhead))
                 or (method == methods[0] and not leader.choices[0].method.kind.is_steered)
             ):
                 fresh = [first_choice(self.estimator, method)] * len(current)
@@ -222,7 +227,7 @@ class Pilot:
             least = max(before / _LARGEST_CUT if self.final else before, fewest)
             counts = ladder[min(least, ladder[-1]) <= ladder]
             counts = counts if self.final else counts[counts <= max(counts[0], _ROUGH_GROWTH * before)]
-            costs = loaded.cost(counts, series) + _ITERATION_OVERHEAD / self.estimator.n_series
+            costs = loaded.cost(counts, series) + self.overhead / self.estimator.n_series
             shares = (before / counts) ** _decay(method)
             options = np.log(costs) + 2 * (self.gauge.load * min(noise, _LARGEST_TRUSTED) * shares) ** 0.65
             pick = int(np.argmin(options))

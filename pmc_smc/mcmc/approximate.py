@@ -3,8 +3,11 @@
 import numpy as np
 
 from pmc_smc.filters.estimator import CONVERGED
+from pmc_smc.machine.particles.laplace_solver import LaplaceSolver
 from pmc_smc.mcmc.target import Likelihood, Target
 from pmc_smc.symbolic.expr import Source
+
+_PYTHON_COST = 2.5e4  # Nanoseconds for the prior, the pullback and the calls between them.
 
 
 class _Term:
@@ -13,20 +16,29 @@ class _Term:
     def __init__(self, likelihood: Likelihood, output: np.ndarray, tolerance: float) -> None:
         self._varying = likelihood.covariates.stop > likelihood.covariates.start
         by = (Source.PARAMETER, Source.COVARIATE)[: 1 + self._varying]
-        self.solver = likelihood.estimator.approximation(likelihood.inputs(output), by, tolerance)
+        self.solver, self._for_values = (
+            likelihood.estimator.approximation(likelihood.inputs(output), each, tolerance)
+            for each in (by, ())
+        )
         places = likelihood.inputs(np.arange(len(output), dtype=float))
         self._parameters = places.parameters.astype(np.intp)
         self._covariates = (places.covariates if self._varying else np.empty(0)).astype(np.intp, order="C")
         self._places = np.append(self._parameters, self._covariates)
 
-    def run(self, output: np.ndarray) -> np.ndarray:
-        """Gives the slope of the approximate log-likelihood by each output."""
-        solver = self.solver
+    def run(self, output: np.ndarray, solver: LaplaceSolver) -> None:
         solver.parameters[:] = output[self._parameters]
         if self._varying:
             solver.covariates[:] = output[self._covariates]
         solver.run()
-        return np.bincount(self._places, solver.slopes, len(output))
+
+    def slopes(self, output: np.ndarray) -> np.ndarray:
+        """Of the approximate log-likelihood, by each output."""
+        self.run(output, self.solver)
+        return np.bincount(self._places, self.solver.slopes, len(output))
+
+    def value(self, output: np.ndarray) -> float:
+        self.run(output, self._for_values)
+        return float(self._for_values.logliks.sum())
 
 
 class ApproximateTarget:
@@ -43,16 +55,13 @@ class ApproximateTarget:
         self._prior_weight, output = prior_weight, target.function(position)
         self._terms = [_Term(likelihood, output, tolerance) for likelihood in target.likelihoods]
         self._output = output
-        self.calls = 0
 
     def gradient(self, position: np.ndarray) -> np.ndarray:
         """By the moved coordinates. `log_density` then gives the value."""
         self._output = output = self._function(position)
-        self.calls += 1
-        first, *others = self._terms
-        weights = first.run(output)
-        for term in others:
-            weights += term.run(output)
+        weights = np.zeros(len(output))
+        for term in self._terms:
+            weights += term.slopes(output)
         weights[0] = self._prior_weight
         return self._pullback(np.concatenate([position, weights]))
 
@@ -66,6 +75,18 @@ class ApproximateTarget:
         """Where the latest gradient was taken. It is -inf outside the prior's support."""
         prior = self._output[0]
         return self._prior_weight * prior + self.loglik if abs(prior) < np.inf else -np.inf
+
+    def parts(self, position: np.ndarray, with_filters: bool = True) -> tuple[float, float]:
+        """The log prior and the log-likelihood, with no gradient. The second is 0 if not `with_filters`."""
+        output = self._function(position)
+        if not abs(output[0]) < np.inf:
+            return -np.inf, 0.0
+        return output[0], sum(term.value(output) for term in self._terms) if with_filters else 0.0
+
+    @property
+    def cost(self) -> float:
+        """Rough nanoseconds for the latest gradient."""
+        return _PYTHON_COST + sum(term.solver.cost for term in self._terms)
 
     def __call__(self, position: np.ndarray) -> tuple[float, np.ndarray]:
         gradient = self.gradient(position)

@@ -10,10 +10,12 @@ from pmc_smc.machine.memory import Records, fenced
 from pmc_smc.machine.particles.job import N_STREAMS, STREAM_SCALE
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
-from pmc_smc.mcmc.kernel.blocks import Kernel, joint_kernel
+from pmc_smc.mcmc.kernel.blocks import Kernel, joint_kernel, suits_leapfrog
 from pmc_smc.mcmc.kernel.records import store_kernel, surrogate_record, surrogate_steps
+from pmc_smc.mcmc.leapfrog.proposal import Proposer
+from pmc_smc.mcmc.leapfrog.surface import compile_surface
 from pmc_smc.mcmc.loop.chain_loop import iterate
-from pmc_smc.mcmc.loop.chain_records import CHAIN, N_COUNTERS, SAMPLE_TAIL, UNIT, Phase, Task
+from pmc_smc.mcmc.loop.chain_records import CHAIN, N_COUNTERS, SAMPLE_TAIL, UNIT, Move, Phase, Task
 from pmc_smc.mcmc.loop.proposing import scratch_size
 from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.target import Target
@@ -68,6 +70,7 @@ class Chain:
         self._set(evaluate=target.function.address)
         self._is_compiled = bool(target.function.address)
         self.kernel = joint_kernel(target.size, len(self.units))
+        self.leapfrog: Proposer | None = None
         self._loads: list[int] = []
         self.choices: list[Choice] = []
         self.filters: list[tuple[ParticleFilter, int]] = []
@@ -83,7 +86,9 @@ class Chain:
         return self.output[0] + self.record["loglik"]
 
     def compile(self) -> None:
-        """Compile every filter that tuning might choose."""
+        """Compile every filter and gradient that tuning might choose."""
+        if suits_leapfrog(self.target, self.position, len(self.units)):
+            compile_surface(self.target, self.position)
         for likelihood in self.likelihoods:
             estimator, spec = likelihood.estimator, likelihood.estimator.spec
             for method in [*spec.methods(), spec.referee(fitted=True), spec.referee(fitted=False)]:
@@ -154,6 +159,10 @@ class Chain:
         blocks, self.axis_scales = store_kernel(self._records, kernel)
         self.kernel, self.blocks = kernel, blocks.table
         self.record["task"], self._surrogate_cost = task, 0.0
+        self.leapfrog = None
+        if (leapfrog := kernel.blocks[0].leapfrog) and task == Task.SAMPLE:
+            self.leapfrog = Proposer(leapfrog, self.target, self.position)
+            self._surrogate_cost = self.leapfrog.cost
         mixture, surrogate = kernel.blocks[0].proposal.mixture, kernel.blocks[0].surrogate
         if mixture and surrogate:
             steps, self._surrogate_cost = surrogate_steps(
@@ -174,13 +183,17 @@ class Chain:
         record, address = self.record, self._address
         record["key"] = rng.bit_generator.random_raw() >> 1
         moves = sweeps * int(record["n_slots"])
-        if self._is_compiled and self._costliest_move < _LONGEST_SILENT_MOVE:
+        if self._is_compiled and not self.leapfrog and self._costliest_move < _LONGEST_SILENT_MOVE:
             at_once = int(NANOSECONDS_PER_CALL / self._costliest_move) + 1
             for done in range(0, moves, at_once):
                 self._iterate(address, Phase.ALL, min(at_once, moves - done))
             return
         for _ in range(moves):
-            self._iterate(address, Phase.PROPOSE, 1)
+            if self.leapfrog:
+                self._proposal[:], record["log_proposal_ratio"] = self.leapfrog.propose(self.position, rng)
+                record["move"] = Move.WALK
+            else:
+                self._iterate(address, Phase.PROPOSE, 1)
             self._proposed_output[:] = self.target.function(self._proposal)
             if self._costliest_move < _LONGEST_SILENT_MOVE:
                 self._iterate(address, Phase.STAGE | Phase.FILTER | Phase.DECIDE, 1)

@@ -18,6 +18,17 @@ def autocorrelation_time(points: np.ndarray) -> float:
     return float(max(1.0, np.max(2 * pairs.sum(axis=0) / covariances[0] - 1)))
 
 
+def slowest_time(points: np.ndarray) -> float:
+    """The longest autocorrelation time among many columns, whose largest estimate would be far too long.
+
+    Each half of the states picks the column that the other half measures.
+    """
+    halves = np.array_split(points, 2)
+    with np.errstate(invalid="ignore"):
+        picks = [np.argmin(np.diff(half, axis=0).var(axis=0) / half.var(axis=0)) for half in halves]
+    return float(np.mean([autocorrelation_time(h[:, [i]]) for h, i in zip(halves, picks[::-1], strict=True)]))
+
+
 def independent_time(log_target: np.ndarray, log_proposal: np.ndarray, log_source: np.ndarray) -> float:
     """An independent sampler's autocorrelation time, from unnormalised densities at draws from a source.
 

@@ -19,6 +19,7 @@ from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.job import coarse
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation, natural_rate
+from pmc_smc.mcmc.leapfrog.hierarchy import Hierarchy, find_children
 from pmc_smc.model.flat_function import FlatFunction
 from pmc_smc.model.graphs import as_tensor, evaluate_once, shape_of
 from pmc_smc.model.parameters import Input
@@ -27,7 +28,7 @@ from pmc_smc.variables.ops import ParticleLoglik, estimator_for
 from pmc_smc.variables.past import for_data
 from pmc_smc.variables.terms import flat_function
 
-_COMPILED = ("_built", "prior", "pullback")
+_COMPILED = ("_built", "prior", "pullback", "hierarchy")
 _COSTLIEST_PRIOR = 5e3  # Nanoseconds.
 # Series. With fewer, NumPy's overhead exceeds the filters' cost, and a search of each series is affordable.
 _LARGE_PANEL = 40
@@ -105,6 +106,7 @@ class Target:
         self.size = sum(int(np.prod(self.shapes[variable.name])) for variable in self.moved)
         rvs = [model.values_to_rvs[variable] for variable in self.moved]
         rates = [natural_rate(model.rvs_to_transforms.get(rv), rv) for rv in rvs]
+        self._children = find_children(model, self.moved)
         self.reparam = Reparameterisation(
             np.repeat(rates, [np.size(point[variable.name]) for variable in self.moved])
         )
@@ -171,6 +173,10 @@ class Target:
     def pullback(self) -> FlatFunction:
         """From a position and then a weight for each output, to the gradient by the moved coordinates."""
         return self.function.pullback(len(self.moved))
+
+    @cached_property
+    def hierarchy(self) -> Hierarchy:
+        return Hierarchy(self._children, [*self.moved, *self.context], self.shapes, len(self.moved))
 
     @property
     def has_gradient(self) -> bool:

@@ -1,6 +1,7 @@
 """Run the routines of Laplace's approximation, which `filters/programs/laplace.py` explains and writes."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def _approximate(first: int, n_series: int, shares_covariates: int) -> None:
             call(job.backward, address, 0, count)
         call(job.value, address, 0, count)
         loglik = column_sum(frame, VALUE_COLUMN, count)
-        job.loglik, job.passes = loglik if loglik < math.inf else -math.inf, job.passes + passes
+        job.loglik, job.passes = loglik if loglik < math.inf else -math.inf, passes
         if not job.slopes:
             continue
         for routine in (job.covary, job.sources, job.adjoint, job.respond, job.slopes):
@@ -85,25 +86,24 @@ class LaplaceSolver(Tables):
         jobs["n_steps"] = jobs["stride"] = self.n_steps
         self._step_length = np.zeros((1, 1, 1))
         self._point(Source.OTHER, self._step_length)
-        self.logliks, self._runs = jobs["loglik"], 0
+        self.logliks = jobs["loglik"]
         self._run = native(_approximate, CALL_SIGNATURE).ctypes
         self._arguments = jobs.ctypes.data, self.n_series, int(n_tables == 1)
 
     def run(self) -> None:
         self._run(*self._arguments)
-        self._runs += 1
 
     @property
     def cost(self) -> float:
-        """Rough nanoseconds for a run, by the passes that Newton's method has taken so far."""
-        program, jobs = self.program, self.jobs
+        """Rough nanoseconds for the latest run."""
+        once, each_pass = self._costs_per_step
+        return float(self.jobs["n_steps"] @ (once + self.jobs["passes"] * each_pass))
 
-        def per_step(names: tuple[str, ...]) -> float:
-            written = [name for name in names if name in program.routines]
-            return sum(
-                program.cost(name) * (1 if program.routines[name].loop is Loop.STEPS else _SERIAL)
-                for name in written
-            )
-
-        passes = jobs["passes"] / max(self._runs, 1)
-        return float(jobs["n_steps"] @ (per_step(_ONCE) + passes * per_step(_NEWTON)))
+    @cached_property
+    def _costs_per_step(self) -> list[float]:
+        program = self.program
+        costs = {
+            name: program.cost(name) * (1 if routine.loop is Loop.STEPS else _SERIAL)
+            for name, routine in program.routines.items()
+        }
+        return [sum(costs.get(name, 0) for name in names) for names in (_ONCE, _NEWTON)]

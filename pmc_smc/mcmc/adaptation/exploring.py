@@ -209,6 +209,10 @@ class Explorer:
         hoped = height + Exploring.hope * max(so_far.rise, 0) + self._depth()
         return hoped < min(mode.height for mode in self.modes) or bool(self._is_known(point, height))
 
+    def _climb(self, start: np.ndarray, kernel: Kernel, most_windows: int) -> Climb:
+        """From `start`, to which the chain has jumped."""
+        return run_through(climb(self.runner, kernel, most_windows, self._is_futile))
+
     def _climb_from(self, start: Start, most_windows: int) -> None:
         if not self.jump(start.point):
             return
@@ -216,7 +220,7 @@ class Explorer:
         (nearest,) = self._nearest(start.point[None])
         steps = np.diag(STEP_IN_SDS * nearest.sds + Exploring.first_step * np.abs(start.point - nearest.peak))
         kernel = self._kernel.with_proposals([BlockProposal(steps if start.steps is None else start.steps)])
-        climbed = run_through(climb(self.runner, kernel, most_windows, self._is_futile))
+        climbed = self._climb(start.point, kernel, most_windows)
         if self._is_futile(climbed):
             return
         mode = self._mode(climbed, climbed.kernel.blocks[0])

@@ -84,6 +84,7 @@ class FilterChooser:
                 final,
                 [(own.inputs(output), output[0] - prior) for output in outside],
                 fewest,
+                proposal_cost=chain.leapfrog.cost if chain.leapfrog and kernel.blocks[0].leapfrog else 0.0,
             )
             for own, fewest in zip(chain.likelihoods, self._fewest, strict=True)
         ]

@@ -17,9 +17,11 @@ from pmc_smc.mcmc.adaptation.mode_fitting import fit_modes
 from pmc_smc.mcmc.adaptation.search import Search
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.adaptation.trial_fitting import MOST_REGRESSED, TrialFitter
-from pmc_smc.mcmc.kernel.blocks import Kernel
+from pmc_smc.mcmc.kernel.blocks import Kernel, suits_leapfrog
+from pmc_smc.mcmc.leapfrog.warmup import USUAL_SWEEPS, LeapfrogWarmup, expense_without_gradients
 from pmc_smc.mcmc.mixing import autocorrelation_time, has_moved
 from pmc_smc.mcmc.settings.fitting import Planning
+from pmc_smc.mcmc.starting import find_start
 
 
 @dataclass
@@ -30,18 +32,41 @@ class Warmup(Runner):
     def __post_init__(self) -> None:
         self.filters = FilterChooser(self.chain, self.rng)
         self._is_audited = False  # Once a final choice has been made, a rough one could only undo it.
+        self._follows_gradient = False
 
     def expected_sweeps(self, kernel: Kernel) -> int:
+        if self._follows_gradient:
+            return USUAL_SWEEPS
         return Planning.sweeps_per_coordinate * (1 + max(len(block.coordinates) for block in kernel.blocks))
 
     def plan(self, kernel: Kernel) -> Stage[Kernel]:
         if not self.fits_proposals or not self.chain.target.size:
             return (yield from self._with_fixed_proposals(kernel))
+        chain, start, choices = self.chain, self.chain.position.copy(), self.chain.choices
+        if not suits_leapfrog(chain.target, start, len(chain.units)):
+            return self._thinned(*(yield from self._without_gradients(kernel)))
+        self._follows_gradient, leapfrog = True, LeapfrogWarmup(self, self.filters, kernel)
+        expense = yield from leapfrog.plan()
+        if expense > expense_without_gradients(chain):
+            end = chain.position.copy(), chain.choices
+            self._follows_gradient, self.filters = False, FilterChooser(chain, self.rng)
+            chain.position[:] = start  # The approximation may have led it astray.
+            find_start(chain, choices, self.rng)
+            fitted, slowest = yield from self._without_gradients(kernel)
+            if slowest * chain.sweep_cost() < expense:
+                return self._thinned(fitted, slowest)
+            chain.position[:], self.filters = end[0], leapfrog.filters
+            find_start(chain, end[1], self.rng)
+        chain.load(leapfrog.kernel)
+        return self._thinned(leapfrog.kernel, leapfrog.slowest)
+
+    def _without_gradients(self, kernel: Kernel) -> Stage[tuple[Kernel, float]]:
+        """Gives the kernel, which is left loaded, and its autocorrelation time."""
         fitter = yield from self._find_posterior(kernel)
         while not (yield from self._fit(fitter)):
             fitter = yield from self._find_posterior(kernel)
         self.chain.load(fitter.kernel)
-        return self._thinned(fitter.kernel, fitter.slowest)
+        return fitter.kernel, fitter.slowest
 
     def _find_posterior(self, kernel: Kernel) -> Stage[Fitter]:
         chain, search = self.chain, Search(self, kernel)

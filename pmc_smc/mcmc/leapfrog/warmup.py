@@ -1,0 +1,105 @@
+"""Warm-up for leapfrog proposals.
+
+1. Search the approximation for the posterior's modes. No filter runs.
+2. In each mode, run the chain in rounds of growing length, and refit the proposal. Choose the filter.
+3. With several modes, run once more with jumps between them.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS
+from pmc_smc.mcmc.adaptation.filter_choice import FilterChooser
+from pmc_smc.mcmc.adaptation.mode import Mode
+from pmc_smc.mcmc.adaptation.stages import Runner, Stage
+from pmc_smc.mcmc.chain import Chain
+from pmc_smc.mcmc.kernel.blocks import Kernel
+from pmc_smc.mcmc.leapfrog.fitting import QUARTER_TURN, refit_correction, refit_metric, refit_step
+from pmc_smc.mcmc.leapfrog.proposal import LONGEST_ROUND, Basin, Leapfrog
+from pmc_smc.mcmc.leapfrog.search import find_modes
+from pmc_smc.mcmc.leapfrog.surface import Surface
+from pmc_smc.mcmc.mixing import has_moved, slowest_time
+from pmc_smc.mcmc.samples import Samples
+from pmc_smc.mcmc.settings.fitting import Planning
+from pmc_smc.mcmc.starting import find_start
+
+USUAL_SWEEPS = 400  # Of all the rounds in one mode.
+_FIRST_ROUND, _FEWEST_ROUNDS = 50, 3  # Each round is twice as long as the last.
+_TIMES_IN_LAST_ROUND = 30  # Autocorrelation times.
+_FIRST_STEP = 1.1  # Over the fourth root of the dimension. On a Gaussian, nine moves in ten then pass.
+_NEGLIGIBLE = 15.0  # Nats below the largest mass, which leaves room for the approximation's error.
+_SHARE_POWER = 0.5  # Small modes are aimed at more often than their rough mass asks.
+_SWEEPS_WITHOUT_GRADIENTS, _MOVE_COST = 0.1, 2e4
+_JUMPS_PER_MODE = 100  # Sweeps in the last round.
+
+
+def expense_without_gradients(chain: Chain) -> float:
+    """Rough nanoseconds for an effective draw by the other proposals, with their warm-up."""
+    return _SWEEPS_WITHOUT_GRADIENTS * chain.target.size**2 * (chain.run_costs.sum() + _MOVE_COST)
+
+
+@dataclass
+class LeapfrogWarmup:
+    runner: Runner
+    filters: FilterChooser
+    kernel: Kernel  # Of one block.
+    slowest: float = np.inf  # The autocorrelation time, in sweeps.
+
+    def plan(self) -> Stage[float]:
+        """Gives rough nanoseconds for an effective draw: infinity if the approximation fails at once."""
+        surface, modes = find_modes(self.runner, self.kernel)
+        if not modes:
+            return np.inf
+        masses = np.array([mode.height + np.linalg.slogdet(mode.steps)[1] for mode in modes])
+        self._precisions, basins, masses = surface.precisions, [], masses - masses.max()
+        # The largest comes last, so that the chain is left there, with the filter that suits it.
+        for index in np.argsort(masses)[np.sort(masses) > -_NEGLIGIBLE]:
+            basin = yield from self._fit(surface, modes[index], is_largest=masses[index] == 0)
+            basins.insert(0, replace(basin, share=float(np.exp(_SHARE_POWER * masses[index]))))
+        self._use(*basins)
+        if len(basins) > 1:
+            sweeps = min(USUAL_SWEEPS + _JUMPS_PER_MODE * len(basins), LONGEST_ROUND)
+            self._judge((yield from self.runner.run(self.kernel, sweeps))[0])
+        return self.slowest * self.runner.chain.sweep_cost()
+
+    def _use(self, *basins: Basin) -> None:
+        self.kernel = self.kernel.with_block(leapfrog=Leapfrog(basins, self._precisions))
+
+    def _judge(self, states: Samples) -> None:
+        self.slowest = slowest_time(states.points)
+
+    def _fit(self, surface: Surface, mode: Mode, is_largest: bool) -> Stage[Basin]:
+        chain, size = self.runner.chain, len(mode.peak)
+        basin = Basin(
+            mode.peak, mode.steps / STEP_IN_SDS, _FIRST_STEP / size**0.25, QUARTER_TURN, np.zeros(size)
+        )
+        points = np.array([surface.leave(point)[0][:size] for point in mode.climb.last.points])
+        chain.position[:size] = points[-1]
+        find_start(chain, chain.choices, self.runner.rng)
+        self._use(basin)
+        chain.load(self.kernel)
+        self.kernel = self.filters.choose_roughly(self.kernel, points)
+        sweeps, piloted = _FIRST_ROUND, None
+        while True:
+            states, trials = yield from self.runner.run(self.kernel, sweeps)
+            assert chain.leapfrog is not None
+            tried, share = (
+                chain.leapfrog.tried,
+                chain.leapfrog.cost / (chain.sweep_cost() + Planning.draw_overhead),
+            )
+            basin = refit_correction(refit_step(basin, tried, share), tried, trials.logliks)
+            self._use(basin := refit_metric(basin, tried))
+            self._judge(states)
+            if (
+                is_largest
+                and sweeps > _FIRST_ROUND
+                and (piloted is None or has_moved(piloted, states.points))
+            ):
+                piloted = states.points
+                self.kernel = self.filters.choose(self.kernel, piloted, piloted[:0])
+            is_settled = sweeps >= max(
+                _FIRST_ROUND << (_FEWEST_ROUNDS - 1), _TIMES_IN_LAST_ROUND * self.slowest
+            )
+            if is_settled or (sweeps := 2 * sweeps) > LONGEST_ROUND:
+                return basin
