@@ -40,3 +40,13 @@ def polio():
 
 def counts():
     return pm.Normal("mu", 0, 2), pm.Uniform("phi", -1, 1), pm.HalfNormal("sigma", 1)
+
+
+def regression(design, intercept=0.0):
+    """The linear predictor."""
+    count = design.shape[1]
+    return design @ pm.Normal("beta", [intercept] + [0.0] * (count - 1), 0.5)
+
+
+def autoregression():
+    return pm.Uniform("phi", 0, 1), pm.HalfNormal("sigma", 0.2)

@@ -105,6 +105,24 @@ def polio_design(length: int) -> np.ndarray:
     return np.column_stack([np.ones(length), month / 1000, *waves])
 
 
+def regressors(length: int, count: int) -> np.ndarray:
+    """A constant, a trend, a step, monthly dummies, and noise in the columns that are left."""
+    month, noise = np.arange(length), np.random.default_rng(11).standard_normal((length, count - 14))
+    dummies = month[:, None] % 12 == np.arange(1, 12)
+    return np.column_stack([np.ones(length), month / length - 0.5, month > 0.85 * length, dummies, noise])
+
+
+def _counts_by_regression(count: int) -> np.ndarray:
+    rng = np.random.default_rng(12)
+    beta = np.concatenate([[2.2, -0.5, -0.3], rng.normal(0, 0.15, 11), rng.normal(0, 0.02, count - 14)])
+    path = _path(lambda x: 0.6 * x, 0.0, rng.normal(0, 0.1, 192))
+    return rng.poisson(np.exp(regressors(192, count) @ beta + path))
+
+
+def _returns_by_regression(count: int) -> np.ndarray:
+    return _volatility(750) + regressors(750, count) @ np.random.default_rng(13).normal(0, 0.2, count)
+
+
 _LGSS = ("phi", "sigma_v", "sigma_e")
 _AR1 = ("mu", "phi", "sigma")
 
@@ -183,4 +201,16 @@ LONG_SERIES = {
     for length in (1_000, 10_000, 100_000)
 }
 
-WORKLOADS = COMPARED | {f"volatility_{length}": workload for length, workload in LONG_SERIES.items()}
+MANY_PARAMETERS = {
+    f"{model}_{count}": Workload(
+        f"{title}, {count} regressors", f"{model}_{count}", partial(load, count), names
+    )
+    for title, model, count, load, names in (
+        ("Counts, T = 192", "counts", 60, _counts_by_regression, ("beta", "phi", "sigma")),
+        ("Counts, T = 192", "counts", 200, _counts_by_regression, ("beta", "phi", "sigma")),
+        ("Volatility, T = 750", "returns", 50, _returns_by_regression, ("beta", *_AR1)),
+    )
+}
+
+WORKLOADS = COMPARED | MANY_PARAMETERS
+WORKLOADS |= {f"volatility_{length}": workload for length, workload in LONG_SERIES.items()}

@@ -93,6 +93,16 @@ def _binomial(y, form):
     pm.Binomial("y", workloads.BINOMIAL_TRIALS, logit_p=log_odds, observed=y)
 
 
+def _count_regression(count, y, form):
+    eta = priors.regression(workloads.regressors(len(y), count), 2.0)
+    pm.Poisson("y", pt.exp(_ar1(form, len(y), eta, *priors.autoregression())), observed=y)
+
+
+def _volatility_regression(count, y, form):
+    mean = priors.regression(workloads.regressors(len(y), count))
+    pm.Normal("y", mean, pt.exp(_stationary_ar1(form, len(y), *priors.volatility()) / 2), observed=y)
+
+
 _MODELS = {
     "lgss": _lgss,
     "volatility": partial(_volatility, priors.volatility),
@@ -104,6 +114,9 @@ _MODELS = {
     "laplace": _laplace,
     "logistic": _logistic,
     "binomial": _binomial,
+    "counts_60": partial(_count_regression, 60),
+    "counts_200": partial(_count_regression, 200),
+    "returns_50": partial(_volatility_regression, 50),
 }
 
 

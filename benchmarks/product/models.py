@@ -124,6 +124,28 @@ def _binomial(y):
     )
 
 
+def _count_regression(count, y):
+    eta, (phi, sigma) = priors.regression(workloads.regressors(len(y), count), 2.0), priors.autoregression()
+    smc.StateSpace(
+        "y",
+        initial=0.0,
+        transition=lambda x: pm.Normal.dist(phi * x, sigma),
+        observation=lambda x, eta: pm.Poisson.dist(pt.exp(eta + x)),
+        covariates={"eta": eta},
+        observed=y,
+    )
+
+
+def _volatility_regression(count, y):
+    smc.StateSpace(
+        "y",
+        **_stationary_ar1(*priors.volatility()),
+        observation=lambda x, mean: pm.Normal.dist(mean, pt.exp(x / 2)),
+        covariates={"mean": priors.regression(workloads.regressors(len(y), count))},
+        observed=y,
+    )
+
+
 _MODELS = {
     "lgss": _lgss,
     "volatility": partial(_volatility, priors.volatility),
@@ -138,6 +160,9 @@ _MODELS = {
     "laplace": _laplace,
     "logistic": _logistic,
     "binomial": _binomial,
+    "counts_60": partial(_count_regression, 60),
+    "counts_200": partial(_count_regression, 200),
+    "returns_50": partial(_volatility_regression, 50),
 }
 
 
