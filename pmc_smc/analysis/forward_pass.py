@@ -27,7 +27,7 @@ def describing_filter(
     term: Term, draws: Draws, rng: np.random.Generator, **options: Any
 ) -> tuple[Spec, Choice]:
     """A sound filter whose particles describe the filtering distribution, which steered ones hardly cover."""
-    spec, count = term.spec_with(**options), usual_count(draws)
+    spec, count = term.spec_with(**options).with_states(), usual_count(draws)
     if all(method.kind.is_steered for method in spec.methods()):
         fixed = spec.options.n_particles and max(count, spec.options.n_particles)
         spec = replace(spec, options=replace(spec.options, filter="auto", n_particles=fixed))

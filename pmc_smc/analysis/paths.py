@@ -153,7 +153,12 @@ class _Replayed:
         for draw, seeds in enumerate(batch.seeds):
             inputs, held = batch.inputs(draw), []
             is_last = task.row == task.observed.shape[1] - 1
-            for series, loaded in enumerate(self._loaded(inputs, seeds)):
+            filters = self._loaded(inputs, seeds)
+            if not self._belief.has_states:
+                logliks[draw] = np.nan
+                advance(1)
+                continue
+            for series, loaded in enumerate(filters):
                 key = task.entropy + (batch.first + draw) * len(seeds) + series
                 trace = draw_last_state if is_last else self._smoother_for(loaded).draw_path
                 path, loglik = trace(loaded, series, key)

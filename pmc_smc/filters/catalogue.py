@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from pmc_smc.filters.beliefs.belief import POINT, Belief, Integrates
+from pmc_smc.filters.beliefs.counts import CountBelief
 from pmc_smc.filters.beliefs.exact import exact_belief
 from pmc_smc.filters.beliefs.partial import PartialBelief, PartialTwist
 from pmc_smc.filters.beliefs.programs import exact_program
@@ -57,7 +58,8 @@ class Filter:
 
 
 _ON_POINTS = ("adapted", "defensive", "surviving", "bootstrap", "linearised", "hedged", "tilted", "twisted")
-_ALL = (*_ON_POINTS, "marginal", "marginal-hedged", "marginal-twisted")
+_ALL = (*_ON_POINTS, "marginal", "marginal-hedged", "marginal-twisted", "counted")
+_SMALL_COUNT = 128  # A table's first bound. Its work follows the mass, so spare room is cheap.
 _LARGEST_EXACT_STEP = 20_000  # Operations, which take some seconds to compile.
 
 
@@ -100,6 +102,17 @@ FILTERS = {
         ),
         Filter("surviving", 9, (surviving,), preference=1.3),
         Filter("bootstrap", 0, (plain.bootstrap,)),
+        Filter(
+            "counted",
+            14,
+            (CountBelief,),
+            attrgetter("program"),
+            belief=lambda belief: belief,
+            integrates=Integrates.ALL,
+            first_count=_SMALL_COUNT,
+            fewest=_SMALL_COUNT,
+            noises=(),
+        ),
         Filter(
             "linearised",
             7,

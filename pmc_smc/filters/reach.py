@@ -109,6 +109,8 @@ def require_near(
     description, substeps = estimator.spec.description, estimator.spec.substeps
     if not depends_on(description.transition.values, {Source.UNIFORM}):  # Normal noise makes no leaps.
         return
+    if not estimator.spec.belief_of(choices[0].method).has_states:  # A table holds every move.
+        return
     moves = [Sampler(far_move(description.transition.values, side)) for side in (-1, 1)]
     for series, choice in enumerate(choices):
         parts = _recorded(estimator, inputs, choice, series, rng.random())

@@ -80,7 +80,14 @@ class Spec:
         return self.options.n_particles if self.belief.is_noisy else 1
 
     def with_particles(self) -> Spec:
-        return replace(self, integrates=min(self.integrates, Integrates.SOME))
+        return replace(self.with_states(), integrates=min(self.integrates, Integrates.SOME))
+
+    def with_states(self) -> Spec:
+        """With only filters that describe the states."""
+        if all(self.belief_of(method).has_states for method in self.methods()):
+            return self
+        options = self.options if self.belief.has_states else FilterOptions()
+        return replace(self, options=options, integrates=Integrates.SOME)
 
     def require_suitable(self) -> None:
         name = self.options.filter

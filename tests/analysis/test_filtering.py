@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import pmc_smc as smc
-from pmc_smc.analysis import forward_pass
+from pmc_smc.filters.beliefs import forward_pass
 from tests.analysis import references as ref
 from tests.analysis.references import PHI, assert_mean, trace_of
 

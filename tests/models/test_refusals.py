@@ -50,7 +50,10 @@ GENERAL = [
         {"transition": lambda x: x + NOISE, "observation": lambda x: x + NOISE},
         r"`observation`.*shares a draw",
     ),
-    ({"observation": lambda x: pm.Normal.dist(x, 0)}, r'`observation` has no noise.*filter="exact"'),
+    (
+        {"observation": lambda x: pm.Normal.dist(x, 0), "filter": "bootstrap"},
+        r'`observation` has no noise.*filter="exact"',
+    ),
     ({"transition": looped}, r"`transition` uses a scan.*Write"),
     (
         {"transition": lambda x: pt.linalg.eigh(x * np.eye(2))[0][0]},

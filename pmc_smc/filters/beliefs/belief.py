@@ -29,6 +29,7 @@ class Belief:
 
     is_noisy = True  # Whether anything is sampled, so that a run has a seed and a count to tune.
     loop_settings: LoopSettings | None = None  # In place of the filter's and the user's.
+    has_states = True  # Whether its particles describe the states, and not only the likelihood.
     n_sampled: int | None = None  # How many of a particle's numbers are drawn, if not all.
 
     def points(self, particles: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -152,8 +152,9 @@ class TableBelief(ExactBelief):
         return self.values[forward_sample_path(**arrays, rng=rng)]
 
     def most_likely(self, arrays: Arrays, substeps: int, n_observed: int) -> np.ndarray | None:
+        kind = int if self.model.layout.is_whole.all() else float
         path = viterbi_path(arrays["log_emission"], arrays["P"], arrays["p0"], substeps, n_observed)
-        return None if path is None else self.values[path]
+        return None if path is None else self.values[path].astype(kind)
 
 
 def as_filters(particles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

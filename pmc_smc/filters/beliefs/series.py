@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from pmc_smc.filters.beliefs.exact import ExactBelief
+from pmc_smc.filters.beliefs.exact import Arrays, ExactBelief
 from pmc_smc.filters.beliefs.systems import Systems
 from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.conditional import ConditionalPaths, choose_for_paths
@@ -67,9 +67,21 @@ def choose_smoothing(
 def _exact_smoothing(spec: Spec, observed: np.ndarray, times: np.ndarray) -> Smoothing:
     belief, data = spec.derived.analysis("exact"), spec.data_table(observed, times)
 
+    def draw(arrays: Arrays, series: int, rng: np.random.Generator) -> np.ndarray:
+        try:
+            return belief.backward(arrays, rng)
+        except ValueError as error:
+            for step in np.flatnonzero(belief.forward(arrays, np.s_[:0])[0] == -np.inf)[:1]:
+                row = spec.describe_row(series, step // spec.substeps)
+                raise ValueError(
+                    f"A draw has no path: no state can explain the observation at {row}. "
+                    "Give the model and the data that the trace was sampled from."
+                ) from error
+            raise
+
     def load(batch: Batch) -> Callable:
         arrays = Systems(belief, data, batch.parameters, batch.covariates).arguments
-        return lambda draw, rng: (belief.backward(arrays(draw, series), rng) for series in range(len(data)))
+        return lambda number, rng: (draw(arrays(number, series), series, rng) for series in range(len(data)))
 
     return load
 

@@ -29,7 +29,7 @@ N_STREAMS = 2 ** (53 - CHOICE_BITS)
 SEED_SCALE = 2.0**54  # From a seed to its bits. See filters/choice.py.
 STREAM_SCALE = SEED_SCALE / 2**CHOICE_BITS  # From a seed to the number of its stream.
 LATTICE_ROWS = 4  # Further rows of noise are independent.
-FILTER_ROUTINES = ("setup", "start", "move", "look")
+FILTER_ROUTINES = ("setup", "start", "move", "look", "draws", "emission")  # The last two: count_table.py.
 TWIST_ROUTINES = (*SOLVER_ROUTINES, "finish")
 
 JOB = np.dtype(

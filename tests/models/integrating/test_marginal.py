@@ -248,3 +248,63 @@ def test_a_count_beside_the_normal_component():
     heights += stats.multivariate_normal(cov=covariance).logpdf((Y - paths[:, 1:])[:, SEEN])
     heights += np.nansum(stats.poisson.logpmf(y[:, 1], 1 + 2 * paths[:, 1:]), axis=1)
     assert_unbiased(estimates, special.logsumexp(heights))
+
+
+def site_counts(y, arrivals, **options):
+    """Animals stay, breed, and arrive at a rate that differs in the first year. Two visits count them."""
+
+    def move(n, t):
+        born = pm.Poisson.dist(0.1 * n) + pm.Poisson.dist(pt.switch(pt.eq(t, 1), arrivals, 1.2))
+        return pm.Binomial.dist(n, stay) + born
+
+    with pm.Model() as model:
+        stay = pm.Uniform("stay")
+        smc.StateSpace(
+            "y",
+            initial=pm.Poisson.dist(2) + pm.Bernoulli.dist(0.3),
+            transition=move,
+            observation=lambda n: pm.Binomial.dist(n, 0.5, shape=2),
+            observed=y,
+            **options,
+        )
+    return model
+
+
+def site_loglik(y, arrivals, stay):
+    n = np.arange(320)
+    mass, loglik = np.convolve(stats.poisson.pmf(n, 2), [0.7, 0.3])[: len(n)], 0.0
+    for row, counts in enumerate(y):
+        kept, born = (
+            stats.binom.pmf(n, n[:, None], stay),
+            stats.poisson.pmf(n, 0.1 * n[:, None] + (1.2 if row else arrivals)),
+        )
+        mass = mass @ [np.convolve(*pair)[: len(n)] for pair in zip(kept, born, strict=True)]
+        mass *= np.nanprod(stats.binom.pmf(counts, n[:, None], 0.5), axis=1)
+        loglik, mass = loglik + np.log(mass.sum()), mass / mass.sum()
+    return loglik
+
+
+SITES = np.array([[[3, 4], [2, np.nan], [6, 3]], [[0, 1], [np.nan, np.nan], [2, 2]]])
+
+
+@pytest.mark.parametrize("stay", [0.3, 0.8, 1.0])
+def test_a_small_count_is_summed_out(stay):
+    found = smc.estimate_loglik(
+        {"stay": stay}, model=site_counts(SITES, 4.0), filter="counted", random_seed=0
+    )
+    assert found == pytest.approx(sum(site_loglik(y, 4.0, stay) for y in SITES), abs=1e-8)
+
+
+def test_a_short_table_loses_everything_and_tuning_lengthens_it():
+    y = np.array([[60.0, 58], [50, 55], [52, 49]])
+    options = {"model": site_counts(y, 120.0), "filter": "counted", "random_seed": 0}
+    assert smc.estimate_loglik({"stay": 0.8}, n_particles=128, **options) == -np.inf
+    assert smc.estimate_loglik({"stay": 0.8}, **options) == pytest.approx(site_loglik(y, 120.0, 0.8))
+
+
+def test_a_fit_on_the_table_still_gives_states():
+    model = site_counts(SITES, 4.0, filter="counted")
+    trace = pm.sample(10, chains=1, model=model, random_seed=0, quiet=True)
+    assert chosen(trace) == {"counted"}
+    states = smc.sample_states(trace, model=model, random_seed=0, progressbar=False).states["y_state"]
+    assert np.all(states.values[..., 0, :] >= [4, 2, 6])
