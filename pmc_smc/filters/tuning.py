@@ -187,6 +187,8 @@ class Pilot:
                 fresh = [first_choice(self.estimator, method)] * len(current)
                 limit = np.inf if leader is None else log_expense(leader)
                 trials[method] = self.tune(current if current[0].method == method else fresh, limit)
+                if leader and (matched := self._on_equal_terms(trials[method], leader)):
+                    trials[method] = self.tune(matched, limit)
         for _ in range(_MOST_ROUNDS):  # A later filter may have raised the floor under an earlier one.
             trials = {method: self._rated(trial.measured) for method, trial in trials.items()}
             best = min(trials.values(), key=log_expense)
@@ -194,6 +196,17 @@ class Pilot:
                 break
             trials[best.choices[0].method] = self._rated(self.gauge.measure(best.choices))
         return best
+
+    def _on_equal_terms(self, rival: Trial, leader: Trial) -> list[Choice]:
+        """Counts for a rival that had too few particles to be judged, beside a leader that had many."""
+        tried, budget = rival.measured.choices, self.gauge.cost(leader.measured.choices[0])
+        method, ladder = tried[0].method, self._counts(tried[0].method, 0)
+        costs = self.estimator.filter(method, self.gauge.points[0]).cost(ladder, 0)
+        count = int(ladder[costs <= budget].max(initial=0))
+        is_unfair = (
+            rival.measured.spread.mean() > _MEASURABLE and count >= _ROUGH_GROWTH * tried[0].n_particles
+        )
+        return [Choice(method, count)] * len(tried) * bool(is_unfair and method.kind.fits)
 
     def tune(self, choices: list[Choice], give_up_above: float = np.inf) -> Trial:
         """The best counts for the method of `choices`, measured again while the answer lies far off."""
