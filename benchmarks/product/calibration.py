@@ -54,7 +54,8 @@ def _calibrate(case: Case, model: pm.Model, step: smc.PMH, thinning: int, data_s
         pm.set_data({"data": y}, model=model)
         points = islice(_chain(step, start, DRAWS * thinning, rng), thinning - 1, None, thinning)
         trace = smc.sample_states(as_posterior(list(points)), model=model, random_seed=rng, progressbar=False)
-        ranks = {name: _rank(value, trace.posterior[name].values, rng) for name, value in truth.items()}
+        firsts = {name: trace.posterior[name].values.reshape(DRAWS, -1)[:, 0] for name in truth}
+        ranks = {name: _rank(value, firsts[name], rng) for name, value in truth.items()}
         paths = trace.states["y_state"].sel(case.ranked_state).values[0]
         return ranks | {"state": _rank(path[_RANKED_ROW], paths[:, _RANKED_ROW], rng)}
 
@@ -78,15 +79,19 @@ def _posterior_maker(model: pm.Model) -> Callable[[list[Point]], xr.Dataset]:
     """Turns a chain's unconstrained points into draws on the natural scale."""
     columns, natural = {}, {}
     for rv in model.free_RVs:
-        column = columns[model.rvs_to_values[rv].name] = pt.dvector()
+        column = columns[model.rvs_to_values[rv].name] = pt.tensor(shape=(None,) * (1 + rv.ndim))
         transform = model.rvs_to_transforms[rv]
         natural[rv.name] = transform.backward(column, *rv.owner.inputs) if transform else column
     constrain = pytensor.function(list(columns.values()), list(natural.values()), mode="FAST_COMPILE")
 
     def as_posterior(points: list[Point]) -> xr.Dataset:
         values = constrain(*(np.array([point[name] for point in points]) for name in columns))
-        pairs = zip(natural, values, strict=True)
-        return xr.Dataset({name: (("chain", "draw"), draws[None]) for name, draws in pairs})
+        return xr.Dataset(
+            {
+                name: (("chain", "draw", f"{name}_dim_0")[: 1 + draws.ndim], draws[None])
+                for name, draws in zip(natural, values, strict=True)
+            }
+        )
 
     return as_posterior
 

@@ -13,7 +13,7 @@ ROWS = 20
 _POPULATION, _FIRST_CASES, _SUBSTEPS = 60, 4, 2
 
 type Simulated = tuple[dict[str, float], np.ndarray, np.ndarray]
-"""The parameters, the path of the ranked state, and the data."""
+"""The parameters (of a vector, its first entry), the path of the ranked state, and the data."""
 
 
 @dataclass(frozen=True)
@@ -122,10 +122,34 @@ def _simulate_sir(rng: np.random.Generator) -> Simulated:
     return {"beta": beta, "gamma": gamma}, path, rng.poisson(0.3 * path + 0.5)
 
 
+_DESIGN = np.random.default_rng(0).standard_normal((ROWS, 47)) / np.sqrt(47)
+
+
+def _regression(**options: object) -> None:
+    """50 parameters, under a centred hierarchical prior."""
+    phi, sigma, tau = pm.Uniform("phi", 0, 0.9), pm.LogNormal("sigma", -1.2, 0.3), pm.HalfNormal("tau", 0.7)
+    smc.StateSpace(
+        "y",
+        initial=0.0,
+        transition=lambda x: pm.Normal.dist(phi * x, sigma),
+        observation=lambda x, eta: pm.Poisson.dist(pt.exp(1 + eta + x)),
+        covariates={"eta": _DESIGN @ pm.Normal("beta", 0, tau, shape=_DESIGN.shape[1])},
+        **options,
+    )
+
+
+def _simulate_regression(rng: np.random.Generator) -> Simulated:
+    phi, sigma, tau = rng.uniform(0, 0.9), rng.lognormal(-1.2, 0.3), abs(rng.normal(0, 0.7))
+    beta, path = rng.normal(0, tau, _DESIGN.shape[1]), _path(0.0, lambda x: rng.normal(phi * x, sigma))
+    truth = {"phi": phi, "sigma": sigma, "tau": tau, "beta": beta[0]}
+    return truth, path, rng.poisson(np.exp(1 + _DESIGN @ beta + path))
+
+
 CASES = {
     "lgss": Case(_lgss, _simulate_lgss),
     "volatility": Case(_volatility, _simulate_volatility),
     "ricker": Case(_ricker, _simulate_ricker),
     "shocks": Case(_shocks, _simulate_shocks),
+    "regression": Case(_regression, _simulate_regression),
     "sir": Case(_sir, _simulate_sir, {"y_state_dim": "I"}),
 }
