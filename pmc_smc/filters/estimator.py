@@ -19,6 +19,7 @@ from pmc_smc.machine.particles.particle_filter import ParticleFilter
 from pmc_smc.symbolic.expr import Source
 
 _REMEMBERED = 4
+_FEW_STATES = 3  # The approximation's code grows as the cube of their number.
 CONVERGED = (
     1e-8  # Nats that a further Newton step would gain. The approximation is then smooth to about 1e-4.
 )
@@ -76,13 +77,7 @@ class Estimator:
 
     @property
     def has_approximation(self) -> bool:
-        """Whether the moves have a smooth stand-in, as Laplace's approximation needs.
-
-        Where some states can be integrated out, others set their spread, and the mode of all is a poor guide.
-        """
-        if any(method.kind.integrates is Integrates.SOME for method in self.spec.methods()):
-            return False
-        return isinstance(self.spec.derived.analysis("hedged"), Twist | Tilting)
+        return has_approximation(self.spec)
 
     def approximation(
         self, inputs: Inputs, by: tuple[Source, ...] = (), tolerance: float = CONVERGED
@@ -96,6 +91,7 @@ class Estimator:
             self._solvers[by] = LaplaceSolver(program, by, self.data, inputs.covariates)
         solver = self._solvers[by]
         solver.parameters[:], solver.covariates[:] = inputs.parameters, inputs.covariates
+        solver.release()
         solver.jobs["tolerance"] = tolerance
         solver.jobs["n_steps"] = np.minimum(self._last_step + 1, self._n_steps)
         solver.run()
@@ -186,6 +182,26 @@ class Estimator:
             return "`initial` has invalid parameters"
         row = self.spec.describe_row(series, (step - 1) // self.spec.substeps)
         return f"no particle can explain the observation at {row}"
+
+
+def has_approximation(spec: Spec) -> bool:
+    """Whether the moves have a smooth stand-in, as Laplace's approximation needs.
+
+    Where some states can be integrated out, others set their spread, and the mode of all is a poor guide.
+    """
+    if any(method.kind.integrates is Integrates.SOME for method in spec.methods()):
+        return False
+    return isinstance(spec.derived.analysis("hedged"), Twist | Tilting)
+
+
+def has_exact_gradient(spec: Spec) -> bool:
+    """Whether to take the exact recursion's, where a few linear states would compile faster by Laplace's."""
+    is_exact = all(method.kind.integrates is Integrates.ALL for method in spec.methods())
+    return is_exact and not (spec.description.layout.size <= _FEW_STATES and has_approximation(spec))
+
+
+def has_gradient(spec: Spec) -> bool:
+    return has_exact_gradient(spec) or has_approximation(spec)
 
 
 def _key(inputs: Inputs, seeds: np.ndarray) -> bytes:

@@ -2,12 +2,18 @@
 
 import numpy as np
 
-from pmc_smc.filters.estimator import CONVERGED
+from pmc_smc.filters.estimator import CONVERGED, has_exact_gradient
 from pmc_smc.machine.particles.laplace_solver import LaplaceSolver
 from pmc_smc.mcmc.target import Likelihood, Target
 from pmc_smc.symbolic.expr import Source
 
 _PYTHON_COST = 2.5e4  # Nanoseconds for the prior, the pullback and the calls between them.
+_EXACT_RUNS = 4  # An exact gradient costs about as much as this many runs of its filter.
+
+
+def _run_cost(likelihood: Likelihood) -> float:
+    estimator = likelihood.estimator
+    return estimator.n_series * estimator.filter(estimator.spec.methods()[0], likelihood.fixed).cost(1)
 
 
 class _Term:
@@ -46,6 +52,7 @@ class ApproximateTarget:
 
     Only if `target.has_gradient`. It reads the rows that the estimators read when it was made, to the
     `tolerance` of the latest one made. With `prior_weight=0` it is the filters' log-likelihood alone.
+    A likelihood that has an exact gradient is used as it is, on all its rows.
     """
 
     def __init__(
@@ -53,8 +60,15 @@ class ApproximateTarget:
     ) -> None:
         self._function, self._pullback = target.function, target.pullback
         self._prior_weight, output = prior_weight, target.function(position)
-        self._terms = [_Term(likelihood, output, tolerance) for likelihood in target.likelihoods]
-        self._output = output
+        kinds = [(own, has_exact_gradient(own.estimator.spec)) for own in target.likelihoods]
+        self._terms = [_Term(own, output, tolerance) for own, is_exact in kinds if not is_exact]
+        self._exact, self._position, self._output = target.exact, position.copy(), output
+        self._exact_cost = _EXACT_RUNS * sum(_run_cost(own) for own, is_exact in kinds if is_exact)
+
+    def anchor(self) -> None:
+        """Start each later search for the path from the one where the latest gradient was taken."""
+        for term in self._terms:
+            term.solver.anchor()
 
     def gradient(self, position: np.ndarray) -> np.ndarray:
         """By the moved coordinates. `log_density` then gives the value."""
@@ -63,12 +77,19 @@ class ApproximateTarget:
         for term in self._terms:
             weights += term.slopes(output)
         weights[0] = self._prior_weight
-        return self._pullback(np.concatenate([position, weights]))
+        gradient = self._pullback(np.concatenate([position, weights]))
+        if self._exact:
+            self._position = position.copy()
+            gradient += self._exact[1](np.append(position, 1.0))
+        return gradient
+
+    def _exact_loglik(self, position: np.ndarray) -> float:
+        return float(self._exact[0](position)[0]) if self._exact else 0.0
 
     @property
     def loglik(self) -> float:
         """Where the latest gradient was taken."""
-        return sum(float(term.solver.logliks.sum()) for term in self._terms)
+        return sum((float(t.solver.logliks.sum()) for t in self._terms), self._exact_loglik(self._position))
 
     @property
     def log_density(self) -> float:
@@ -81,12 +102,14 @@ class ApproximateTarget:
         output = self._function(position)
         if not abs(output[0]) < np.inf:
             return -np.inf, 0.0
-        return output[0], sum(term.value(output) for term in self._terms) if with_filters else 0.0
+        if not with_filters:
+            return output[0], 0.0
+        return output[0], sum((term.value(output) for term in self._terms), self._exact_loglik(position))
 
     @property
     def cost(self) -> float:
         """Rough nanoseconds for the latest gradient."""
-        return _PYTHON_COST + sum(term.solver.cost for term in self._terms)
+        return _PYTHON_COST + self._exact_cost + sum(term.solver.cost for term in self._terms)
 
     def __call__(self, position: np.ndarray) -> tuple[float, np.ndarray]:
         gradient = self.gradient(position)

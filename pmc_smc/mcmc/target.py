@@ -15,7 +15,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.math import Sum
 
-from pmc_smc.filters.estimator import Estimator
+from pmc_smc.filters.estimator import Estimator, has_exact_gradient, has_gradient
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.job import coarse
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation, natural_rate
@@ -23,12 +23,13 @@ from pmc_smc.mcmc.leapfrog.hierarchy import Hierarchy, find_children
 from pmc_smc.model.flat_function import FlatFunction
 from pmc_smc.model.graphs import as_tensor, evaluate_once, shape_of
 from pmc_smc.model.parameters import Input
+from pmc_smc.variables.exact.loglik import exact_loglik
 from pmc_smc.variables.misuse import require_plain_summands
 from pmc_smc.variables.ops import ParticleLoglik, estimator_for
 from pmc_smc.variables.past import for_data
 from pmc_smc.variables.terms import flat_function
 
-_COMPILED = ("_built", "prior", "pullback", "hierarchy")
+_COMPILED = ("_built", "prior", "pullback", "hierarchy", "exact")
 _COSTLIEST_PRIOR = 5e3  # Nanoseconds.
 # Series. With fewer, NumPy's overhead exceeds the filters' cost, and a search of each series is affordable.
 _LARGE_PANEL = 40
@@ -175,6 +176,20 @@ class Target:
         return self.function.pullback(len(self.moved))
 
     @cached_property
+    def exact(self) -> tuple[FlatFunction, FlatFunction] | None:
+        """The sum of the log-likelihoods that have an exact gradient, and its pullback."""
+        specs = (likelihood.estimator.spec for likelihood in self.likelihoods)
+        logliks = [
+            exact_loglik("", spec, *node.inputs[1:]).sum()
+            for spec, node in zip(specs, self.nodes, strict=True)
+            if has_exact_gradient(spec)
+        ]
+        if not logliks:
+            return None
+        total = flat_function([*self.moved, *self.context], self.function.shapes, [pt.add(0.0, *logliks)])
+        return total, total.pullback(len(self.moved))
+
+    @cached_property
     def hierarchy(self) -> Hierarchy:
         return Hierarchy(self._children, [*self.moved, *self.context], self.shapes, len(self.moved))
 
@@ -182,7 +197,8 @@ class Target:
     def has_gradient(self) -> bool:
         """Whether `ApproximateTarget` can be made."""
         try:
-            return all(own.estimator.has_approximation for own in self.likelihoods) and bool(self.pullback)
+            specs = (likelihood.estimator.spec for likelihood in self.likelihoods)
+            return all(map(has_gradient, specs)) and bool(self.pullback)
         except NotImplementedError, NullTypeGradError:
             return False
 

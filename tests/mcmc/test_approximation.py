@@ -9,7 +9,7 @@ import pmc_smc as smc
 from pmc_smc.mcmc.approximate import ApproximateTarget
 from pmc_smc.mcmc.target import Target
 from tests import oracles
-from tests.building import queue_model, ricker_counts, ricker_dynamics
+from tests.building import exact, queue_model, ricker_counts, ricker_dynamics
 
 ROWS = 40
 
@@ -77,8 +77,8 @@ def test_a_linear_gaussian_likelihood_is_exact():
     (likelihood,) = target.likelihoods
     value = likelihood.estimator.approximate(likelihood.inputs(target.function(position)))
     move, noise = np.array([[1, 1], [0, 0.5]]), np.diag([0.0, 1.0])
-    exact = oracles.kalman(y[:, None], move, noise, np.eye(1, 2), np.eye(1), np.zeros(2), np.eye(2))
-    assert value[0] == pytest.approx(exact.loglik)
+    kalman = oracles.kalman(y[:, None], move, noise, np.eye(1, 2), np.eye(1), np.zeros(2), np.eye(2))
+    assert value[0] == pytest.approx(kalman.loglik)
 
 
 def test_a_move_of_counts_is_close():
@@ -114,3 +114,21 @@ def test_a_regime_has_no_approximation():
             observed=np.zeros(5),
         )
     assert not target_of(model)[0].has_gradient
+
+
+def test_a_hidden_markov_model_has_its_exact_gradient():
+    with pm.Model() as model:
+        means, stay = pm.Normal("means", [-1, 1]), pm.Beta("stay", 4, 2)
+        smc.StateSpace(
+            "y",
+            initial=0,
+            transition=lambda x: pm.Categorical.dist(pt.stack([[stay, 1 - stay], [1 - stay, stay]])[x]),
+            observation=lambda x: pm.Normal.dist(means[x], 1),
+            observed=np.random.default_rng(1).normal(size=ROWS),
+        )
+    target, position = target_of(model)
+    assert target.has_gradient
+    approximate, steps = ApproximateTarget(target, position), 1e-4 * np.eye(3)
+    differences = [(approximate(position + h)[0] - approximate(position - h)[0]) / 2e-4 for h in steps]
+    assert approximate.gradient(position) == pytest.approx(differences, abs=1e-5)
+    assert approximate.loglik == pytest.approx(exact(model, means=[-1, 1], stay=2 / 3))

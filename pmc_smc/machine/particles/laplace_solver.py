@@ -10,6 +10,7 @@ from pmc_smc.machine.memory import row_addresses
 from pmc_smc.machine.particles.particle_filter import Tables
 from pmc_smc.machine.particles.twist_solver import MERIT_COLUMN, column_sum, find_path, take_step
 from pmc_smc.machine.program import Program
+from pmc_smc.machine.simd.emit import WIDTH
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE, call, floats, integers, offset, record_at
 from pmc_smc.machine.simd.routine import FRAME_LENGTH, Loop
 from pmc_smc.symbolic.expr import Source
@@ -23,6 +24,7 @@ _JOB = np.dtype(
     [("frame", "i8", FRAME_LENGTH)]
     + [(name, "i8") for name in ("setup", *_NEWTON, *_ONCE, "n_steps", "first_slope")]
     + [(name, "i8") for name in ("by_parameters", "n_parameters", "by_covariates", "n_covariates", "stride")]
+    + [(name, "i8") for name in ("anchor", "anchor_size", "is_anchored")]
     + [(name, "f8") for name in ("tolerance", "loglik", "passes")]
 )
 _JOB_BYTES, _job_at = _JOB.itemsize, record_at(_JOB)
@@ -34,12 +36,22 @@ def _approximate(first: int, n_series: int, shares_covariates: int) -> None:
         job, frame = _job_at(address), integers(address)
         count = job.n_steps
         call(job.setup, address, 0, 1)
-        call(job.guess, address, 0, count)
+        table, anchor = floats(frame[_TWIST]), floats(job.anchor)
+        if job.is_anchored:
+            for i in range(job.anchor_size):
+                table[i] = anchor[i]
+            take_step(job, address, 0.0)
+        else:
+            call(job.guess, address, 0, count)
         passes, has_converged = find_path(job, address, job.tolerance)
         if not has_converged:  # Go back to the best path, about which psi was fitted.
             take_step(job, address, 0.0)
             call(job.expand, address, 0, count)
             call(job.backward, address, 0, count)
+        if job.anchor_size and not job.is_anchored:
+            for i in range(job.anchor_size):
+                anchor[i] = table[i]
+            job.is_anchored = 1
         call(job.value, address, 0, count)
         loglik = column_sum(frame, VALUE_COLUMN, count)
         job.loglik, job.passes = loglik if loglik < math.inf else -math.inf, passes
@@ -51,9 +63,7 @@ def _approximate(first: int, n_series: int, shares_covariates: int) -> None:
         for i in range(job.n_parameters):
             floats(job.by_parameters)[i] = column_sum(frame, job.first_slope + i, count)
         for i in range(job.n_covariates):
-            slopes = offset(
-                floats(frame[_TWIST]), (job.first_slope + job.n_parameters + i) * frame[_TWIST + 1]
-            )
+            slopes = offset(table, (job.first_slope + job.n_parameters + i) * frame[_TWIST + 1])
             sums = offset(floats(job.by_covariates), i * job.stride)
             for step in range(job.stride):
                 earlier = sums[step] if shares_covariates and series else 0.0
@@ -92,6 +102,18 @@ class LaplaceSolver(Tables):
 
     def run(self) -> None:
         self._run(*self._arguments)
+
+    def anchor(self) -> None:
+        """Solve at the present inputs, and start every later run from that path, which saves passes."""
+        size = self.program.columns(Source.TWIST, "forward") * self.frames[0, Source.TWIST, 1] - WIDTH
+        self._anchors = np.zeros((self.n_series, size))
+        self.jobs["anchor"], self.jobs["anchor_size"] = row_addresses(self._anchors), size
+        self.jobs["is_anchored"] = 0
+        self.run()
+
+    def release(self) -> None:
+        """Start from the model's own guess again."""
+        self.jobs["anchor_size"] = self.jobs["is_anchored"] = 0
 
     @property
     def cost(self) -> float:

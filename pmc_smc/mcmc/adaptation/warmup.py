@@ -5,6 +5,8 @@
 3. In rounds of growing length, run the chain and refit the proposals. If that goes astray, search again.
 4. Choose the filter again across the posterior, and once more whenever the chain moves on or struggles.
 5. Choose the number of sweeps in a draw.
+
+With many coordinates `leapfrog/warmup.py` takes the place of steps 1 to 4, unless its proposals prove dear.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +20,7 @@ from pmc_smc.mcmc.adaptation.search import Search
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.adaptation.trial_fitting import MOST_REGRESSED, TrialFitter
 from pmc_smc.mcmc.kernel.blocks import Kernel, suits_leapfrog
-from pmc_smc.mcmc.leapfrog.warmup import USUAL_SWEEPS, LeapfrogWarmup, expense_without_gradients
+from pmc_smc.mcmc.leapfrog.warmup import USUAL_SWEEPS, LeapfrogWarmup
 from pmc_smc.mcmc.mixing import autocorrelation_time, has_moved
 from pmc_smc.mcmc.settings.fitting import Planning
 from pmc_smc.mcmc.starting import find_start
@@ -47,7 +49,7 @@ class Warmup(Runner):
             return self._thinned(*(yield from self._without_gradients(kernel)))
         self._follows_gradient, leapfrog = True, LeapfrogWarmup(self, self.filters, kernel)
         expense = yield from leapfrog.plan()
-        if expense > expense_without_gradients(chain):
+        if expense > leapfrog.rival_expense():
             end = chain.position.copy(), chain.choices
             self._follows_gradient, self.filters = False, FilterChooser(chain, self.rng)
             chain.position[:] = start  # The approximation may have led it astray.
@@ -129,7 +131,7 @@ class Warmup(Runner):
         most = Planning.most_sweeps if self.filters.noise <= HOPELESS_NOISE else Planning.most_sweeps_in_vain
         thinning = (
             Planning.least_thinning
-            if self.chain.sweep_cost() < Planning.costly_sweep
+            if self.chain.sweep_cost() < Planning.costly_sweep and not kernel.blocks[0].leapfrog
             else Planning.least_thinning_if_costly
         )
         sweeps = np.arange(int(min(np.ceil(thinning * autocorrelation), most)), most + 1)

@@ -13,10 +13,10 @@ import numpy as np
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.kernel.surrogate import Surrogate
 from pmc_smc.mcmc.leapfrog.proposal import Leapfrog
+from pmc_smc.mcmc.settings.leapfrog import Leaping
 from pmc_smc.mcmc.target import Target
 
 ALL_SEEDS = 2**30
-_FEWEST_FOR_GRADIENTS = 10  # Coordinates. With fewer, a mixture fits well, and its proposals cost far less.
 _FEWEST_SERIES_APART = 3  # With fewer, one joint move costs no more.
 _MOST_SHARED_REPEATS = 4  # Shared parameters mix slowest.
 _FREE_REPEATS = 6  # Moves that run no filter cost next to nothing.
@@ -115,6 +115,6 @@ def find_kernel(target: Target, position: np.ndarray, n_units: int) -> Kernel:
 
 def suits_leapfrog(target: Target, position: np.ndarray, n_units: int) -> bool:
     """Whether proposals that follow a gradient are worth compiling and trying."""
-    if target.size < _FEWEST_FOR_GRADIENTS or target.is_large_panel:
+    if target.size < Leaping.fewest_coordinates or target.is_large_panel:
         return False
     return len(find_kernel(target, position, n_units).blocks) == 1 and target.has_gradient

@@ -12,7 +12,7 @@ QUARTER_TURN = np.pi / 2
 _MOVES_PER_DIRECTION = 8  # With fewer, a covariance is mostly noise.
 _PRIOR_MOVES = 3.0  # Imaginary ones that agree with the old metric.
 _LONGEST = 4.0  # In quarter turns. A direction that is wider still waits for the next metric.
-_STEP_CHANGES = np.geomspace(0.4, 1.6, 25)  # After one round.
+_STEP_CHANGES = np.geomspace(0.4, 2.0, 25)  # After one round.
 _LONGEST_STEP = 0.9  # Past this, the error in the energy grows much faster than its square.
 _MOST_STEPS = 128  # In a trajectory.
 # An error that the swing does not show comes from kinks, which shorter steps mend, or from a rough gradient,

@@ -113,8 +113,13 @@ def integrate(
 class Proposer:
     """Makes the proposals of a `Leapfrog`, for a block that holds every moved coordinate."""
 
+    @np.errstate(all="ignore")
     def __init__(self, settings: Leapfrog, target: Target, position: np.ndarray) -> None:
         self.basins, self.surface = settings.basins, Surface(target, position, settings.precisions)
+        if len(self.basins) == 1 and not target.context:  # Else no one path is near all the chain's.
+            self.surface.gradient(self.basins[0].centre)
+            self.surface.approximate.anchor()
+            self.surface.gradient(self.basins[0].centre + self.basins[0].root.sum(axis=1))  # For `cost`.
         self.tried = deque[Tried](maxlen=LONGEST_ROUND)
         self._shares = np.array([basin.share for basin in self.basins])
         self._known: dict[bytes, tuple[State, float]] = {}  # The last move's start and end, by position.

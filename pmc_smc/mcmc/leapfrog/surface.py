@@ -14,7 +14,7 @@ import numpy as np
 from pmc_smc.mcmc.approximate import ApproximateTarget
 from pmc_smc.mcmc.target import Target
 
-TOLERANCE = 0.02  # Nats that the path's solver may leave. The gradient allows for them to first order.
+TOLERANCE = 0.2  # Nats that the path's solver may leave. The gradient allows for them to first order.
 
 
 class Surface:

@@ -13,7 +13,6 @@ from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS
 from pmc_smc.mcmc.adaptation.filter_choice import FilterChooser
 from pmc_smc.mcmc.adaptation.mode import Mode
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage
-from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.leapfrog.fitting import QUARTER_TURN, refit_correction, refit_metric, refit_step
 from pmc_smc.mcmc.leapfrog.proposal import LONGEST_ROUND, Basin, Leapfrog
@@ -30,13 +29,10 @@ _TIMES_IN_LAST_ROUND = 30  # Autocorrelation times.
 _FIRST_STEP = 1.1  # Over the fourth root of the dimension. On a Gaussian, nine moves in ten then pass.
 _NEGLIGIBLE = 15.0  # Nats below the largest mass, which leaves room for the approximation's error.
 _SHARE_POWER = 0.5  # Small modes are aimed at more often than their rough mass asks.
-_SWEEPS_WITHOUT_GRADIENTS, _MOVE_COST = 0.1, 2e4
+# Times the squared dimension: sweeps for an effective draw, with their warm-up, as measured on regressions.
+_SWEEPS_WITHOUT_GRADIENTS = 0.1
+_MOVE_COST = 2e4  # Nanoseconds for such a sweep, besides its filter.
 _JUMPS_PER_MODE = 100  # Sweeps in the last round.
-
-
-def expense_without_gradients(chain: Chain) -> float:
-    """Rough nanoseconds for an effective draw by the other proposals, with their warm-up."""
-    return _SWEEPS_WITHOUT_GRADIENTS * chain.target.size**2 * (chain.run_costs.sum() + _MOVE_COST)
 
 
 @dataclass
@@ -45,6 +41,7 @@ class LeapfrogWarmup:
     filters: FilterChooser
     kernel: Kernel  # Of one block.
     slowest: float = np.inf  # The autocorrelation time, in sweeps.
+    _accepted_moves: float = 1.0  # In that time.
 
     def plan(self) -> Stage[float]:
         """Gives rough nanoseconds for an effective draw: infinity if the approximation fails at once."""
@@ -63,11 +60,18 @@ class LeapfrogWarmup:
             self._judge((yield from self.runner.run(self.kernel, sweeps))[0])
         return self.slowest * self.runner.chain.sweep_cost()
 
+    def rival_expense(self) -> float:
+        """What `plan` would give without gradients. A shape that slows accepted moves slows a walk too."""
+        chain = self.runner.chain
+        sweeps = _SWEEPS_WITHOUT_GRADIENTS * chain.target.size**2 * max(1.0, self._accepted_moves)
+        return sweeps * (chain.run_costs.sum() + _MOVE_COST)
+
     def _use(self, *basins: Basin) -> None:
         self.kernel = self.kernel.with_block(leapfrog=Leapfrog(basins, self._precisions))
 
     def _judge(self, states: Samples) -> None:
         self.slowest = slowest_time(states.points)
+        self._accepted_moves = self.slowest * float(np.mean(np.diff(states.log_densities) != 0))
 
     def _fit(self, surface: Surface, mode: Mode, is_largest: bool) -> Stage[Basin]:
         chain, size = self.runner.chain, len(mode.peak)

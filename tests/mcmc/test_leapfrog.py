@@ -1,0 +1,106 @@
+"""Leapfrog proposals against exact posteriors of linear regressions with autoregressive errors."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import linalg, stats
+
+import pmc_smc as smc
+from pmc_smc.mcmc.approximate import ApproximateTarget
+from tests.mcmc.posteriors import assert_matches, lgss_data, sample
+
+ROWS, COUNT, PHI, SIGMA_V, SIGMA_E = 30, 11, 0.7, 1.0, 0.5
+DESIGN = np.random.default_rng(1).standard_normal((ROWS, COUNT)) + 0.5
+_RESPONSE = linalg.toeplitz(PHI ** np.arange(ROWS), np.zeros(ROWS))
+NOISE = SIGMA_V**2 * _RESPONSE @ _RESPONSE.T + SIGMA_E**2 * np.eye(ROWS)
+ERRORS = lgss_data(ROWS, PHI, SIGMA_V, SIGMA_E)
+
+
+def series(mean, y, **options):
+    smc.StateSpace(
+        "y",
+        initial=0.0,
+        transition=lambda x: pm.Normal.dist(PHI * x, SIGMA_V),
+        observation=lambda x, mean: pm.Normal.dist(mean + x, SIGMA_E),
+        covariates={"mean": mean},
+        observed=y,
+        **options,
+    )
+
+
+def conjugate(y, tau):
+    """The coefficients' means and variances under a normal prior of this sd, and the log evidence."""
+    covariance = np.linalg.inv(DESIGN.T @ np.linalg.solve(NOISE, DESIGN) + np.eye(COUNT) / tau**2)
+    evidence = stats.multivariate_normal.logpdf(y, cov=NOISE + tau**2 * DESIGN @ DESIGN.T)
+    return covariance @ DESIGN.T @ np.linalg.solve(NOISE, y), covariance.diagonal(), evidence
+
+
+def fit(model, draws=600):
+    step = smc.PMH(model=model)
+    trace = sample(model, step=step, draws=draws)
+    assert step.kernel.blocks[0].leapfrog
+    return trace, step.kernel.blocks[0].leapfrog
+
+
+def test_a_biased_approximation_is_corrected_and_leaves_the_posterior_exact(monkeypatch):
+    y = DESIGN @ np.linspace(-1, 1, COUNT) + ERRORS
+    mean, variance, _ = conjugate(y, 1.0)
+    bias, gradient, loglik = (
+        0.4 / np.sqrt(variance),
+        ApproximateTarget.gradient,
+        ApproximateTarget.loglik.fget,
+    )
+
+    def biased(self, position):
+        self.shift = bias @ position
+        return gradient(self, position) + bias
+
+    monkeypatch.setattr(ApproximateTarget, "gradient", biased)
+    monkeypatch.setattr(ApproximateTarget, "loglik", property(lambda self: loglik(self) + self.shift))
+    with pm.Model() as model:
+        series(DESIGN @ pm.Normal("beta", shape=COUNT), y, filter="twisted")
+    trace, leapfrog = fit(model)
+    assert_matches(trace, {"beta": (mean, np.sqrt(variance))})
+    assert leapfrog.basins[0].correction == pytest.approx(-bias, rel=0.1)
+
+
+def test_a_centred_prior_is_sampled_down_the_neck_of_its_funnel():
+    logs = np.linspace(-12, 2, 400)
+    means, variances, evidences = map(
+        np.array, zip(*(conjugate(ERRORS, np.exp(s)) for s in logs), strict=True)
+    )
+    weights = np.exp(evidences + stats.norm.logpdf(logs, -2, 1.5))
+    weights /= weights.sum()
+    with pm.Model() as model:
+        series(DESIGN @ pm.Normal("beta", 0, pt.exp(pm.Normal("log_tau", -2, 1.5)), shape=COUNT), ERRORS)
+    trace = sample(model, draws=600)
+    mean, centre = weights @ means, weights @ logs
+    exact = {
+        "beta": (mean, np.sqrt(weights @ (variances + means**2) - mean**2)),
+        "log_tau": (centre, np.sqrt(weights @ logs**2 - centre**2)),
+    }
+    assert_matches(trace, exact, least_ess=250)
+
+
+def test_modes_get_their_shares():
+    """The data see only the size of `level`, and its prior favours one sign."""
+    y = 8 + ERRORS
+    with pm.Model() as model:
+        series(abs(pm.Normal("level", 2, 6)) + DESIGN @ pm.Normal("beta", 0, 0.3, shape=COUNT), y)
+    trace, leapfrog = fit(model)
+    spread = NOISE + 0.3**2 * DESIGN @ DESIGN.T
+    levels = np.linspace(-14, 14, 1_000)
+    weights = stats.multivariate_normal.pdf(y - abs(levels)[:, None], cov=spread) * stats.norm.pdf(
+        levels, 2, 6
+    )
+    assert len(leapfrog.basins) == 2
+    assert_matches(trace, {"level": (np.average(levels, weights=weights), None)}, least_ess=150)
+
+
+def test_a_useless_approximation_makes_way_for_the_other_proposals(monkeypatch):
+    monkeypatch.setattr(ApproximateTarget, "gradient", lambda self, position: np.full(COUNT, np.nan))
+    y = DESIGN @ np.linspace(-1, 1, COUNT) + ERRORS
+    with pm.Model() as model:
+        series(DESIGN @ pm.Normal("beta", shape=COUNT), y)
+    assert_matches(sample(model, draws=300), {"beta": (conjugate(y, 1.0)[0], None)}, least_ess=150)
