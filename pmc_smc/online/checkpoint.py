@@ -9,13 +9,16 @@ import os
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pymc as pm
 import xarray as xr
 
 from pmc_smc.filters.beliefs.belief import Integrates
+from pmc_smc.online.approximate.methods import problem_for
 from pmc_smc.online.history import QUANTILES, SUMMARIES, by_name, from_names
 from pmc_smc.online.identity import find_difference, outline, take_probes
 from pmc_smc.online.parameters import Columns
@@ -25,9 +28,9 @@ from pmc_smc.online.population.learning import Settings, State
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import Rows, RowStore
 
-FORMAT, VERSION = "pmc_smc.SMC2", 1
+FORMAT, VERSION = "pmc_smc.SMC2", 2
 
-_CLOUD_ATTRIBUTES = ("banked_variance", "n_fitted", "started_at")
+_CLOUD_ATTRIBUTES = ("banked_variance", "n_fitted", "started_at", "drawn_ess", "exact_rows")
 _DIMS = {
     "states": ("member", "series", "state", "particle"),
     "log_weights": ("member", "series", "particle"),
@@ -56,6 +59,7 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
             "position": xr.Dataset(positions),
             "filters": xr.Dataset({name: (_DIMS[name], values) for name, values in filters.items()}),
             "rows": _as_dataset({name: state.rows[name] for name in state.rows.buffers}),
+            "thinning": xr.Dataset({"sparse": ("old_row", state.rows.sparse), "dropped": state.rows.dropped}),
             "history": _as_dataset(by_name(state.history)).assign_coords(quantile=QUANTILES),
             "probes": take_probes(problem, state),
         }
@@ -81,15 +85,19 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
         draft.unlink(missing_ok=True)
 
 
-def load(path: Path, problem: Problem) -> tuple[Problem, Settings, State]:
+def load(path: Path, model: pm.Model | None) -> tuple[Problem, Settings, State]:
     tree = _read(path)
-    stored = json.loads(tree.attrs["model"])
-    rows = RowStore(_as_arrays(tree["rows"]), tree["rows"].sizes.get("row", 0))
-    problem = own_problem = problem.integrating(
-        Integrates(stored.setdefault("integrated", Integrates.ALL * stored["exact"]))
+    if tree.attrs["version"] == 1:
+        _upgrade_version_1(tree)
+    settings = Settings(
+        tree.attrs["method"], *(int(tree.attrs[name]) for name in ("max_particles", "seed", "draws"))
     )
-    if stored["series"] == outline(problem)["series"]:
-        problem = problem.allowing_for(rows)
+    stored = json.loads(tree.attrs["model"])
+    problem = problem_for(settings.method, model, Integrates(stored["integrated"]))
+    sparse, dropped = tree["thinning"]["sparse"].values, tree["thinning"]["dropped"].item()
+    rows = RowStore(_as_arrays(tree["rows"]), tree["rows"].sizes.get("row", 0) + dropped, sparse, dropped)
+    if problem.spec.description.lags and stored["states"] != outline(problem)["states"]:
+        problem = problem.carrying()
     for part, own in outline(problem).items():
         if stored[part] != own:
             raise _another_model(path, f"{part} ({stored[part]} there, {own} here)")
@@ -98,13 +106,21 @@ def load(path: Path, problem: Problem) -> tuple[Problem, Settings, State]:
     position = columns.join([tree["position"][name].values for name in columns.shapes], log_weights.shape)
     filters = FilterParts(*(tree["filters"][name].values for name in FilterParts._fields))
     members = Members(position, *problem.inputs(position), filters.joined(), loglik, loglik)
-    attributes = {name: tree.attrs[name].item() for name in _CLOUD_ATTRIBUTES}
+    attributes = {name: np.asarray(tree.attrs[name]).item() for name in _CLOUD_ATTRIBUTES}
     cloud = Cloud(members, log_weights, filters.states.shape[-1], len(rows), **attributes)
-    state = State(cloud, rows, _history(tree, problem))
+    state = State(cloud, rows, replace(rows, buffers=_history(tree, problem)))
     if difference := find_difference(problem, state, tree["probes"].to_dataset()):
         raise _another_model(path, difference)
-    settings = Settings(tree.attrs["method"], int(tree.attrs["max_particles"]), int(tree.attrs["seed"]))
-    return own_problem, settings, state
+    return problem, settings, state
+
+
+def _upgrade_version_1(tree: Any) -> None:
+    """It had every row, a member for each draw, and one approximate method, which began after 128 rows."""
+    has_begun = tree.attrs["method"] == "liu-west" and tree["rows"].sizes.get("row", 0) >= 128
+    model = json.loads(tree.attrs["model"])
+    tree.attrs["model"] = json.dumps({"integrated": Integrates.ALL * model["exact"]} | model)
+    tree.attrs |= {"draws": tree["cloud"].sizes["member"], "exact_rows": 128 * has_begun, "drawn_ess": 1.0}
+    tree["thinning"] = xr.Dataset({"sparse": ("old_row", np.zeros(0, int)), "dropped": 0})
 
 
 def _aside[T](work: Callable[[], T]) -> T:
@@ -164,11 +180,11 @@ def _as_arrays(group: Any) -> Rows:
     return {name: array.values for name, array in group.data_vars.items()}
 
 
-def _history(tree: xr.DataTree, problem: Problem) -> RowStore:
+def _history(tree: xr.DataTree, problem: Problem) -> Rows:
     """A Deterministic may have been added or dropped since. A new one has no past."""
     history = _as_arrays(tree["history"])
     if not history:
-        return RowStore()
+        return {}
     columns = problem.parameters.tracked.columns
     stored = Columns({name: tuple(shape) for name, shape in json.loads(tree.attrs["tracked"]).items()})
     for name in SUMMARIES:

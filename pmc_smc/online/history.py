@@ -59,7 +59,7 @@ def by_name(history: RowStore) -> Rows:
     return named | {name: named[name].astype(int) for name in ("n_particles", "sweeps")}
 
 
-def from_names(named: Rows) -> RowStore:
+def from_names(named: Rows) -> Rows:
     summaries = np.hstack([named["mean"][:, None], named["sd"][:, None], named["quantiles"]])
     figures = np.column_stack([named[name] for name in STATISTICS])
-    return RowStore({"figures": figures, "summaries": summaries}, len(figures))
+    return {"figures": figures, "summaries": summaries}

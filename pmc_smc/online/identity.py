@@ -61,9 +61,9 @@ def find_difference(problem: Problem, state: State, probes: xr.Dataset) -> str |
         if not same:
             return name.removeprefix("log_").replace("_", " ")
     own = model_rows(problem)
-    if shared := min(len(own), len(state.rows)):
-        gaps = np.abs(own["observed"][:shared] - state.rows["observed"][:shared])
-        if np.any(gaps > 1e-6 * np.abs(own["observed"][:shared])):
+    if len(shared := state.rows.numbers[state.rows.numbers < len(own)]):
+        gaps = np.abs(own["observed"][shared] - state.rows["observed"][: len(shared)])
+        if np.any(gaps > 1e-6 * np.abs(own["observed"][shared])):
             return "observed data"
     return None
 
@@ -104,6 +104,11 @@ def _measure(
     for name in ("log_observation", "log_transition"):
         if (density := getattr(description, name)) is not None:
             densities[name] = Sampler([density])(read_move, (_PROBES,), rng)[0]
+    if problem.statistics:
+        held = state.cloud.members.take(members)
+        densities["sufficient_statistics"] = problem.statistics.loglik(
+            held.parameters, problem.sums(held.filters)
+        )
     # All at the first probe, so that the spread between probes hides nothing.
     first = replace(tables, parameters=tables.parameters[:, 0]).reader(states[:, 0], -1)
     draws = {

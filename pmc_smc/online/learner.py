@@ -15,6 +15,7 @@ from pmc_smc.filters.choice import require_count
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.machine.progress import progress
 from pmc_smc.online import checkpoint
+from pmc_smc.online.approximate.methods import problem_for
 from pmc_smc.online.population.cloud_weights import GROUPS
 from pmc_smc.online.population.filter_choice import DEFAULT_MAX_PARTICLES
 from pmc_smc.online.population.learning import Learning, Settings, State
@@ -25,7 +26,6 @@ from pmc_smc.online.table import RowStore
 from pmc_smc.online.timing import on_local_clock
 from pmc_smc.online.workers import Workers
 
-_METHODS = ("smc2", "liu-west")
 _FIRST_PARTICLES, _FIXED_PARTICLES = 32, 512
 _FEWEST_DRAWS = 4 * GROUPS
 
@@ -46,8 +46,9 @@ class SMC2:
     n_particles, max_particles
         The state particles that each filter starts with, and the most that they may grow to.
     method
-        "smc2" is exact. "liu-west" carries the parameters along with the state: it takes constant time for
-        each row after the first 128, and is approximate.
+        "smc2" is exact. The others are approximate, and take constant time for each row after the first few
+        hundred: "variational" carries a Gaussian forward, "particle-learning" the model's sufficient
+        statistics, and "liu-west" a jittered cloud. The first two also keep their memory constant.
     cores, client
         The threads to use, all by default, and a Dask client. Neither changes the result.
     """
@@ -65,20 +66,18 @@ class SMC2:
         random_seed: Any = None,
         progressbar: bool = True,
     ) -> None:
-        if method not in _METHODS:
-            raise ValueError(f"method={method!r} is not known. Choose one of {list(_METHODS)}.")
         require_count(draws, "draws")
         require_count(max_particles, "max_particles")
         if draws < _FEWEST_DRAWS:
             raise ValueError(f"draws={draws} is too few to fit proposals to. Give at least {_FEWEST_DRAWS}.")
         require_memory(1_000 * draws, f"draws={draws:,}")
         workers = _workers(cores, client)
-        problem = Problem(model, Integrates.ALL if n_particles is None else Integrates.SOME)
+        problem = problem_for(method, model, Integrates.ALL if n_particles is None else Integrates.SOME)
         n_particles = _first_count(problem, max_particles) if n_particles is None else n_particles
         require_count(n_particles, "n_particles")
         seed = int(np.random.default_rng(random_seed).integers(2**63))
-        learning = Learning(problem, Settings(method, max_particles, seed), workers)
         count = GROUPS * math.ceil(draws / GROUPS) if problem.size else GROUPS
+        learning = Learning(problem, Settings(method, max_particles, seed, count), workers)
         self._report = Report(
             learning, learning.start(count, n_particles if problem.spec.belief.is_noisy else 1)
         )
@@ -103,10 +102,15 @@ class SMC2:
     def _take_in(self, problem: Problem, rows: RowStore) -> None:
         learning, state = self._learning(problem.allowing_for(rows, self.n_observations)), self._state
         if learning.problem is not problem:  # The first missing lag changes the state, so the rows run again.
+            if rows.dropped:
+                raise ValueError(
+                    "A missing row serves as a lag, so the earlier rows must run again, and this method has "
+                    "not kept them. Fill the value in, or start again with a gap among the first rows."
+                )
             count = _first_count(learning.problem, learning.settings.max_particles)
             is_alike = problem.spec.belief.is_noisy == learning.problem.spec.belief.is_noisy
             count = self.n_particles if is_alike else count
-            state = learning.start(len(state.cloud.log_weights), count)
+            state = learning.start(learning.settings.draws, count)
         count = len(rows) - state.cloud.n_rows
         with progress("Learning", count, self.progressbar and count > 1) as advance:
             state = learning.extend(state, rows, advance)
@@ -137,7 +141,7 @@ class SMC2:
 
     @property
     def log_evidence_error(self) -> float:
-        """The Monte Carlo standard error of `log_evidence`. It leaves out the bias of "liu-west"."""
+        """The Monte Carlo standard error of `log_evidence`. It leaves out an approximate method's bias."""
         return self._state.cloud.evidence_error
 
     @property
@@ -158,7 +162,7 @@ class SMC2:
     def forecast(self, steps: int = 1, *, covariates: Any = None, times: Any = None) -> xr.DataTree:
         """`idata` with the group `predictions`: `<name>` and `<name>_state` for the next `steps` rows."""
         require_count(steps, "steps")
-        n_values = max(DEFAULT_DRAWS, len(self._state.cloud.log_weights)) * self._problem.n_series * steps
+        n_values = max(DEFAULT_DRAWS, self._report.learning.settings.draws) * self._problem.n_series * steps
         require_memory(48 * n_values * self._problem.spec.description.layout.size, f"steps={steps:,}")
         problem, rows = unobserved_rows(self._problem, self._state.rows, steps, covariates, times)
         idata = self.idata
@@ -181,12 +185,12 @@ class SMC2:
         progressbar: bool = True,
     ) -> Self:
         """Resume from a checkpoint of `model`. The data come from the checkpoint."""
-        workers, problem, learner = _workers(cores, client), Problem(model), cls.__new__(cls)
-        problem, settings, state = checkpoint.load(Path(path), problem)
+        workers, learner = _workers(cores, client), cls.__new__(cls)
+        problem, settings, state = checkpoint.load(Path(path), model)
         state = replace(state, rows=on_local_clock(problem, state.rows))
-        problem = problem.suited_to(state.rows).allowing_for(state.rows)
+        problem = problem.suited_to(state.rows, first := state.rows.first_runnable)
         for knots in problem.spec.layout.knots.values() if len(state.rows) else ():
-            knots.require_cover(problem.clock(state.rows, 0, len(state.rows)))
+            knots.require_cover(problem.clock(state.rows, first, len(state.rows)))
         learner._report = Report(Learning(problem, settings, workers), state)
         learner.progressbar = progressbar
         return learner

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pymc as pm
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 
 from pmc_smc.data.clock.timeline import from_start
 from pmc_smc.data.presample import Presample
@@ -14,12 +16,14 @@ from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.filters.choice import Method
 from pmc_smc.filters.derived import Derived
 from pmc_smc.filters.spec import Spec
-from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, STEP_START, TIME, leaves
+from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, STEP_START, TIME, Description, leaves
 from pmc_smc.online.covariates import Covariates, value_of
 from pmc_smc.online.parameters import Parameters, on_rows
+from pmc_smc.online.population.cloud import Cloud
 from pmc_smc.online.population.cloud_filter import CloudFilter, FilterParts, Window
+from pmc_smc.online.statistics import Statistics
 from pmc_smc.online.table import RowStore
-from pmc_smc.symbolic.expr import Source, walk
+from pmc_smc.symbolic.expr import Expr, Source, walk
 from pmc_smc.variables.labels import Labels
 from pmc_smc.variables.new_rows import NewCovariates, RowReader
 from pmc_smc.variables.past import carrying_lags, for_data
@@ -48,7 +52,14 @@ def _only_term(model: pm.Model) -> Term:
 
 
 class Problem:
-    def __init__(self, model: pm.Model | None, integrates: Integrates = Integrates.ALL) -> None:
+    def __init__(
+        self,
+        model: pm.Model | None,
+        integrates: Integrates = Integrates.ALL,
+        needs_statistics: bool = False,
+        may_fit: bool = True,
+    ) -> None:
+        """Unless it `may_fit`, only filters that take in one row at a time are used."""
         self.model = model = pm.modelcontext(model).root
         self.term = term = _only_term(model)
         if term.spec.description.matrices:
@@ -72,11 +83,15 @@ class Problem:
         description = self.covariates.description
         if description is not spec.description:
             spec = replace(spec, derived=Derived(description))
-        if all(method.kind.fits for method in spec.methods()):  # They cannot take in one row at a time.
+        needs_statistics, self._may_fit = needs_statistics and bool(self.size), may_fit or not self.size
+        if needs_statistics:  # They are those of a sampled path.
+            spec = replace(spec, integrates=Integrates.NONE)
+        # Fitted filters cannot take in one row at a time.
+        if all(each.kind.fits or (needs_statistics and each.kind.integrates) for each in spec.methods()):
             spec = replace(spec, options=replace(spec.options, filter="auto"))
-        self._inputs = self.parameters.compile(
-            [*self.parameters.log_densities(), *values[:count], *self.covariates.variables], n_densities=2
-        )
+        given = [*values[:count], *self.covariates.variables]
+        self._inputs = self.parameters.compile([*self.parameters.log_densities(), *given], n_densities=2)
+        self._owners = self._owners_of(description, given) if needs_statistics else None
         self._places, end = np.empty((self.n_series, description.n_parameters), int), 2
         for known in description.parameters:
             places = np.arange(end, end := end + known.size * (self.n_series if known.per_series else 1))
@@ -92,6 +107,17 @@ class Problem:
                     "model its first row, or make the covariate a Forcing."
                 )
 
+    def _owners_of(self, description: Description, given: list[Variable]) -> dict[Expr, list[str]]:
+        """The names of the free variables behind each parameter leaf that has any."""
+        if description.exact_only:
+            raise NotImplementedError(f"Particle learning cannot take {description.exact_only}.")
+        owners: dict[Expr, list[str]] = {}
+        for known, value in zip(description.parameters, given, strict=True):
+            used = set(ancestors([value], blockers=self.model.basic_RVs))
+            if names := [rv.name for rv in self.parameters.free if rv in used]:
+                owners |= dict.fromkeys(leaves(Source.PARAMETER, known.size, known.column), names)
+        return owners
+
     def _use(self, spec: Spec) -> None:
         self.declared = spec  # With its lags as data.
         self.spec = spec = carrying_lags(spec) if self._carries else spec
@@ -104,12 +130,9 @@ class Problem:
         self.method = spec.methods()[0]
         # A fitted filter hands its particles over, so they must hold the same numbers.
         methods = [each for each in spec.methods() if each.kind.integrates is self.method.kind.integrates]
-        self.fitted_method = methods[-1] if methods[-1].kind.fits else None
+        self.fitted_method = methods[-1] if methods[-1].kind.fits and self._may_fit else None
+        self.statistics = None if self._owners is None else Statistics(spec.description, self._owners)
         self.engine = functools.cache(self._engine)
-
-    def integrating(self, most: Integrates) -> Problem:
-        """This problem with a limit on what its particles hold, as a checkpoint sets."""
-        return self._with(replace(self.declared, integrates=most), self.forced)
 
     def suited_to(self, rows: RowStore, first: int = 0) -> Problem:
         """This problem, or a copy with the steps that the rows from `first` on need."""
@@ -123,9 +146,14 @@ class Problem:
             return self
         presample = self._presample(rows, first)
         if not (
-            presample and presample.missing(rows["observed"][first:].swapaxes(0, 1), lags.components).any()
+            presample
+            and presample.missing(rows.between("observed", first).swapaxes(0, 1), lags.components).any()
         ):
             return self
+        return self.carrying()
+
+    def carrying(self) -> Problem:
+        """A copy whose states carry the lags."""
         changed = copy.copy(self)
         changed._carries = True
         changed._use(self.declared)
@@ -137,7 +165,7 @@ class Problem:
             return None
         if rows["times"].ndim == 1:  # A series may start after the model's own rows.
             presample = replace(presample, waiting=rows["times"].searchsorted(self.grid[..., :1].ravel()))
-        return presample.after(rows["observed"][:first].swapaxes(0, 1))
+        return presample.after(rows.between("observed", 0, first).swapaxes(0, 1))
 
     def forced_by(self, new: NewCovariates, past: RowStore | None) -> Problem:
         """With the `new` forcings from where they begin. They may not change the rows of a `past`."""
@@ -151,7 +179,7 @@ class Problem:
         changed = self._with(replace(self.declared, layout=replace(self.spec.layout, knots=knots)), forced)
         if not past:
             return changed
-        before, after = (each.tables(past, 0, len(past))[1] for each in (self, changed))
+        before, after = (each.tables(past, past.first_runnable, len(past))[1] for each in (self, changed))
         if not np.allclose(before, after, rtol=1e-9, atol=1e-12 * np.abs(before).max()):
             raise ValueError(
                 "The new Forcing changes rows that were taken in already. Give one that agrees with the old "
@@ -168,10 +196,33 @@ class Problem:
         return changed
 
     def _engine(self, method: Method) -> CloudFilter:
-        return CloudFilter(self.spec.derived.program(method.filter), self.spec.loop_settings(method))
+        program = self.spec.derived.program(method.filter)
+        program = self.statistics.carried_by(program) if self.statistics else program
+        return CloudFilter(program, self.spec.loop_settings(method))
 
     def parts(self, filters: np.ndarray) -> FilterParts:
         return self.engine(self.method).parts(filters)
+
+    def beliefs(self, filters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The particles without their statistics, and their log weights."""
+        states, log_weights, _, _ = self.parts(filters)
+        return states[..., : states.shape[-2] - len(self.statistics or ()), :], log_weights
+
+    def sums(self, filters: np.ndarray) -> np.ndarray:
+        """The statistics of each filter's first particle, as (member, series, statistic)."""
+        states = self.parts(filters).states
+        return states[..., states.shape[-2] - len(self.statistics or ()) :, 0]
+
+    def with_copies(self, cloud: Cloud, copies: int) -> Cloud:
+        """With each particle repeated, if that makes the filters quieter from now on."""
+        if not self.spec.belief.is_noisy:
+            return cloud
+        parts = self.parts(cloud.members.filters)
+        parts = parts._replace(
+            states=np.tile(parts.states, copies), log_weights=np.tile(parts.log_weights, copies)
+        )
+        members = replace(cloud.members, filters=parts.joined())
+        return replace(cloud, members=members, n_particles=copies * cloud.n_particles)
 
     @property
     def size(self) -> int:
@@ -186,14 +237,14 @@ class Problem:
 
     def clock(self, rows: RowStore, first: int, stop: int) -> np.ndarray:
         """The time before row `first`, then those of the rows up to `stop`."""
-        times = rows["times"][max(first - 1, 0) : stop].T
+        times = rows.between("times", max(first - 1, 0), stop).T
         if first and self.grid.ndim == 1:
             return times
         return from_start(self.grid[..., 0], times)[..., int(first > 0) :]
 
     def tables(self, rows: RowStore, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The data and covariate columns of some rows, as (series or 1, column, step)."""
-        observed, covariates = rows["observed"][first:stop], rows["covariates"][first:stop]
+        observed, covariates = rows.between("observed", first, stop), rows.between("covariates", first, stop)
         times = self.clock(rows, first, stop)
         if self._one_row and len(observed) == 1 and times[1] > times[0] and not math.isnan(observed.sum()):
             # A stream's usual case. Editing the table of another row is much quicker than building one.

@@ -14,7 +14,7 @@ from pmc_smc.filters.simulation.simulate import run_onwards
 from pmc_smc.filters.simulation.strays import CheckedDynamics
 from pmc_smc.online.history import QUANTILES, STATISTICS, SUMMARIES, by_name
 from pmc_smc.online.parameters import Columns
-from pmc_smc.online.population.cloud import systematic
+from pmc_smc.online.population.cloud import Cloud, systematic
 from pmc_smc.online.population.learning import Learning, State
 from pmc_smc.online.states import draw_states, state_moments
 from pmc_smc.online.table import RowStore
@@ -23,7 +23,7 @@ from pmc_smc.variables.labels import TIME_DIM, Axes, labelled_quantities
 
 DEFAULT_DRAWS = 2_000
 _CHAINS = 4
-_DRAWING, _FORECASTING, _DERIVING = 1, 2, 3
+_DRAWING, _FORECASTING, _DERIVING, _PLACING = 1, 2, 3, 5
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,14 @@ class Report:
     state: State
 
     @cached_property
+    def _cloud(self) -> Cloud:
+        cloud = self.state.cloud
+        return self.learning.reported(cloud, self.learning.generator(cloud.n_rows, _PLACING))
+
+    @cached_property
     def _draws(self) -> tuple[np.ndarray, np.ndarray]:
         """Members, and a state of each. Copies stay side by side, where an ESS sees them."""
-        problem, cloud = self.learning.problem, self.state.cloud
+        problem, cloud = self.learning.problem, self._cloud
         self.learning.require_valid_draws(cloud, self.state.rows, cloud.n_rows)
         rng = self.learning.generator(cloud.n_rows, _DRAWING)
         count = len(cloud.log_weights) if problem.size else DEFAULT_DRAWS
@@ -75,7 +80,7 @@ class Report:
         problem, (chosen, states), rows = self.learning.problem, self._draws, self.state.rows
         reported, labels, name = problem.parameters.reported, problem.labels, problem.term.name
         posterior = self._variables(
-            reported.columns, reported(self.state.cloud.members.position[chosen]), self._samples
+            reported.columns, reported(self._cloud.members.position[chosen]), self._samples
         )
         posterior.attrs = {
             "inference_library": "pmc_smc",
@@ -93,7 +98,8 @@ class Report:
             tables, last = self._tables(rows, len(rows) - 1), states.transpose(2, 0, 1)[:, None]
             groups["states"].update(self._quantities(self._now, dynamics.derive(last, tables, np.s_[-1:])))
         if len(rows):
-            observed = self._over(index_of(rows), rows["observed"].swapaxes(0, 1), labels.observation, {})
+            recent = rows.between("observed", rows.unbroken_from).swapaxes(0, 1)
+            observed = self._over(index_of(rows, rows.unbroken_from), recent, labels.observation, {})
             groups["observed_data"] = xr.Dataset({name: observed})
             groups |= {
                 f"history{path.rstrip('/')}": group for path, group in self.history().to_dict().items()
@@ -165,7 +171,7 @@ class Report:
     def _tables(self, rows: RowStore, first: int) -> Tables:
         """For the drawn members, over the rows from `first` on."""
         over_steps = self.learning.problem.tables(rows, first, len(rows))
-        parameters = self.state.cloud.members.parameters[self._draws[0]]
+        parameters = self._cloud.members.parameters[self._draws[0]]
         return Tables(parameters.transpose(2, 0, 1), *(t.transpose(1, 2, 0)[:, :, None] for t in over_steps))
 
     def _quantities(self, index: pd.Index, values: np.ndarray) -> dict[str, xr.DataArray]:

@@ -10,8 +10,7 @@ def state_moments(problem: Problem, cloud: Cloud) -> tuple[np.ndarray, np.ndarra
     """The mean and the standard deviation, as (series, state), over the whole posterior."""
     shares = cloud.weights.shares
     filters, shares = cloud.members.filters[shares > 0], shares[shares > 0]
-    parts = problem.parts(filters)
-    means, variances = problem.spec.belief.moments(parts.states, parts.log_weights)
+    means, variances = problem.spec.belief.moments(*problem.beliefs(filters))
     mean = np.average(means, axis=0, weights=shares)
     return mean, np.sqrt(
         np.average(np.maximum(variances, 0) + np.square(means - mean), axis=0, weights=shares)
@@ -21,5 +20,4 @@ def state_moments(problem: Problem, cloud: Cloud) -> tuple[np.ndarray, np.ndarra
 def draw_states(problem: Problem, cloud: Cloud, chosen: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """One draw from each of the `chosen` members, as (draw, series, state)."""
     members, owners = np.unique(chosen, return_inverse=True)
-    parts = problem.parts(cloud.members.filters[members])
-    return problem.spec.belief.draw(parts.states, parts.log_weights, owners, rng)
+    return problem.spec.belief.draw(*problem.beliefs(cloud.members.filters[members]), owners, rng)

@@ -16,10 +16,10 @@ _LABELS_CONSULTED = 30  # Enough to tell a calendar, and few enough that an upda
 def index_of(rows: RowStore, first: int = 0) -> pd.Index:
     """The labels of the rows from `first` on, or else their times."""
     if "labels" in rows:
-        return pd.Index(rows["labels"][first:])
-    times = rows["times"][first:] if len(rows) else np.zeros(0)
+        return pd.Index(rows.between("labels", first))
+    times = rows.between("times", first) if len(rows) else np.zeros(0)
     if times.ndim > 1:
-        return pd.Index(np.arange(first, len(rows)) + 1)
+        return pd.Index(rows.numbers[len(rows.numbers) - len(times) :] + 1)
     return pd.Index(times.astype(int) if np.all(times % 1 == 0) else times.copy())
 
 
@@ -36,7 +36,7 @@ def timeline_of(problem: Problem, past: RowStore) -> Timeline:
     times = None if own.times is None else past["times"].T if len(past) else before
     if "labels" not in past:
         return replace(own, times=times, index=None, clock=None, is_indexed=False, length=len(past))
-    index, origin = _like_own(past["labels"][first:], own), own.origin
+    index, origin = _like_own(past.between("labels", first), own), own.origin
     is_clock = own.labels_are_times or not problem.is_observed
     if is_clock and origin and isinstance(index, pd.DatetimeIndex):
         origin = _like_own(past["labels"][:1], own), past["times"][0]

@@ -176,7 +176,7 @@ def test_filtering_at_fixed_parameters_never_runs_a_filter_again():
     assert fitted.history["sweeps"].sum() == 0
 
 
-@pytest.mark.filterwarnings("error:The posterior has moved")
+@pytest.mark.filterwarnings("error:.*lost the posterior")
 def test_liu_west_is_close_and_stops_rerunning_filters():
     y = ar1_series(400)
     fitted = learner(ar1_model(y), method="liu-west", draws=2000)

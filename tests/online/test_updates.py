@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import pmc_smc as smc
-from pmc_smc.online.population import liu_west
+from pmc_smc.online.approximate.liu_west import LiuWest
 from pmc_smc.online.workers import Workers
 from tests.building import model_of, random_walk
 from tests.online.grids import ar1_model, ar1_series, learner
@@ -19,7 +19,7 @@ DATED = pd.Series(Y, pd.date_range("2024-01-01", periods=60))
     [("bootstrap", {"n_particles": 2}), ("exact", {}), ("adapted", {"method": "liu-west"})],
 )
 def test_batches_and_threads_do_not_change_a_bit(filter, options, monkeypatch):
-    monkeypatch.setattr(liu_west, "EXACT_ROWS", 8)
+    monkeypatch.setattr(LiuWest, "exact_rows", 8)
     whole = learner(ar1_model(Y, filter=filter), cores=3, **options)
     pieces = learner(ar1_model(Y[:1], filter=filter), **options)
     for value in Y[1:50]:

@@ -36,6 +36,14 @@ class Members:
     def take(self, chosen: np.ndarray) -> Members:
         return Members(*(getattr(self, field.name)[chosen] for field in fields(self)))
 
+    def at(
+        self, position: np.ndarray, log_prior: np.ndarray, log_others: np.ndarray, parameters: np.ndarray
+    ) -> Members:
+        """The same filters under other parameters, which no exact method allows."""
+        return replace(
+            self, position=position, log_prior=log_prior, log_others=log_others, parameters=parameters
+        )
+
     def put(self, places: np.ndarray, others: Members) -> None:
         for field in fields(self):
             getattr(self, field.name)[places] = getattr(others, field.name)
@@ -50,6 +58,8 @@ class Cloud:
     banked_variance: float = 0.0  # Of the log evidence, besides what the groups show now.
     n_fitted: int = 0  # If the filters began as fitted ones, the particles that those had.
     started_at: int = 0  # And the rows that those covered. With no free variables, those last checked.
+    drawn_ess: float = 1.0  # The ESS that it had when it was drawn, as a share, if it was screened.
+    exact_rows: int = 0  # If an approximate method has taken over, the rows before it did.
 
     @property
     def weights(self) -> Weights:
@@ -94,4 +104,5 @@ def resampled(cloud: Cloud, rng: np.random.Generator) -> Cloud:
         members=cloud.members.take(np.concatenate(chosen)),
         log_weights=np.repeat([group.log_mean for group in groups], size),
         banked_variance=cloud.banked_variance + (variance if pooled else 0),
+        drawn_ess=1.0,
     )

@@ -13,9 +13,9 @@ from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.simulation.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL
+from pmc_smc.online.approximate.methods import METHODS
 from pmc_smc.online.history import Tracker
-from pmc_smc.online.population import liu_west
-from pmc_smc.online.population.cloud import Cloud, Weights, gain, resampled, systematic
+from pmc_smc.online.population.cloud import Cloud, Weights, gain, systematic
 from pmc_smc.online.population.cloud_filter import FilterBatch
 from pmc_smc.online.population.filter_choice import CloudFilterChooser
 from pmc_smc.online.population.moves import Effort, Moved, Mover, prior
@@ -29,6 +29,7 @@ from pmc_smc.online.workers import Workers
 _LOW_ESS = 0.5
 _SURPRISING_LOSS = 16.0  # Of log evidence in a row. A filter that has lost the state soon loses more.
 _UNCHECKED_ROWS = 15  # A stream begins at the prior, whose far parameters may stray until data rule them out.
+_TAKING_OVER = 4  # A purpose of random numbers, after those of `reports.py`.
 _MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE = 256, 2**20
 
 
@@ -37,6 +38,7 @@ class Settings:
     method: str
     max_particles: int
     seed: int
+    draws: int
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,15 @@ class State:
 class Learning:
     def __init__(self, problem: Problem, settings: Settings, workers: Workers) -> None:
         self.problem, self.settings, self.workers = problem, settings, workers
-        self._tracker = Tracker(problem.parameters.tracked)
+        self._tracker, kind = Tracker(problem.parameters.tracked), METHODS[settings.method]
+        self._approximation = kind(problem, settings.draws) if kind and problem.size else None
+
+    def _forgets(self, cloud: Cloud) -> bool:
+        return bool(cloud.exact_rows and self._approximation and self._approximation.forgets)
+
+    def reported(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
+        """The cloud that draws are taken from."""
+        return self._approximation.reported(cloud, rng) if self._approximation and cloud.exact_rows else cloud
 
     def generator(self, n_rows: int, purpose: int = 0) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, n_rows, purpose])
@@ -80,6 +90,8 @@ class Learning:
         while (first := cloud.n_rows) < len(rows):
             # Several rows at once save calls, but those past a fall in the ESS are wasted.
             count = min(len(rows) - first, 1 + calm // 4, self._most_rows(cloud)) if calm else 1
+            due = self._next_take_over(cloud)
+            count = min(count, due - first) if due else count
             ahead, record = self._advanced(cloud, rows, count)
             kept = self._before_a_surprise(cloud, history, record["figures"][:, 0])
             calm = calm + count if kept == count else 0
@@ -89,17 +101,32 @@ class Learning:
                 ahead, effort = self._renewed(State(cloud, rows, history), ahead)
                 record = self._tracker.renewal(ahead, effort)
             cloud, history = ahead, history.extended(record)
+            if cloud.n_rows == due:
+                cloud = self._taken_over(cloud, rows)
+            history = history.thinned() if self._forgets(cloud) else history
             advance(cloud.n_rows - first)
         # The check runs over all the rows, so it waits until they have grown. A report makes it too.
         before, now = state.cloud.n_rows, len(rows)
         if now - before > max(1, now // 8) or now.bit_length() > max(before, _UNCHECKED_ROWS).bit_length():
             self.require_valid_draws(cloud, rows, now)
-        return State(cloud, rows, history)
+        return State(cloud, rows.thinned() if self._forgets(cloud) else rows, history)
+
+    def _next_take_over(self, cloud: Cloud) -> int | None:
+        """The rows at which an approximate method is next asked to take over."""
+        if cloud.exact_rows or not self._approximation:
+            return None
+        return max(self._approximation.exact_rows, 2 ** cloud.n_rows.bit_length())
+
+    def _taken_over(self, cloud: Cloud, rows: RowStore) -> Cloud:
+        assert self._approximation is not None
+        self.require_valid_draws(cloud, rows, cloud.n_rows)
+        carried = self._approximation.take_over(cloud, self.generator(cloud.n_rows, _TAKING_OVER))
+        return replace(carried, exact_rows=cloud.n_rows) if carried else cloud
 
     def require_valid_draws(self, cloud: Cloud, rows: RowStore, n_rows: int) -> None:
         """Raise if invalid draws in the first `n_rows` rows touch the posterior that the cloud holds."""
         problem = self.problem
-        if n_rows and may_stray(problem.spec):
+        if n_rows and not self._forgets(cloud) and may_stray(problem.spec):
             data, covariates = problem.tables(rows, 0, n_rows)
             chosen = systematic(cloud.weights.shares, POINTS_CHECKED, self.generator(n_rows))
             times = problem.clock(rows, 0, n_rows)
@@ -113,9 +140,11 @@ class Learning:
 
         That is a row whose log predictive density passes a new power of two, so there are few in any series.
         """
+        if not self.problem.spec.belief.is_noisy or self._forgets(cloud):
+            return len(log_evidences)
         earlier = history["figures"][:, 0] if len(history) else np.array([cloud.weights.log_mean])
-        losses = -np.diff(log_evidences, prepend=earlier[-1])
-        if not (self.problem.spec.belief.is_noisy and np.any(losses > _SURPRISING_LOSS)):
+        losses = np.concatenate([earlier[-1:], log_evidences])[:-1] - log_evidences
+        if losses.max(initial=0) <= _SURPRISING_LOSS:
             return len(losses)
         worst = -np.diff(earlier, prepend=0.0).min()
         powers = np.frexp(np.maximum.accumulate(np.append(max(worst, _SURPRISING_LOSS / 2), losses)))[1]
@@ -138,7 +167,7 @@ class Learning:
             engine, window, steps, cloud.n_particles, key, members.parameters, members.filters
         )
         filters, logliks = self.workers.run(batch)
-        log_weights, record = self._tracker.follow(cloud, logliks, _LOW_ESS)
+        log_weights, record = self._tracker.follow(cloud, logliks, _LOW_ESS * cloud.drawn_ess)
         before = logliks[:, -2].copy() if count > 1 else members.loglik
         members = replace(members, filters=filters, loglik=logliks[:, -1].copy(), loglik_before=before)
         return replace(cloud, members=members, log_weights=log_weights, n_rows=stop), record
@@ -150,22 +179,22 @@ class Learning:
         log_evidence, most = np.array([after.weights.log_mean]), self.settings.max_particles
         is_possible = after.log_weights.max() > -np.inf
         is_surprise = is_possible and not self._before_a_surprise(before, state.history, log_evidence)
-        if self.problem.size and (self.settings.method == "smc2" or after.n_rows <= liu_west.EXACT_ROWS):
+        if self.problem.size and not before.exact_rows:
             renewed = renew(mover, before, after, most, is_surprise)
-        elif is_possible and self.problem.size:
-            liu_west.warn_if_drifted(state.history)
+        elif is_possible and self._approximation:
             if is_surprise:
                 CloudFilterChooser(mover, Guide.of(after), most).require_reach(
                     Choice(mover.method, after.n_particles)
                 )
-            renewed = liu_west.jittered(self.problem, resampled(after, mover.rng), mover.rng), Effort()
+            renewed = self._approximation.renewed(after, mover.rng), Effort()
+            self._approximation.watch(renewed[0], state.history)
         elif is_possible:
             renewed = refilter(mover, before, after, most, is_surprise)
         if renewed is None:
             self.require_valid_draws(before, rows, after.n_rows)
             raise ValueError(
                 f"No particle can explain the observation at row {before.n_rows} "
-                f"(t = {index_of(rows)[before.n_rows]}). Check the value, send NaN in its place, "
+                f"(t = {index_of(rows, before.n_rows)[0]}). Check the value, send NaN in its place, "
                 "or start again with more particles or a wider model."
             )
         return renewed

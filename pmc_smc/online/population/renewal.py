@@ -15,13 +15,12 @@ import math
 import warnings
 from dataclasses import replace
 
-import numpy as np
-
 from pmc_smc.filters.choice import Choice
 from pmc_smc.online.population.cloud import Cloud, resampled
 from pmc_smc.online.population.filter_choice import CloudFilterChooser
 from pmc_smc.online.population.moves import Effort, Moved, Mover, earlier_posterior, guide_between
 from pmc_smc.online.population.proposer import Guide
+from pmc_smc.online.population.screening import screened
 
 _FAIR_ACCEPTANCE, _LOW_ACCEPTANCE, _STUCK_ACCEPTANCE = 0.6, 0.25, 0.05
 _RESCUE_FACTOR = 8  # More particles, tried once when no filter explains a row.
@@ -44,7 +43,7 @@ def renew(mover: Mover, before: Cloud, after: Cloud, most: int, is_surprise: boo
         mover, moved = _refitted(mover, guide, before, after, most, is_surprise)
     elif is_surprise:
         moved = mover.restart(guide, ordinary.n_particles)
-    else:
+    elif not (moved := screened(mover, guide, after)):
         moved = mover.bridge(replace(after, log_weights=before.log_weights), earlier_posterior)
     if moved is None and (count := min(_RESCUE_FACTOR * ordinary.n_particles, most)) > ordinary.n_particles:
         mover = replace(mover, method=ordinary.method)
@@ -157,11 +156,4 @@ def _handed_over(mover: Mover, before: Cloud, cloud: Cloud, most: int) -> Cloud:
     since = (cloud.n_rows - before.started_at) * problem.engine(problem.method).step_cost(before.n_particles)
     rerun = cloud.n_rows * problem.engine(mover.method).step_cost(count)
     copies = max(1, min(before.n_particles * (2 if rerun > _RERUN_SHARE * since else 1), most) // count)
-    parts = problem.parts(cloud.members.filters)
-    parts = parts._replace(
-        states=np.tile(parts.states, copies), log_weights=np.tile(parts.log_weights, copies)
-    )
-    members = replace(cloud.members, filters=parts.joined())
-    return replace(
-        cloud, members=members, n_particles=copies * count, n_fitted=count, started_at=cloud.n_rows
-    )
+    return replace(problem.with_copies(cloud, copies), n_fitted=count, started_at=cloud.n_rows)

@@ -1,0 +1,1 @@
+"""Ways to learn at a constant cost a row. Each takes over from SMC2, and never reruns the series."""

@@ -1,0 +1,105 @@
+"""Streaming variational Bayes: a Gaussian q on the unconstrained parameters, carried forward.
+
+A few members are placed so that their mean and covariance are exactly those of q, and their filters take in
+the rows. When the ESS falls, a quadratic is fitted to what those rows added to their log-likelihoods:
+
+    log q_new(theta) = log q(theta) + quadratic(theta) + constant.
+
+The least-squares coefficients estimate the gradient and the Hessian averaged over q, so this is one
+natural-gradient step on the variational bound (Salimans and Knowles 2013). It needs no derivatives, and works
+on any filter. New members are then placed, each with the filter of the nearest old one.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from pmc_smc.machine.limits import require_memory
+from pmc_smc.mcmc.kernel.proposals import n_coefficients
+from pmc_smc.online.approximate.approximation import Approximation
+from pmc_smc.online.population.cloud import Cloud, resampled
+from pmc_smc.online.population.cloud_weights import GROUPS
+from pmc_smc.online.population.proposer import moments
+from pmc_smc.online.population.quadratic import Quadratic
+
+_DRAWS_PER_MEMBER, _MEMBERS_PER_COEFFICIENT = 16, 6
+_MORE_PARTICLES = 4  # Than SMC2 had. The fit averages a filter's noise away, but not its bias.
+
+# The divergence of q from the posterior, in nats, is measured with half the variance of the filters'
+# log-likelihood added, which SMC2 keeps below 0.6. Two modes that lie six sds apart have 0.46.
+_CLOSE_ENOUGH, _ALLOWED_PER_DIMENSION = 0.3, 0.03
+_MOST_EXACT_ROWS = 1_024
+
+_FARTHEST_STEP = 4.0  # In the old sds. The members reach about three.
+_LEAST_PRECISION = 0.25  # As a share of the old one. New rows seldom take any away.
+
+
+class Variational(Approximation):
+    title = "The variational method"
+
+    def take_over(self, cloud: Cloud, rng: np.random.Generator) -> Cloud | None:
+        problem, weights = self.problem, cloud.weights
+        mean, root = moments(cloud.members.position, weights.shares)
+        live = weights.shares > 0
+        entropy = problem.size / 2 * math.log(2 * math.pi * math.e) + np.log(root.diagonal()).sum()
+        divergence = weights.shares[live] @ cloud.members.log_posterior[live] - weights.log_mean + entropy
+        if divergence > _CLOSE_ENOUGH + _ALLOWED_PER_DIMENSION * problem.size:
+            if cloud.n_rows < _MOST_EXACT_ROWS:
+                return None
+            self.warn("it is far from Gaussian. Give the model parameters that the data identify, or use")
+        terms = n_coefficients(problem.size)
+        count = max(self.draws / _DRAWS_PER_MEMBER, _MEMBERS_PER_COEFFICIENT * terms)
+        require_memory(int(24 * count * terms), f"A Gaussian fitted to {problem.size} parameters")
+        cloud = replace(cloud, banked_variance=cloud.evidence_error**2)
+        cloud = self._placed(cloud, mean, root, GROUPS * math.ceil(count / GROUPS), weights.log_mean, rng)
+        return problem.with_copies(cloud, _MORE_PARTICLES)
+
+    def renewed(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
+        mean, root, log_evidence, misfit, is_sound = _updated(cloud)
+        if not is_sound:
+            self.warn("the latest rows changed it too much at once. Check them for errors, or use")
+        count = len(cloud.log_weights)
+        cloud = replace(cloud, banked_variance=cloud.banked_variance + misfit / count)
+        return self._placed(cloud, mean, root, count, log_evidence, rng)
+
+    def reported(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
+        mean, root, log_evidence, *_ = _updated(cloud)
+        cloud = self._placed(cloud, mean, root, self.draws, log_evidence, rng)
+        return cloud if np.isfinite(cloud.log_weights).all() else resampled(cloud, rng)
+
+    def _placed(
+        self,
+        cloud: Cloud,
+        mean: np.ndarray,
+        root: np.ndarray,
+        count: int,
+        log_evidence: float,
+        rng: np.random.Generator,
+    ) -> Cloud:
+        """`count` members in opposite pairs, with just that mean and covariance."""
+        half = rng.standard_normal((count // 2, len(mean)))
+        half = np.linalg.solve(np.linalg.cholesky(half.T @ half / len(half)), half.T).T
+        white, old = np.concatenate([half, -half]), np.flatnonzero(cloud.log_weights > -np.inf)
+        nearest = cdist(white, np.linalg.solve(root, (cloud.members.position[old] - mean).T).T).argmin(axis=1)
+        positions = mean + white @ root.T
+        members = cloud.members.take(old[nearest]).at(positions, *self.problem.inputs(positions))
+        log_weights = np.where(members.log_posterior > -np.inf, log_evidence, -np.inf)
+        return replace(cloud, members=members, log_weights=log_weights, drawn_ess=1.0)
+
+
+def _updated(cloud: Cloud) -> tuple[np.ndarray, np.ndarray, float, float, bool]:
+    """The new mean and root; the log evidence; the quadratic's misfit, and whether it can be trusted."""
+    positions = cloud.members.position
+    mean, root = moments(positions, np.ones(len(positions)))
+    fit = Quadratic.through(np.linalg.solve(root, (positions - mean).T).T, cloud.log_weights)
+    precisions, axes = np.linalg.eigh(np.eye(len(mean)) + fit.curvature)
+    is_sound = precisions.min() > _LEAST_PRECISION and fit.misfit < np.inf
+    shrinkage = axes / np.sqrt(np.maximum(precisions, _LEAST_PRECISION))
+    step = shrinkage @ (pull := fit.slope @ shrinkage)
+    is_sound = is_sound and np.linalg.norm(step) < _FARTHEST_STEP
+    # The misfit is mostly the filters' noise, by half of which the log of an unbiased estimate is too low.
+    log_evidence = fit.height + (pull @ pull + fit.misfit) / 2 + np.linalg.slogdet(shrinkage)[1]
+    log_evidence = log_evidence if is_sound else cloud.weights.log_mean
+    return mean + root @ step, root @ shrinkage, log_evidence, fit.misfit, is_sound
