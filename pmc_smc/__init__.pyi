@@ -10,6 +10,7 @@ from .analysis.scores import predictive_scores as predictive_scores
 from .analysis.smoothing import sample_states as sample_states
 from .data.clock.forcing import Forcing as Forcing
 from .mcmc.cluster import sample_on_cluster as sample_on_cluster
+from .mcmc.long_runs.resuming import resume as resume
 from .mcmc.pmh import PMH as PMH
 from .model.processes.compartments import euler_multinomial as euler_multinomial
 from .model.processes.jumps import gillespie as gillespie

@@ -31,13 +31,14 @@ from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.long_runs import narration
 from pmc_smc.mcmc.long_runs.cores import cores_per_chain, lent
 from pmc_smc.mcmc.long_runs.encoding import as_stored
+from pmc_smc.mcmc.long_runs.gathering import gathered
 from pmc_smc.mcmc.long_runs.narration import Narrator, logger
 from pmc_smc.mcmc.long_runs.reuse import KeptTuning, data_digest, homing, register
 from pmc_smc.mcmc.long_runs.snapshots import STAT, Journal, Point
 from pmc_smc.mcmc.reports import describe_filters, describe_trouble, describe_tuning, require_valid_draws
 from pmc_smc.mcmc.starting import find_start
 from pmc_smc.mcmc.target import Target
-from pmc_smc.model.pymc_hooks import Step
+from pmc_smc.model.pymc_hooks import Step, amend_traces
 from pmc_smc.variables.terms import is_seed
 
 _TRANSIENT = ("_chain", "_plan", "_warmup", "_journal", "_narrator")
@@ -156,7 +157,7 @@ class PMH(Step):
 
     def step(self, point: Point) -> tuple[Point, list[dict[str, Any]]]:
         self._narrator = self._narrator or Narrator(self._subject, self._status, self._may_speak)
-        state, run = "" if self.draws_done else self._journal.start(point), self._journal.run
+        start = "" if self.draws_done else self._journal.start(point)
         with nullcontext() if self.kernel and self._chain else self._narrator.watching():
             chain = self._follow(point)
             with lent(self._cores, chain):
@@ -179,11 +180,11 @@ class PMH(Step):
         point = point | self.target.unflatten(chain.position, chain.seeds)
         self._left_at = self.target.fingerprint(point)
         self.draws_done += 1
-        state = self._snapshot(chain, point) or state
+        state = f"{start} {self._snapshot(chain, point)}".strip()
         if message and self.tuning:
             state = homing(state, self._name, self.tuning)
         # These checks come after the snapshot, so that a resumed run equals one that never ended here.
-        if not self.tune and self.draws_done == run.tune + run.draws:
+        if not self.tune and self.draws_done == self._journal.stop:
             if self._plan is None:  # There was no warm-up, whose end checks them.
                 require_valid_draws(chain, self.rng)
             message, self._left_at = self._warn(chain) or message, []
@@ -218,18 +219,19 @@ class PMH(Step):
 
     def _status(self) -> tuple[str, float | None]:
         """What the chain is doing, and the seconds that it needs: measured, or else by the cost model."""
-        chain, run, done = self._chain, self._journal.run, self.draws_done
+        chain, tune, done = self._chain, self._journal.run.tune, self.draws_done
         if chain is None or not (self.kernel or self._plan):
             return "looking for a point of positive likelihood", None
-        left = run.tune + run.draws - done
-        doing = "warming up" if self.tune else f"{done - run.tune:,} of {run.draws:,} draws made"
+        draws, left = self._journal.stop - tune, self._journal.stop - done
+        doing = "warming up" if self.tune else f"{done - tune:,} of {draws:,} draws made"
         if self._timed_from and done > self._timed_from[1]:
             return doing, left * (narration.now() - self._timed_from[0]) / (done - self._timed_from[1])
+        sweep = chain.sweep_cost() / 1e9 * self._narrator.slowdown()
         if self.kernel:
-            return doing, min(left, run.draws) * self.kernel.sweeps_per_draw * chain.sweep_cost() / 1e9
+            return doing, min(left, draws) * self.kernel.sweeps_per_draw * sweep
         size = max(len(block.coordinates) for block in chain.kernel.blocks)
         per_draw = self.iterations or 1 + _USUAL_SWEEPS_PER_COORDINATE * size
-        seconds = (self._sweeps_left(chain) + run.draws * per_draw) * chain.sweep_cost() / 1e9
+        seconds = (self._sweeps_left(chain) + draws * per_draw) * sweep
         choices = chain.choices.copy()  # The chain's own thread may be filling them in.
         return f"{doing}, for now on {describe_filters(choices)}" if choices else doing, seconds
 
@@ -332,3 +334,4 @@ def _fixed_walk(covariance: Any, size: int) -> BlockProposal:
 
 
 STEP_METHODS.append(PMH)
+amend_traces(gathered)

@@ -1,6 +1,7 @@
 """The private names by which PyMC learns of a distribution or a step method. No other module uses them."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import fields
@@ -9,6 +10,7 @@ from typing import Any, ClassVar
 from pymc.distributions.distribution import _support_point
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.logprob.abstract import _logccdf, _logcdf, _logprob
+from pymc.sampling import mcmc
 from pymc.step_methods.compound import BlockedStep, StepMethodState
 from pymc.step_methods.state import WithSamplingState
 from pytensor.graph.op import Op
@@ -38,6 +40,17 @@ def locals_of(function: Callable[..., Any]) -> Mapping[str, Any]:
     while frame := frame and frame.f_back:
         found = dict(frame.f_locals) if frame.f_code is code else found
     return found
+
+
+def amend_traces(amend: Callable[[Any], Any]) -> None:
+    """Pass what `pm.sample` returns through a function. A step method has no other way to add a group."""
+    package = mcmc._sample_return
+
+    @functools.wraps(package)
+    def amended(*args: Any, **kwargs: Any) -> Any:
+        return amend(package(*args, **kwargs))
+
+    mcmc._sample_return = amended
 
 
 def state_of(holder: WithSamplingState) -> dict[str, Any]:

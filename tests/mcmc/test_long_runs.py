@@ -21,7 +21,6 @@ import pmc_smc as smc
 from pmc_smc.mcmc.adaptation.warmup import Warmup
 from pmc_smc.mcmc.long_runs import narration
 from pmc_smc.mcmc.long_runs.encoding import decode
-from pmc_smc.mcmc.long_runs.resuming import resume
 from tests.mcmc.posteriors import assert_matches, lgss_data, phi_model, phi_posterior, sample
 
 Y = lgss_data(20)
@@ -57,7 +56,7 @@ def in_company(counts="ab"):
 def assert_same_draws(trace, expected):
     xr.testing.assert_equal(trace.posterior, expected.posterior)
     for name in expected.sample_stats.data_vars:
-        if re.search("pmh_(?!state)|step_size", name):
+        if re.search("pmh_|step_size", name):
             xr.testing.assert_equal(trace.sample_stats[name], expected.sample_stats[name])
 
 
@@ -75,8 +74,10 @@ def fitted():
 def test_a_resumed_run_equals_an_unbroken_one(build, no_warmup):
     short, whole = (sample(build(), draws=draws, tune=30) for draws in (12, 30))
     no_warmup()
-    longer = resume(short, 8, model=build(), **QUIETLY)
-    assert_same_draws(resume(longer, 10, model=build(), **QUIETLY | {"cores": 2, "mp_ctx": "fork"}), whole)
+    longer = smc.resume(short, 8, model=build(), **QUIETLY)
+    assert_same_draws(
+        smc.resume(longer, 10, model=build(), **QUIETLY | {"cores": 2, "mp_ctx": "fork"}), whole
+    )
     assert short.posterior.sizes["draw"] == 12
 
 
@@ -85,23 +86,34 @@ def test_a_resumed_run_equals_an_unbroken_one(build, no_warmup):
 def test_a_trace_goes_on_from_disk(fitted, writer, tmp_path):
     trace, model = fitted
     getattr(trace.isel(draw=slice(25)), writer)(tmp_path / "trace")
-    assert_same_draws(resume(tmp_path / "trace", 35, model=model, **QUIETLY), trace)
-    assert_same_draws(resume(str(tmp_path / "trace"), model=model, **QUIETLY), trace)
+    assert_same_draws(smc.resume(tmp_path / "trace", 35, model=model, **QUIETLY), trace)
+    assert_same_draws(smc.resume(str(tmp_path / "trace"), model=model, **QUIETLY), trace)
 
 
 def test_a_selection_goes_on_and_loses_what_was_derived(fitted):
     trace, model = fitted
-    part = smc.sample_states(trace.sel(chain=[1], draw=slice(0, 40, 4)), model=model, progressbar=False)
-    result = resume(part, 19, model=model, **QUIETLY)
-    assert_same_draws(result, trace.sel(chain=[1], draw=[*range(0, 41, 4), *range(41, 60)]))
+    part = smc.sample_states(trace.sel(chain=[1], draw=slice(8, 40, 4)), model=model, progressbar=False)
+    result = smc.resume(part, 19, model=model, **QUIETLY)
+    assert_same_draws(result, trace.sel(chain=[1], draw=[*range(8, 41, 4), *range(41, 60)]))
     assert set(result.children) == set(trace.children)
 
 
 def test_another_seed_gives_other_draws_of_the_same_posterior():
     trace = sample(model := phi_model(Y), draws=5)
-    own, other = (resume(trace, 500, model=model, random_seed=seed, **QUIETLY) for seed in (None, 99))
+    own, other = (smc.resume(trace, 500, model=model, random_seed=seed, **QUIETLY) for seed in (None, 99))
     assert_matches(other, phi_posterior(Y))
     assert (own.posterior.phi != other.posterior.phi).mean() > 0.9
+
+
+def renumbered(trace):
+    later = trace.isel(draw=slice(20, None))
+    return later.map_over_datasets(lambda g: g.assign_coords(draw=g.draw - 20) if "draw" in g.dims else g)
+
+
+def test_snapshots_are_small_and_leave_the_stats_numeric(fitted):
+    trace, _ = fitted
+    assert all(stat.dtype.kind in "if" for stat in trace.sample_stats.values())
+    assert max(map(len, trace.sampler_state["snapshots"].values)) < 10_000
 
 
 @pytest.mark.parametrize(
@@ -111,10 +123,10 @@ def test_another_seed_gives_other_draws_of_the_same_posterior():
         (None, lambda: single(noise=0.6), "log-likelihood is"),
         (None, lambda: phi_model(Y), r"do not both have \['sigma_log__'\]"),
         (None, panel, "has shape"),
-        (lambda trace: trace.isel(draw=slice(1, -1)), single, "Resume the whole trace"),
+        (renumbered, single, "renumbered"),
         (lambda trace: trace.isel(chain=0), single, "Select with lists"),
         (
-            lambda t: t.map_over_datasets(lambda g: g.drop_vars("pmh_state", errors="ignore")),
+            lambda trace: trace.drop_nodes("sampler_state"),
             single,
             "initvals",
         ),
@@ -122,7 +134,7 @@ def test_another_seed_gives_other_draws_of_the_same_posterior():
 )
 def test_what_cannot_go_on_is_refused(fitted, change, model, message):
     with pytest.raises(ValueError, match=message):
-        resume(change(fitted[0]) if change else fitted[0], 5, model=model(), **QUIETLY)
+        smc.resume(change(fitted[0]) if change else fitted[0], 5, model=model(), **QUIETLY)
 
 
 @pytest.mark.parametrize("content", [["record", "Path", {}], ["record", "Chain", {}], ["array", "O", [], ""]])
@@ -158,9 +170,9 @@ def test_a_killed_run_goes_on_from_its_last_chunk(tmp_path):
 
     opened = xr.load_datatree(path, engine="zarr", consolidated=False)
     assert list(opened["_sampling_state"]["draw_idx"]) == [60, 40, 0]
-    xr.testing.assert_equal(resume(opened, 5, model=model, **QUIETLY).posterior, whole.posterior)
-    assert resume(path, model=model, **QUIETLY).posterior.sizes["draw"] == 30
-    resume(path, 5, model=model, **QUIETLY)
+    xr.testing.assert_equal(smc.resume(opened, 5, model=model, **QUIETLY).posterior, whole.posterior)
+    assert smc.resume(path, model=model, **QUIETLY).posterior.sizes["draw"] == 30
+    smc.resume(path, 5, model=model, **QUIETLY)
     xr.testing.assert_equal(xr.load_datatree(path, engine="zarr").posterior, whole.posterior)
 
 
@@ -172,7 +184,7 @@ def test_a_run_that_stopped_in_warm_up_begins_again(fitted):
     (expected, model), trace = fitted, ZarrTrace(draws_per_chunk=50)
     with pytest.raises(MemoryError):
         sample(model, draws=60, trace=trace, callback=stop)
-    xr.testing.assert_equal(resume(trace, model=model, **QUIETLY).posterior, expected.posterior)
+    xr.testing.assert_equal(smc.resume(trace, model=model, **QUIETLY).posterior, expected.posterior)
 
 
 def test_a_step_keeps_its_tuning_until_the_data_change(no_warmup, monkeypatch):

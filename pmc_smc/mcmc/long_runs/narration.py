@@ -32,7 +32,11 @@ class Narrator:
     def __init__(self, subject: str, status: Callable[[], tuple[str, float | None]], shown: bool) -> None:
         self._subject, self._status, self._began = subject, status, now()
         self._due = self._began + _PATIENCE if shown else float("inf")
-        self._said = ""
+        self._said, self._cpu_before = "", time.process_time()
+
+    def slowdown(self) -> float:
+        """Seconds on the clock for each of work so far: above 1 on a busy machine, below it with threads."""
+        return (now() - self._began + _TICK) / (time.process_time() - self._cpu_before + _TICK)
 
     def speak_if_due(self) -> None:
         if (moment := now()) < self._due:

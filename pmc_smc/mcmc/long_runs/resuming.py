@@ -66,11 +66,8 @@ def resume(
     ):
         raise TypeError(f"resume goes on as the run began, so it takes no {fixed}. Leave that out.")
     stored = open_trace(trace)
-    runs = [snapshot.run for snapshot in stored.snapshots if snapshot.run]
-    if len({(repr(run.steps), run.tune) for run in runs}) > 1 or len(set(stored.offsets)) > 1:
-        raise ValueError("The trace joins chains of unlike runs. Resume each run, and join the results.")
-    run = runs[0]
-    stop = run.tune + run.draws if draws is None else max(run.tune, *stored.ends) + draws
+    run, planned = stored.run, max(snapshot.stop for snapshot in stored.snapshots)
+    stop = planned if draws is None else max(run.tune, *stored.ends) + draws
     stop = max(stop, *stored.ends)
     _require_same_variables(model, stored, run.steps)
     given = [] if step is None else step if isinstance(step, Sequence) else [step]
@@ -80,7 +77,7 @@ def resume(
 
     reseed = random_seed is not None and not np.array_equal(random_seed, run.entropy)
     relay = Relay(root, stored.snapshots, stored.ends, stop, reseed)
-    stored.grow(stop - stored.offsets[0], {value.name for value in model.unobserved_value_vars})
+    stored.grow(stop - stored.offset, {value.name for value in model.unobserved_value_vars})
     copier, began = _Copier(relay, stored), time.monotonic()
     if stop > min(stored.ends):
         logger = logging.getLogger("pymc.sampling.mcmc")
@@ -89,7 +86,7 @@ def resume(
             pm.sample(
                 stop - relay.first,
                 tune=0,
-                chains=len(runs),
+                chains=len(stored.ends),
                 step=relay,
                 model=model,
                 random_seed=int(np.random.default_rng(random_seed).integers(2**63)),
@@ -117,13 +114,13 @@ class _Copier:
 
     def __init__(self, relay: Relay, stored: StoredDraws) -> None:
         self._relay, self._stored, self._traces = relay, stored, dict[int, Any]()
-        self._copied = np.maximum(stored.ends, stored.offsets).tolist()
+        self._copied = np.maximum(stored.ends, stored.offset).tolist()
         self._reached = self._copied.copy()
 
     def __call__(self, trace: Any, draw: Any) -> None:
         self._traces[draw.chain] = trace
         reached = self._reached[draw.chain] = self._relay.first + draw.draw_idx + 1
-        if (reached - self._stored.offsets[draw.chain]) % self._stored.draws_per_write == 0:
+        if (reached - self._stored.offset) % self._stored.draws_per_write == 0:
             self._copy(draw.chain)
 
     def finish(self) -> None:
@@ -136,8 +133,7 @@ class _Copier:
             return
         rows = slice(first - self._relay.first, stop - self._relay.first)
         values = {name: trace.get_values(name)[rows] for name in trace.varnames}
-        tune = self._relay.snapshots[chain].run.tune  # type: ignore[union-attr]
-        stats = {"in_warmup": np.arange(first, stop) < tune}
+        stats = {"in_warmup": np.arange(first, stop) < self._stored.run.tune}
         for index, dtypes in enumerate(self._relay.stats_dtypes):
             for name, dtype in dtypes.items():
                 own, flat = trace.get_sampler_stats(name, index)[rows], flat_statname(index, name)

@@ -5,9 +5,8 @@ PyMC stores no sampler's state, and a step method can write only sample stats. S
 scale, and the state of every step method, random streams included. A chain is a function of that, so
 running on from the latest snapshot repeats the few draws after it and then continues them.
 
-What warm-up has fitted is large and never changes, so only full snapshots hold it: at the start, at both
-sides of the end of warm-up, and in the last draw. One of those is left whether a run was killed or
-interrupted, and whether its first or its last draws were cut off.
+What warm-up has fitted is large and never changes, so only full snapshots hold it: in the last tuning draw,
+for a run that is killed just after it, and in the next, for a trace that drops its tuning draws.
 """
 
 from dataclasses import dataclass
@@ -41,7 +40,6 @@ class Run:
     entropy: Any  # With `spawn_key`, the chain's `SeedSequence`.
     spawn_key: tuple[int, ...]
     tune: int
-    draws: int
     platform: str = PLATFORM
 
 
@@ -49,6 +47,7 @@ class Run:
 class Snapshot:
     draw: int  # Counted from the first tuning draw.
     next_step: int  # The step methods before this one have made that draw. At the chain's start it is 0.
+    stop: int  # The draw at which the run was to end.
     point: Point
     states: list[dict[str, Any]]
     densities: tuple[float, float] | None = None  # PMH's log prior, and its log-likelihood estimate.
@@ -75,7 +74,8 @@ class Journal:
         writers = [step for step in self._steps if isinstance(step, Step)]
         self._writes_rest = own is writers[-1]
         seed: Any = rng.bit_generator.seed_seq
-        self.run = Run(tree_of(root), seed.entropy, seed.spawn_key, tune, draws)
+        self.run = Run(tree_of(root), seed.entropy, seed.spawn_key, tune)
+        self.stop = tune + draws
         self._first_states = as_stored(list(map(encodable, self._steps))) if own is writers[0] else None
 
     def start(self, point: Point) -> str:
@@ -83,10 +83,10 @@ class Journal:
         if self._first_states is None:
             return ""
         unmoved = {v.name: point[v.name] for step in self._steps[self._place :] for v in step.vars}
-        return encode(Snapshot(0, 0, unmoved, self._first_states, run=self.run))
+        return encode(Snapshot(0, 0, self.stop, unmoved, self._first_states, run=self.run))
 
     def is_milestone(self, draw: int) -> bool:
-        return draw in (self.run.tune - 1, self.run.tune, self.run.tune + self.run.draws - 1)
+        return draw in (self.run.tune - 1, self.run.tune, self.stop - 1)
 
     def interval(self, point: Point, draw_cost: float) -> int:
         """Draws until the next snapshot."""
@@ -98,9 +98,9 @@ class Journal:
     def write(self, draw: int, point: Point, densities: tuple[float, float]) -> str:
         if not self._writes_rest:
             return ""
-        full = self.is_milestone(draw)
+        full = draw <= self.run.tune
         run = self.run if full else None
-        return encode(Snapshot(draw, self._place + 1, point, self._states(full), densities, run))
+        return encode(Snapshot(draw, self._place + 1, self.stop, point, self._states(full), densities, run))
 
     def _states(self, full: bool) -> list[dict[str, Any]]:
         return [encodable(step, without=("tuning",) if full else _FITTED) for step in self._steps]

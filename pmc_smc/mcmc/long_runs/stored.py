@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,16 @@ import xarray as xr
 from pymc.util import drop_warning_stat
 
 from pmc_smc.mcmc.long_runs.encoding import decode
+from pmc_smc.mcmc.long_runs.gathering import GROUP, gathered, stats_named, texts_of, with_texts
 from pmc_smc.mcmc.long_runs.relay import unstarted
 from pmc_smc.mcmc.long_runs.snapshots import STAT, Snapshot
 
 GROWING = ("posterior", "unconstrained_posterior", "sample_stats")
 _PROGRESS = "_sampling_state"  # The group in which a ZarrTrace counts its draws.
+_TOO_EARLY = (
+    "The run ended before it stored what a chain needs to go on. Call pm.sample again. With a smaller "
+    "`draws_per_chunk`, a ZarrTrace stores its draws sooner."
+)
 
 
 def open_trace(trace: Any) -> StoredDraws:
@@ -40,71 +45,58 @@ def open_trace(trace: Any) -> StoredDraws:
 
 
 class StoredDraws:
-    """Draws are numbered from the first tuning draw. Chain c holds those before `ends[c]`, and draw n of it
-    lies at place n - `offsets[c]`. It goes on from `snapshots[c]`, which is a full one.
+    """Draws are numbered from the first tuning draw, and draw n lies at place n - `offset`.
+
+    Chain c holds the draws before `ends[c]`, and goes on from `snapshots[c]`, which is a full one.
     """
 
     draws_per_write = np.inf
 
     def __init__(self, tree: xr.DataTree) -> None:
         self.tree, groups = tree, tree.children
-        if not {"posterior", "sample_stats"} <= set(groups) or not _columns(tree["sample_stats"], STAT):
-            raise ValueError(
-                f"The trace has no sample stat {STAT!r}, which holds the sampler's tuning: it was not made "
-                "by PMH, or by a release that could not resume. Call pm.sample again, with `initvals` from "
-                "its last draw."
-            )
-        stats = tree["sample_stats"].to_dataset()
-        if not {"chain", "draw"} <= set(stats.dims):
+        is_trace = {"posterior", "sample_stats"} <= set(groups)
+        if is_trace and not {"chain", "draw"} <= set(tree["sample_stats"].dims):
             raise ValueError(
                 "The trace needs both `chain` and `draw`. Select with lists, as in .sel(chain=[0])."
             )
-        self.labels = stats["draw"].to_numpy()
-        self.holds_warmup = _PROGRESS in groups and "warmup_posterior" not in groups
-        self._tune = int(tree[_PROGRESS]["tuning_steps"]) if _PROGRESS in groups else 0
+        if not is_trace or not (texts := texts_of(tree)):
+            raise ValueError(
+                f"The trace lacks the group {GROUP!r}, which holds the sampler's tuning: it is not the whole "
+                "result of pm.sample with PMH, or comes from a release that could not resume. Call pm.sample "
+                "again, with `initvals` from its last draw."
+            )
+        written = [{text: decode(text) for text in own.split()} for own in texts]
+        runs = [snapshot.run for own in written for snapshot in own.values() if snapshot.run]
+        if not runs:
+            raise ValueError(_TOO_EARLY)
+        if len({(repr(run.steps), run.tune) for run in runs}) > 1:
+            raise ValueError("The trace joins chains of unlike runs. Resume each run, and join the results.")
+        self.run, stats = runs[0], tree["sample_stats"].to_dataset()
+        self.labels, logliks = stats["draw"].to_numpy(), _values(stats, "pmh_loglik")
+        self._unlabelled = self.run.tune * (_PROGRESS not in groups or "warmup_posterior" in groups)
+        self.offset = self._unlabelled + int(self.labels[-1]) + 1 - len(self.labels)
         if _PROGRESS in groups:  # A chunk counts only once all its variables are written.
-            lengths = tree[_PROGRESS]["draw_idx"].to_numpy() - self._tune * (not self.holds_warmup)
-        else:
-            counts = _columns(stats, "pmh_n_particles")[0]
-            lengths = (counts.reshape(*counts.shape[:2], -1)[..., 0] > 0).sum(axis=1)
-        self.lengths = np.maximum(lengths, 0)
-        self._find_snapshots(stats)
+            self.ends = tree[_PROGRESS]["draw_idx"].to_numpy().tolist()
+        else:  # An interrupted ZarrTrace has NaN where it has no draws.
+            self.ends = (self.offset + np.isfinite(logliks).any(axis=2).sum(axis=1)).tolist()
+        written = [
+            {text: each for text, each in own.items() if each.draw < end or not each.next_step}
+            for own, end in zip(written, self.ends, strict=True)
+        ]
+        self._texts, self._reached = list(map(list, written)), self.ends.copy()
+        self.snapshots = [_latest(chain, written) for chain in range(len(written))]
+        self._require_own_labels(logliks, written)
 
-    def _find_snapshots(self, stats: xr.Dataset) -> None:
-        texts = np.concatenate([c.reshape(*c.shape[:2], -1) for c in _columns(stats, STAT)], axis=2)
-        written = [_written(own[:length]) for own, length in zip(texts, self.lengths, strict=True)]
-        self.snapshots, self.ends, self.offsets = list[Snapshot](), list[int](), list[int]()
-        for chain, (own, length) in enumerate(zip(written, self.lengths.tolist(), strict=True)):
-            if found := _latest(own):
-                place, snapshot = found
-                end = snapshot.draw + 1 + int(self.labels[length - 1] - self.labels[place])
-                offset = end - length
-            elif not length and (start := self._start(chain, written)):
-                snapshot, end = start, 0
-                offset = 0 if self.holds_warmup else start.run.tune  # type: ignore[union-attr]
-            elif length:
-                raise ValueError(
-                    "The trace has lost the draws that hold the sampler's tuning, which are the first and "
-                    "the last. Resume the whole trace, and select from the result."
-                )
-            else:
-                raise ValueError(
-                    "The run ended before it stored what a chain needs to go on. Call pm.sample again. With "
-                    "a smaller `draws_per_chunk`, a ZarrTrace stores its draws sooner."
-                )
-            self.snapshots.append(snapshot)
-            self.ends.append(end)
-            self.offsets.append(offset)
-
-    def _start(self, chain: int, written: list[list[tuple[int, str]]]) -> Snapshot | None:
-        """For a chain that has stored nothing, from another chain's first snapshot."""
-        if "warmup_sample_stats" in self.tree.children:
-            columns = _columns(self.tree["warmup_sample_stats"], STAT)
-            written = [_written(own) for own in np.stack(columns, axis=2)]
-        for other in sorted(range(len(written)), key=lambda other: other != chain):
-            if written[other] and not (first := decode(written[other][0][1])).next_step:
-                return unstarted(first, chain - other)
-        return None
+    def _require_own_labels(self, logliks: np.ndarray, written: list[dict[str, Snapshot]]) -> None:
+        """Under other labels, a chain might repeat draws that it already holds."""
+        places = {label + self._unlabelled: place for place, label in enumerate(self.labels.tolist())}
+        for own, snapshots in zip(logliks, written, strict=True):
+            for each in snapshots.values():
+                if each.densities and each.draw in places and each.densities[1] not in own[places[each.draw]]:
+                    raise ValueError(
+                        "The trace's draws have been renumbered. Resume the trace as pm.sample gave it, or "
+                        "a selection of it that keeps the labels."
+                    )
 
     def grow(self, length: int, recorded: set[str]) -> None:
         """Make room for `length` draws a chain. Variables that are not `recorded` would have gaps, so go."""
@@ -114,23 +106,25 @@ class StoredDraws:
             for name, old in self.tree[group].data_vars.items():
                 if group == "sample_stats" or name in recorded:
                     values = old.transpose("chain", "draw", ...).to_numpy()[:, :length]
-                    dtype = np.dtypes.StringDType() if str(name).endswith(STAT) else values.dtype
-                    new = self.arrays[group][name] = np.zeros((len(values), length, *values.shape[2:]), dtype)
+                    new = self.arrays[group][name] = np.zeros(
+                        (len(values), length, *values.shape[2:]), values.dtype
+                    )
                     new[:, : values.shape[1]] = values
 
     def write(
         self, chain: int, first: int, stop: int, values: Mapping[str, Mapping[str, np.ndarray]]
     ) -> None:
         """Store the draws `first` to `stop` - 1. `values` has them for each group, by name."""
-        places = slice(first - self.offsets[chain], stop - self.offsets[chain])
+        places = slice(first - self.offset, stop - self.offset)
         for group, arrays in self.arrays.items():
             for name in arrays.keys() & values[group].keys():
                 arrays[name][chain, places] = values[group][name].reshape(-1, *arrays[name].shape[2:])
-        self.lengths[chain] = places.stop
+        self._texts[chain] += filter(None, values["sample_stats"][STAT].ravel().tolist())
+        self._reached[chain] = stop
 
     def result(self, seconds: float) -> xr.DataTree:
         """The draws that all chains have. Groups that were computed from the shorter posterior go."""
-        first, stop = self._tune * self.holds_warmup, max(self.lengths.min(), 0)
+        first, stop = self.run.tune - self._unlabelled, max(min(self._reached) - self.offset, 0)
         added = self.labels[-1] + 1 + np.arange(max(0, stop - len(self.labels)))
         labels, groups = np.append(self.labels, added)[first:stop] - first, {}
         for group, node in self.tree.children.items():
@@ -148,7 +142,8 @@ class StoredDraws:
                 groups[group] = xr.Dataset(variables, {**old.drop_dims("draw").coords, "draw": labels}, attrs)
             elif group != _PROGRESS and ("draw" not in old.dims or group.startswith(("warmup_", "prior"))):
                 groups[group] = old
-        return xr.DataTree.from_dict({"/": self.tree.to_dataset(), **groups})
+        tree = xr.DataTree.from_dict({"/": self.tree.to_dataset(), **groups})
+        return with_texts(tree, list(map(" ".join, self._texts)))
 
 
 class ZarrDraws(StoredDraws):
@@ -187,26 +182,23 @@ class ZarrDraws(StoredDraws):
         reopened = ZarrTrace()  # Given the store, it would erase it.
         reopened.root = self._root
         reopened.sampling_time += seconds
-        return drop_warning_stat(reopened.to_inferencedata())
+        return gathered(drop_warning_stat(reopened.to_inferencedata()))
 
 
-def _columns(stats: Any, name: str) -> list[np.ndarray]:
-    """A stat, as (chain, draw, ...). A ZarrTrace has one for each step method, with a prefix."""
-    found = [stats[key] for key in stats.data_vars if key.split("__")[-1] == name]
-    return [column.transpose("chain", "draw", ..., missing_dims="ignore").to_numpy() for column in found]
+def _values(stats: xr.Dataset, name: str) -> np.ndarray:
+    """A stat, as (chain, draw, step method)."""
+    columns = (stats[key].transpose("chain", "draw", ...).to_numpy() for key in stats_named(stats, name))
+    return np.concatenate([column.reshape(*column.shape[:2], -1) for column in columns], axis=2)
 
 
-def _written(texts: np.ndarray) -> list[tuple[int, str]]:
-    """The snapshots among (draw, step method), with their places."""
-    return [(place, text) for (place, _), text in np.ndenumerate(texts) if isinstance(text, str) and text]
-
-
-def _latest(written: list[tuple[int, str]]) -> tuple[int, Snapshot] | None:
-    """The last snapshot and its place, filled in from the last full one."""
-    snapshots: Iterator[Snapshot] = (decode(text) for _, text in reversed(written))
-    last = next(snapshots, None)
-    full = last if last is None or last.run else next((each for each in snapshots if each.run), None)
-    if last is None or full is None:
-        return None
-    states = [fitted | moving for fitted, moving in zip(full.states, last.states, strict=True)]
-    return written[-1][0], replace(last, states=states, run=full.run)
+def _latest(chain: int, written: list[dict[str, Snapshot]]) -> Snapshot:
+    """The last snapshot, filled in from the last full one. With none, another chain's start gives its own."""
+    own = sorted(written[chain].values(), key=lambda each: (each.draw, each.next_step))
+    if full := [each for each in own if each.run]:
+        states = [fitted | moving for fitted, moving in zip(full[-1].states, own[-1].states, strict=True)]
+        return replace(own[-1], states=states, run=full[-1].run)
+    for other, snapshots in enumerate(written):
+        for each in snapshots.values():
+            if not each.next_step:
+                return unstarted(each, chain - other)
+    raise ValueError(_TOO_EARLY)
