@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_PATIENCE = 3.0  # Seconds before the first message.
+_PATIENCE = 3.0  # Seconds before the first message, and twice as many if it cannot tell the time.
 _WORTH_SAYING = 10.0  # With fewer seconds than this to go, a message would be stale before it was read.
 _SOONEST, _LATEST = 15.0, 900.0  # Between these, each silence is as long as all the time before it.
 _TICK = 0.5
@@ -43,7 +43,7 @@ class Narrator:
             return
         doing, left = self._status()
         self._due = moment + _TICK
-        if left is None and doing != self._said and moment - self._began >= _WORTH_SAYING:
+        if left is None and doing != self._said and moment - self._began >= 2 * _PATIENCE:
             self._said = doing
             logger.info("%s: %s.", self._subject, doing)
         elif left is not None and left >= _WORTH_SAYING:
