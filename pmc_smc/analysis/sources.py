@@ -8,9 +8,9 @@ import pymc as pm
 import xarray as xr
 
 from pmc_smc.analysis.draws import is_point
+from pmc_smc.analysis.results import require_room
 from pmc_smc.analysis.trace import SAMPLE_DIMS, has_group, posterior_of
 from pmc_smc.filters.choice import require_count
-from pmc_smc.machine.limits import require_memory
 from pmc_smc.model.graphs import evaluate_once
 from pmc_smc.variables.labels import Labels
 from pmc_smc.variables.terms import INTERPRETED, Term, is_seed, is_state_space
@@ -18,11 +18,12 @@ from pmc_smc.variables.terms import INTERPRETED, Term, is_seed, is_state_space
 USUAL_DRAWS = 1_000  # As in one chain of `pm.sample`.
 
 
-def as_trace(source: Any, draws: int | None, terms: Sequence[Term]) -> Any:
-    """A point is repeated `draws` times. Of a trace, so many evenly spaced draws make one chain."""
-    if draws is not None:
-        require_count(draws, "draws")
-        require_memory(8 * draws, f"draws={draws:,}")
+def as_trace(source: Any, draws: int | None, terms: Sequence[Term], steps: int | None = None) -> Any:
+    """A point is repeated `draws` times. Of a trace, so many evenly spaced draws make one chain.
+
+    They are for paths of so many `steps`, or else over the data's rows.
+    """
+    _require_feasible(draws, terms, steps)
     if is_point(source):
         return _with_data(_repeated(source, draws or USUAL_DRAWS, terms), terms)
     posterior = posterior_of(source)
@@ -55,10 +56,17 @@ def parameters_to_simulate(
     return as_trace(source, draws, terms)
 
 
+def _require_feasible(draws: int | None, terms: Sequence[Term], steps: int | None = None) -> None:
+    if draws is not None:
+        require_count(draws, "draws")
+        n_series, n_rows, _ = terms[0].observed.shape
+        require_room(2 * draws * n_series * (steps or n_rows), draws, steps or n_rows)
+
+
 def _from_prior(draws: int | None, terms: Sequence[Term], rng: np.random.Generator) -> xr.DataTree:
     """Draws of the model's free variables, in the place of a posterior."""
-    require_count(draws := USUAL_DRAWS if draws is None else draws, "draws")
-    model = terms[0].model.root
+    _require_feasible(draws, terms)
+    model, draws = terms[0].model.root, draws or USUAL_DRAWS
     read = {parent for term in terms for parent in term.parents}
     free = [rv for rv in model.free_RVs if rv in read or not (is_seed(rv) or is_state_space(rv))]
     values = pm.draw(free, draws, random_seed=rng, mode=INTERPRETED) if free else []
@@ -76,6 +84,8 @@ def _repeated(point: Mapping[str, Any], count: int, terms: Sequence[Term]) -> xr
                 f"`point` changes the data {data.name!r}. Give that in `do`, or use pm.set_data."
             )
     names = [rv.name for rv in model.free_RVs if rv.name in point and not is_seed(rv)]
+    if blank := [name for name in names if np.isnan(np.asarray(point[name], float)).any()]:
+        raise ValueError(f"`point` holds NaN in {blank[0]!r}. Give numbers.")
     arrays = {name: np.broadcast_to(point[name], (count, *np.shape(point[name]))) for name in names}
     return _as_posterior(arrays, count, model)
 

@@ -1,5 +1,6 @@
 """`simulate`, and scenarios, which change the future and leave the past as it was fitted."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -224,6 +225,27 @@ def test_counts_share_their_noise_across_scenarios():
 def test_rows_that_cannot_be_forecast_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         smc.forecast({"phi": 0.5}, 2, model=rainy(), **options)
+
+
+def test_a_simulation_that_cannot_run_is_refused_at_once():
+    model = rainy()
+    with pytest.raises(MemoryError, match="paths of 12 rows"):
+        smc.simulate(draws=10**12, model=model)
+    with pytest.raises(ValueError, match="NaN in 'phi'"):
+        smc.simulate({"phi": np.nan}, model=model)
+    with pytest.raises(ValueError, match="changes the data 'mm'"):
+        smc.simulate({"phi": 0.5, "mm": 0.0}, model=model)
+
+
+def test_scenarios_are_plotted_together_over_the_data():
+    options = {"draws": 20, "start": DAYS[4], "model": rainy(), "random_seed": 1}
+    results = {f"{mm} mm": smc.forecast({"phi": 0.5}, 3, do={"mm": mm}, **options) for mm in (0, 5)}
+    drawn = smc.plot_forecast(results, history=2, backend="matplotlib").viz
+    for name, result in results.items():
+        line = drawn["mean"]["y"].sel(scenario=name).item()
+        np.testing.assert_allclose(line.get_ydata(), result.predictions["y"].mean(["chain", "draw"]))
+    np.testing.assert_allclose(drawn["observed"]["y"].item().get_ydata(), GAUGE[3:8])
+    plt.close("all")
 
 
 def test_one_long_series_has_its_stationary_law_and_shares_its_noise():

@@ -66,7 +66,7 @@ def forecast(
     """
     require_count(steps, "steps")
     terms = [term.drawing_lags() for term in select_terms(model, var_names)]
-    kept = Draws(idata := as_trace(idata, draws, terms))
+    kept = Draws(idata := as_trace(idata, draws, terms, steps))
     require_room(2 * kept.count * steps, kept.count, steps)
     require_fitted_past(idata, terms)
     stretches, delays = zip(
