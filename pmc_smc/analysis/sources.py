@@ -60,7 +60,7 @@ def _require_feasible(draws: int | None, terms: Sequence[Term], steps: int | Non
     if draws is not None:
         require_count(draws, "draws")
         n_series, n_rows, _ = terms[0].observed.shape
-        require_room(2 * draws * n_series * (steps or n_rows), draws, steps or n_rows)
+        require_room(draws * n_series * (steps or n_rows), draws, steps or n_rows)
 
 
 def _from_prior(draws: int | None, terms: Sequence[Term], rng: np.random.Generator) -> xr.DataTree:

@@ -44,6 +44,9 @@ def _binomial(y: np.ndarray, sign: int, n: np.ndarray, p: np.ndarray) -> np.ndar
     return np.where(y < 0, sign < 0, np.where(y >= n, sign > 0, tail))
 
 
+_COUNTS: dict[str, Callable[..., np.ndarray]] = {"draw_poisson": _poisson, "draw_binomial": _binomial}
+
+
 @dataclass(frozen=True)
 class _Law:
     """One component given the state. `tail` is P(Y <= y) for a sign of 1, and P(Y > y) for -1."""
@@ -56,7 +59,7 @@ class _Law:
         draw: Expr = sensor.values[component]
         if gaussian := gaussian_form(RandomMap(sensor.values[[component]])):
             return cls(_normal, Sampler([gaussian.mean[0], gaussian.covariance[0, 0]]))
-        tail = {"draw_poisson": _poisson, "draw_binomial": _binomial}.get(draw.op)
+        tail = _COUNTS.get(draw.op)
         return cls(tail, Sampler(draw.args[1:])) if tail and not depends_on(draw.args[1:], NOISE) else None
 
     def randomised(self, y: np.ndarray, v: np.ndarray, sign: int, parameters: np.ndarray) -> np.ndarray:
@@ -98,7 +101,7 @@ class Transform:
     def _add_states(self, tables: Tables, series: int, first: int, states: WeightedPoints) -> None:
         spec, sensor = self._spec, self._spec.description.observation
         if not self._laws:
-            self._laws = [sensor and _Law.of(sensor, i) for i in range(spec.description.n_observed)]
+            self._laws = [_Law.of(sensor, i) if sensor else None for i in range(spec.description.n_observed)]
             self._is_ranked[:] = [law is None for law in self._laws]
         if self._is_ranked.all():
             return

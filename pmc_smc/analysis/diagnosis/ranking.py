@@ -112,7 +112,8 @@ class _Scores:
         score, optimism = (result[name].values.reshape(seen.shape[:2]) for name in ("log_score", "optimism"))
         counts = seen.any(axis=2)
         if term.spec.description.diffuse:
-            forecasts = filter_states(source, **(options | {"draws": 1, "quantiles": ()}))["forecast_mean"]
+            options.update(draws=1, quantiles=())
+            forecasts = filter_states(source, **options)["forecast_mean"]
             counts &= ~(seen & np.isnan(forecasts.values.reshape(seen.shape))).any(axis=2)
         return cls(score - optimism, optimism, counts)
 

@@ -74,7 +74,7 @@ def forecast(
     )
     scenarios = futures(stretches, covariates, do)
     baselines = futures(stretches, covariates, None) if any(delays) else scenarios
-    rng, predictions = np.random.default_rng(random_seed), {}
+    rng, predictions = np.random.default_rng(random_seed), dict[str, xr.DataArray]()
     with progress("Forecasting", 2 * kept.count * len(terms), progressbar) as advance:
         paths = Paths(kept, rng, advance)
         for term, scenario, baseline, delay in zip(terms, scenarios, baselines, delays, strict=True):

@@ -51,7 +51,7 @@ def simulate(
         require_proper_start(term.spec.description)
     scenarios = futures([Stretch(RowReader(term), 0, term.observed.shape[1]) for term in terms], None, do)
     trace = parameters_to_simulate(point_or_trace, draws, terms, rng)
-    kept, predictions = Draws(trace), {}
+    kept, predictions = Draws(trace), dict[str, xr.DataArray]()
     with progress("Simulating", kept.count * len(terms), progressbar) as advance:
         for scenario in scenarios:
             predictions |= Onwards(scenario, kept, len(terms) > 1, rng, "the simulation").run(advance)
