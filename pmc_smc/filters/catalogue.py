@@ -9,7 +9,8 @@ from typing import Any
 from pmc_smc.filters.beliefs.belief import POINT, Belief, Integrates
 from pmc_smc.filters.beliefs.counts import CountBelief
 from pmc_smc.filters.beliefs.exact import exact_belief
-from pmc_smc.filters.beliefs.partial import PartialBelief, PartialTwist
+from pmc_smc.filters.beliefs.partial import PartialBelief
+from pmc_smc.filters.beliefs.partial_twist import PartialTwist
 from pmc_smc.filters.beliefs.programs import exact_program
 from pmc_smc.filters.programs import plain
 from pmc_smc.filters.programs.defensive import Linearisation, defensive
@@ -169,7 +170,7 @@ FILTERS = {
             follows_anywhere=True,
             first_count=16,
             noises=(Noise.ANTITHETIC,),
-            stretch=4,  # The fit does not foresee the belief, so the weights drift faster.
+            stretch=8,
         ),
         Filter(
             "exact",

@@ -5,8 +5,7 @@ Kalman moments or their table, and its weight is p(y_t | y_1..y_{t-1}, s_0..s_t)
 the observation density does (Doucet, de Freitas, Murphy and Russell 2000; Chen and Liu 2000).
 
 That weight serves as the observation density of a model of s alone, and an ordinary filter is written for it.
-The belief is then added as further rows of the particles, which each move updates. A fitted filter's solver
-runs the same update along its path, and takes the belief before each step as given.
+The belief is then added as further rows of the particles, which each move updates.
 """
 
 from dataclasses import replace
@@ -16,20 +15,17 @@ import numpy as np
 from scipy.special import softmax
 
 from pmc_smc.filters.beliefs.belief import Belief
-from pmc_smc.filters.beliefs.exact import GaussianBelief, as_filters, exact_belief
-from pmc_smc.filters.beliefs.programs import exact_step
+from pmc_smc.filters.beliefs.exact import as_filters, exact_belief
+from pmc_smc.filters.beliefs.programs import Update, exact_update
 from pmc_smc.filters.beliefs.systems import Systems
-from pmc_smc.filters.programs.newton import TwistTable, lagged
 from pmc_smc.filters.programs.plain import Unsuitable, bootstrap
-from pmc_smc.filters.programs.twisted import Twist
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.routine import Loop, Routine
-from pmc_smc.model.description import IS_START, Description, leaves, observed_leaves
+from pmc_smc.model.description import Description, leaves, observed_leaves
 from pmc_smc.model.integrating.split import find_split
-from pmc_smc.model.structure import STATE
 from pmc_smc.symbolic.calculus import depends_on
-from pmc_smc.symbolic.expr import NOISE, ZERO, Expr, Source, exp, walk, where
-from pmc_smc.symbolic.matrices import as_array, elementwise, substituted
+from pmc_smc.symbolic.expr import NOISE, ZERO, Source, exp, walk
+from pmc_smc.symbolic.matrices import as_array, substituted
 
 _LARGEST_STEP = 8_000  # Operations. A larger update costs each particle as much as hundreds of points would.
 
@@ -46,31 +42,40 @@ class PartialBelief(Belief):
             raise Unsuitable("has too many states to integrate out in each particle")
 
     @cached_property
-    def _step(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, Expr]:
-        """Which numbers of the belief are held, their start, their update, and the log weight.
+    def _whole(self) -> Update:
+        return exact_update(self.split.inner, self.inner.system, may_pool=True)
 
-        The first `STATE` leaves are the new outer states, and the rest are the belief before.
-        """
-        split = self.split
-        start, moved, log_weight = exact_step(split.inner, self.inner.system)
-        unseen = dict.fromkeys(observed_leaves(split.inner.n_observed)[1][split.ignored], 0)
+    @cached_property
+    def _is_held(self) -> np.ndarray:
+        """Numbers that stay zero, such as covariances between independent blocks, need no room or work."""
+        start, moved = self._whole[:2]
         numbers, held = leaves(Source.STATE, len(start)), start != ZERO
-        # Numbers that stay zero, such as covariances between independent blocks, need no room and no work.
-        while (grown := held | (substituted(moved, dict.fromkeys(numbers[~held], 0)) != ZERO))[~held].any():
-            held = grown
-        rows = as_array(np.zeros(len(numbers)))
-        rows[held] = leaves(Source.STATE, int(held.sum()), self.n_sampled)
-        places = dict(zip([*numbers, *split.given], [*rows, *split.outer.states], strict=True)) | unseen
-        start, moved, log_weight = (
-            substituted(part, places) for part in (start[held], moved[held], log_weight)
-        )
-        return held, start, moved, log_weight.item()
+        while (grown := substituted(moved, dict.fromkeys(numbers[~held], 0)) != ZERO)[~held].any():
+            held |= grown
+        return held
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The leaves that hold the belief, after those of the outer states."""
+        return leaves(Source.STATE, int(self._is_held.sum()), self.n_sampled)
+
+    @cached_property
+    def update(self) -> Update:
+        """From the new outer states and the belief before."""
+        split, held = self.split, self._is_held
+        numbers = as_array(np.zeros(len(held)))
+        numbers[held] = self.rows
+        places = dict(zip(leaves(Source.STATE, len(held)), numbers, strict=True))
+        places |= dict(zip(split.given, split.outer.states, strict=True))
+        places |= dict.fromkeys(observed_leaves(split.inner.n_observed)[1][split.ignored], 0)
+        start, moved, log_weight, innovations = (substituted(part, places) for part in self._whole)
+        return Update(start[held], moved[held], log_weight.item(), innovations)
 
     @cached_property
     def model(self) -> Description:
         """That of the sampled states."""
         outer = self.split.outer
-        return replace(outer, log_observation=outer.log_observation + self._step[3])
+        return replace(outer, log_observation=outer.log_observation + self.update.log_weight)
 
     @cached_property
     def program(self) -> Program:
@@ -78,30 +83,15 @@ class PartialBelief(Belief):
         return self.added_to(bootstrap(self.model))
 
     def added_to(self, program: Program) -> Program:
-        """A filter for `model`, with the belief in its particles and along its fitted path."""
-        model, (_, start, moved, _) = self.model, self._step
-        rows, routines = leaves(Source.STATE, len(start), self.n_sampled), dict(program.routines)
-
-        def at(belief: np.ndarray, states: np.ndarray) -> np.ndarray:
-            natural = [exp(x) if i in program.logged_states else x for i, x in enumerate(states)]
-            return model.at(belief, as_array(natural))
-
-        for name, belief in (("start", start), ("move", moved)):
+        """A filter for `model`, with the belief in its particles."""
+        model, rows, routines = self.model, self.rows, dict(program.routines)
+        for name, belief in (("start", self.update.start), ("move", self.update.moved)):
             known = routines[name].assignments
-            updated = at(belief, as_array([known[state] for state in model.states]))
-            routines[name] = Routine(Loop.PARTICLES, {**known, **dict(zip(rows, updated, strict=True))})
-        path = TwistTable().columns(self.n_sampled)
-        columns = leaves(Source.TWIST, len(rows), program.columns(Source.TWIST))
-        before = dict(zip(rows, lagged(columns, 1), strict=True))
-        for name, routine in program.routines.items():
-            if routine.loop is not Loop.PARTICLES:
-                known = dict(routine.assignments)
-                if path[0] in known:
-                    states = as_array([known[column] for column in path])
-                    updated = elementwise(where, IS_START, at(start, states), at(moved, states))
-                    known |= dict(zip(columns, updated, strict=True))
-                values = substituted(list(known.values()), before)
-                routines[name] = Routine(routine.loop, dict(zip(known, values, strict=True)))
+            new = [
+                exp(known[x]) if i in program.logged_states else known[x] for i, x in enumerate(model.states)
+            ]
+            updated = dict(zip(rows, model.at(belief, as_array(new)), strict=True))
+            routines[name] = Routine(Loop.PARTICLES, {**known, **updated})
         return replace(program, routines=routines, n_states=self.n_sampled + len(rows))
 
     def _joined(self, outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
@@ -113,7 +103,7 @@ class PartialBelief(Belief):
 
     def _numbers(self, particles: np.ndarray) -> np.ndarray:
         """Those of the inner belief, along the last axis."""
-        numbers = np.zeros((*particles.shape[:-1], len(held := self._step[0])))
+        numbers = np.zeros((*particles.shape[:-1], len(held := self._is_held)))
         numbers[..., held] = particles[..., self.n_sampled :]
         return numbers
 
@@ -150,30 +140,6 @@ class PartialBelief(Belief):
         arrays = Systems(self.inner, data, parameters[None], covariates[None]).arguments
         inner = np.array([self.inner.backward(arrays(0, series), rng) for series in range(len(paths))])
         return self._joined(outer.mT[:, 1:], inner)
-
-
-class PartialTwist:
-    """The twisted filter of the sampled states. Raises `Unsuitable` if there is none."""
-
-    def __init__(self, model: Description) -> None:
-        self.belief = belief = PartialBelief(model)
-        system, given = belief.inner.system, set(belief.split.given)
-        # Through a mean they could give sharp peaks, of which a fit would find one.
-        if (
-            not isinstance(belief.inner, GaussianBelief)
-            or depends_on([belief.split.outer.log_observation], STATE)
-            or not given.isdisjoint(walk(entry for name in "AcCd" for entry in getattr(system, name).flat))
-        ):
-            raise Unsuitable("needs linear Gaussian states, of which the others set only the spread")
-        self._twist = Twist(belief.model)
-
-    @cached_property
-    def program(self) -> Program:
-        return self.belief.added_to(self._twist.program)
-
-    @cached_property
-    def hedged(self) -> Program:
-        return self.belief.added_to(self._twist.hedged)
 
 
 def lacks_observation_noise(model: Description) -> bool:

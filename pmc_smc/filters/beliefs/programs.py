@@ -7,48 +7,103 @@ After a diffuse start it also holds how the mean responds to the flat entries b 
 [R, z] of the regression for b, as in `exact/diffuse.py`. A value that fills an empty row of R is used up.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from pmc_smc.exact.diffuse_span import CANCELLED
 from pmc_smc.filters.programs.plain import assemble, moving
 from pmc_smc.machine.program import Program
+from pmc_smc.machine.simd.maths import rarely
 from pmc_smc.model.description import Description, leaves, observed_leaves
 from pmc_smc.model.structure import FiniteSystem, LinearSystem
 from pmc_smc.symbolic.expr import ZERO, Expr, Source, as_expr, exp, fold, log, sqrt, total, where
 from pmc_smc.symbolic.matrices import (
     as_array,
     cholesky,
+    dot,
     elementwise,
+    factorise,
     identity,
     inverse,
     normal_logpdf,
     product,
+    solve_triangular,
     symmetric,
     without_missing,
 )
 
+_FAINT = 50.0  # A gap in log density. Up to here, scaling by the higher one wastes little of a float's range.
+
+
+class Update(NamedTuple):
+    """A belief at the start, and one step of it from the `STATE` leaves."""
+
+    start: np.ndarray
+    moved: np.ndarray
+    log_weight: Expr
+    innovations: (
+        np.ndarray
+    )  # Of a proper Gaussian: independent ones, in rows of value, variance and whether seen.
+
+
+class _Reading(NamedTuple):
+    """`value` = C x + N(0, R), in the components that are `seen`."""
+
+    C: np.ndarray
+    R: np.ndarray
+    value: np.ndarray
+    seen: np.ndarray
+
+    def part(self, components: np.ndarray) -> _Reading:
+        C, R, value, seen = (each[components] for each in self)
+        return _Reading(C, R[:, components], value, seen)
+
 
 def exact_program(model: Description, system: LinearSystem | FiniteSystem) -> Program:
-    start, *step = exact_step(model, system)
-    return assemble(model, {"start": moving(start), "move": moving(*step)})
+    update = exact_update(model, system)
+    return assemble(model, {"start": moving(update.start), "move": moving(update.moved, update.log_weight)})
 
 
-def exact_step(
-    model: Description, system: LinearSystem | FiniteSystem
-) -> tuple[np.ndarray, np.ndarray, Expr]:
-    """The belief at the start, its update from the `STATE` leaves, and the log predictive density."""
+def exact_update(model: Description, system: LinearSystem | FiniteSystem, may_pool: bool = False) -> Update:
+    """If it `may_pool` the readings of a scalar state, none of their variances may turn out zero."""
     if isinstance(system, FiniteSystem):
-        return system.p0, *_forward_step(system)
+        return Update(system.p0, *_forward_step(system), np.empty((0, 3)))
     if model.diffuse:
-        return _diffuse_start(system, model.diffuse), *_diffuse_step(system, len(model.diffuse))
-    (mean, covariance), seen, log_weights = _predicted(system), observed_leaves(len(system.C))[1], []
+        start = _diffuse_start(system, model.diffuse)
+        return Update(start, *_diffuse_step(system, len(model.diffuse)), np.empty((0, 3)))
+    (mean, covariance), readings, log_weight = _predicted(system), [_reading(system)], ZERO
+    n_observed, size = system.C.shape
     # Components with independent errors come one at a time, so the cost is linear in their number.
-    everything = np.arange(len(seen))
-    are_independent = all(entry is ZERO for entry in system.R[np.tril_indices(len(seen), -1)])
-    for block in everything[:, None] if are_independent else [everything]:
-        mean, covariance, residual, spread, _ = _updated(system, mean, covariance, block)
-        log_weights.append(normal_logpdf(residual, spread, seen[block]))
-    return _packed(system.m0, system.P0), _packed(mean, covariance), total(log_weights)
+    if all(entry is ZERO for entry in system.R[np.tril_indices(n_observed, -1)]):
+        if may_pool and size == 1 < n_observed and ZERO not in list(system.R.diagonal()):
+            readings[0], log_weight = _pooled(readings[0])
+        readings = [readings[0].part(np.array([i])) for i in range(len(readings[0].seen))]
+    innovations = []
+    for reading in readings:
+        mean, covariance, residual, spread, _ = _updated(mean, covariance, reading)
+        log_weight = log_weight + normal_logpdf(residual, spread, reading.seen)
+        lower, variances, _ = factorise(without_missing(spread, reading.seen))
+        innovations += zip(solve_triangular(lower, residual), variances, reading.seen, strict=True)
+    start = _packed(system.m0, system.P0)
+    return Update(start, _packed(mean, covariance), log_weight, as_array(innovations))
+
+
+def _reading(system: LinearSystem) -> _Reading:
+    observed, seen = observed_leaves(len(system.C))
+    return _Reading(system.C, system.R, observed - system.d, seen)
+
+
+def _pooled(reading: _Reading) -> tuple[_Reading, Expr]:
+    """The least-squares estimate of a scalar state as one reading, and the log density of the rest."""
+    slopes, R, value, seen = reading.C[:, 0], *reading[1:]
+    weights = elementwise(where, seen, slopes / R.diagonal(), 0)
+    precision = dot(weights, slopes)
+    variance = where(precision > 0, 1 / precision, 0)
+    estimate = dot(weights, value) * variance
+    rest = normal_logpdf(value - slopes * estimate, R, seen)
+    pooled = _Reading(identity(1), as_array([[variance]]), as_array([estimate]), as_array([precision > 0]))
+    return pooled, rest + where(precision > 0, 0.5 * log(2 * np.pi * variance), 0)
 
 
 def unpack_gaussian(flat: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -80,13 +135,10 @@ def _predicted(system: LinearSystem) -> tuple[np.ndarray, np.ndarray]:
     return product(A, mean) + system.c, symmetric(product(product(A, covariance), A.T) + system.Q)
 
 
-def _updated(
-    system: LinearSystem, mean: np.ndarray, covariance: np.ndarray, components: np.ndarray
-) -> tuple[np.ndarray, ...]:
-    """The mean and covariance given some components; then their innovation, its covariance and the gain."""
-    C, R = system.C[components], system.R[np.ix_(components, components)]
-    observed, seen = (each[components] for each in observed_leaves(len(system.C)))
-    residual = elementwise(where, seen, observed - product(C, mean) - system.d[components], 0)
+def _updated(mean: np.ndarray, covariance: np.ndarray, reading: _Reading) -> tuple[np.ndarray, ...]:
+    """The mean and covariance given a reading; then its innovation, that one's covariance, and the gain."""
+    C, R, value, seen = reading
+    residual = elementwise(where, seen, value - product(C, mean), 0)
     cross = product(covariance, C.T)
     spread = symmetric(product(C, cross) + R)
     gain = product(elementwise(where, seen, cross, 0), inverse(without_missing(spread, seen)))
@@ -106,7 +158,7 @@ def _diffuse_start(system: LinearSystem, flat: tuple[int, ...]) -> np.ndarray:
 
 def _diffuse_step(system: LinearSystem, n_flat: int) -> tuple[np.ndarray, Expr]:
     n_observed, size = system.C.shape
-    *moved, residual, spread, gain = _updated(system, *_predicted(system), np.arange(n_observed))
+    *moved, residual, spread, gain = _updated(*_predicted(system), _reading(system))
     held = leaves(Source.STATE, _packed_size(size) + n_flat * size + _packed_size(n_flat))
     (responses, triangle), seen = unpack_regression(held, size, n_flat), observed_leaves(n_observed)[1]
     responses = _sums(system.A[None] * responses[:, None])
@@ -151,7 +203,13 @@ def _forward_step(system: FiniteSystem) -> tuple[np.ndarray, Expr]:
     heights = [
         where(p > 0, height, -np.inf) for p, height in zip(predicted, system.log_emission, strict=True)
     ]
-    peak = fold("maximum", heights, 0)
-    joint = [p * exp(height - peak) for p, height in zip(predicted, heights, strict=True)]
+    # The highest density is the same in all lanes, so to scale by it is cheap. But it may be out of reach.
+    highest, reachable = fold("maximum", system.log_emission, 0), fold("maximum", heights, 0)
+    is_faint = reachable < highest - _FAINT
+    joint = [
+        p * rarely(is_faint, exp(height - reachable), exp(emission - highest))
+        for p, height, emission in zip(predicted, heights, system.log_emission, strict=True)
+    ]
+    peak = where(is_faint, reachable, highest)
     mass = total(joint)
     return as_array([share * (1 / mass) for share in joint]), peak + log(mass)

@@ -77,6 +77,10 @@ class Twist:
         self.linear = is_affine(move.mean, STATE)
 
     @cached_property
+    def sensor(self) -> Sensor:
+        return Sensor(self.model)
+
+    @cached_property
     def program(self) -> Program:
         return self._written(hedged=False)
 
@@ -104,7 +108,7 @@ class Twist:
     def _solver(self) -> tuple:
         """The routines that fit psi, and the arguments that `_particle_routines` takes."""
         model, move, start, table = self.model, self.move, self.start, TwistTable()
-        n_states, sensor = model.layout.size, Sensor(model)
+        n_states, sensor = model.layout.size, self.sensor
         start_mean = start.mean if start else typical(model.initial)
         loadings = [start.loading if start else np.empty((n_states, 0), object), move.loading]
         n_noise = max(matrix.shape[1] for matrix in loadings)

@@ -10,6 +10,7 @@ import xarray as xr
 from scipy import special, stats
 
 import pmc_smc as smc
+from pmc_smc.filters.beliefs import partial_twist
 from pmc_smc.filters.catalogue import FILTERS
 
 Y = np.array([0.9, 2.4, np.nan, 1.1, 3.8, 4.1, 3.2])
@@ -181,9 +182,13 @@ def test_points_cannot_match_an_observation_with_no_noise():
         switching_trend(0.0, filter="bootstrap")
 
 
-@pytest.mark.parametrize("name", ["marginal", "marginal-twisted", "marginal-hedged"])
-def test_a_level_under_drifting_volatility(name):
+@pytest.mark.parametrize(
+    ("name", "followed"),
+    [("marginal", 8), ("marginal-twisted", 8), ("marginal-twisted", 0), ("marginal-hedged", 8)],
+)
+def test_a_level_under_drifting_volatility(name, followed, monkeypatch):
     """The move reads the old variance, and the observation the new. A second series has a row less."""
+    monkeypatch.setattr(partial_twist, "_MOST_FOLLOWED", followed)
     y = np.array([[0.3, 2.9, -1.0], [1.2, np.nan, 0.8]])
 
     def move(x):
@@ -308,3 +313,40 @@ def test_a_fit_on_the_table_still_gives_states():
     assert chosen(trace) == {"counted"}
     states = smc.sample_states(trace, model=model, random_seed=0, progressbar=False).states["y_state"]
     assert np.all(states.values[..., 0, :] >= [4, 2, 6])
+
+
+def test_readings_of_one_factor_are_pooled():
+    """Rows have all, some and none of their readings. Two share a time, so one step is idle."""
+    y, slopes, errors = (
+        np.array([[0.4, -1.0, 2.0], [np.nan, 0.3, 1.0], [np.nan] * 3, [1.5, np.nan, np.nan]]),
+        np.array([1.0, -0.5, 2.0]),
+        np.array([0.3, 1.0, 0.6]),
+    )
+
+    def move(x):
+        return {"f": pm.Normal.dist(x["f"], pt.exp(x["h"])), "h": pm.Normal.dist(x["h"], 1e-4)}
+
+    with pm.Model():
+        smc.StateSpace(
+            "y",
+            initial={"f": 0.0, "h": pm.Normal.dist(0, 0.4)},
+            transition=move,
+            observation=lambda x: pm.Normal.dist(slopes * x["f"], errors),
+            observed=y,
+            times=[1, 1, 2, 3],
+            t0=0,
+        )
+        estimates = smc.estimate_loglik(
+            {}, filter="marginal-twisted", n_particles=16, replicates=500, random_seed=6
+        )
+    (nodes, weights), seen = np.polynomial.hermite_e.hermegauss(20), ~np.isnan(y.ravel())
+    common, own = (
+        np.kron(np.minimum.outer([1, 1, 2, 3], [1, 1, 2, 3]), np.outer(slopes, slopes)),
+        np.diag(np.tile(errors**2, 4)),
+    )
+    laws = (
+        stats.multivariate_normal(cov=(np.exp(0.8 * z) * common + own)[np.ix_(seen, seen)]) for z in nodes
+    )
+    assert_unbiased(
+        estimates, np.log(np.average([law.pdf(y.ravel()[seen]) for law in laws], weights=weights))
+    )
