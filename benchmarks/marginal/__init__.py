@@ -1,0 +1,1 @@
+"""Models whose states can be integrated out: data and priors, then each side's form."""
