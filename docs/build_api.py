@@ -15,6 +15,7 @@ _TITLES = {
     "model": "Processes",
     "mcmc": "Sampling",
     "online": "Online learning",
+    "optimize": "Maximum likelihood",
     "analysis": "Analysis",
     "plots": "Plots",
 }

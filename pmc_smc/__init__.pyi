@@ -16,11 +16,14 @@ from .model.processes.compartments import euler_multinomial as euler_multinomial
 from .model.processes.jumps import gillespie as gillespie
 from .model.processes.ode import ode as ode
 from .online.learner import SMC2 as SMC2
+from .optimize.maximum import maximize as maximize
+from .optimize.profiling import profile as profile
 from .plots.comparison import plot_comparison as plot_comparison
 from .plots.filter import plot_filter as plot_filter
 from .plots.forecast import plot_forecast as plot_forecast
 from .plots.history import plot_history as plot_history
 from .plots.particles import plot_particles as plot_particles
+from .plots.profile import plot_profile as plot_profile
 from .plots.residuals import plot_residuals as plot_residuals
 from .plots.states import plot_states as plot_states
 from .variables.exact.model import exact_model as exact_model

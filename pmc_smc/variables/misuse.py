@@ -51,7 +51,10 @@ def require_plain_summands(outputs: Sequence[Variable]) -> None:
         if node.op == pt.add and sum(map(len, parts)) > len(found):
             raise ValueError(USED_TWICE)
     if any(output in estimates and output.owner.op == pt.neg for output in outputs):
-        raise ValueError(f"An optimiser such as find_MAP cannot fit this model. {USE_PMH}")
+        raise ValueError(
+            "An optimiser such as find_MAP cannot climb a particle filter's estimate. Call "
+            "pmc_smc.maximize(), with prior=True for the posterior's mode, or pm.sample() for PMH."
+        )
 
 
 def _reads_value(node: Apply, position: int) -> bool:

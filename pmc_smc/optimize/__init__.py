@@ -1,0 +1,1 @@
+"""Maximum likelihood: `maximize` and `profile`."""
