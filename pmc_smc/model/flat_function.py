@@ -1,8 +1,8 @@
 """A PyTensor graph as a function from one flat vector to another, for compiled loops to call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -12,35 +12,97 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.math import Dot
 
+from pmc_smc.machine.jit import native
+from pmc_smc.machine.memory import Records
+from pmc_smc.machine.products import STAGE, run_stages
 from pmc_smc.machine.program import operation_cost
+from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
 from pmc_smc.machine.simd.routine import FRAME_LENGTH, Loop, Routine, compile_routines, run_routine
 from pmc_smc.model.description import leaves
 from pmc_smc.model.graphs import shape_of
+from pmc_smc.model.lowering.indexing import is_symbolic
 from pmc_smc.model.lowering.lower import Lowering, Unsupported
 from pmc_smc.symbolic.expr import Source
 from pmc_smc.symbolic.rounding import less_rounding
 
 _MOST_ENTRIES = 20_000  # Beyond this, unrolling costs more than PyTensor's own loops.
 _ONE_LANE = 6.0  # How much more a value costs alone than among others in a vector.
+_LARGE_MATRIX = 1_200  # Entries. With fewer, a product is written out, and its zeros cost nothing.
+_MOST_VECTORS = 16  # That one matrix multiplies. Each takes a routine.
+_ENTRY_COST = 0.12  # Nanoseconds, in a large product.
+
+
+class _Product(NamedTuple):
+    """A constant matrix times a vector, as `products.py` runs it."""
+
+    vector: Routine
+    first: int
+    matrix: np.ndarray
 
 
 class _SmallLowering(Lowering):
-    spent = 0
+    """Leaves large products to `products.py`, and gives up on a graph that is large in any other way."""
+
+    def __init__(self, data: Mapping[Variable, Any], inputs: Mapping[Variable, Any]) -> None:
+        super().__init__({**data, **inputs})
+        self._data, self._inputs, self._spent = data, set(inputs), 0
+        self.products, self.workspace = list[_Product](), 0
 
     def value(self, variable: Variable) -> Any:
         is_new, result = variable not in self.values, super().value(variable)
-        self.spent += np.size(result) * (8 if variable.owner is None else 1) * is_new
-        if self.spent > _MOST_ENTRIES:
+        self._spent += np.size(result) * (8 if variable.owner is None else 1) * is_new
+        if self._spent > _MOST_ENTRIES:
             raise Unsupported("a large graph")
         return result
+
+    def _large_factor(self, variable: Variable) -> tuple[int, np.ndarray] | None:
+        """For a product with a large constant, the side that it is on and its value."""
+        node = variable.owner
+        if node and variable not in self.values and isinstance(getattr(node.op, "core_op", node.op), Dot):
+            for side, factor in enumerate(node.inputs):
+                is_batched = not all(node.inputs[1 - side].type.broadcastable[:-2])
+                if not is_batched and self._inputs.isdisjoint(graph_inputs([factor])):
+                    matrix = Lowering(self._data).value(factor)
+                    if matrix.size >= _LARGE_MATRIX and not is_symbolic(matrix):
+                        return side, matrix
+        return None
+
+    def _needs(self, variable: Variable) -> list[Variable]:
+        return [] if self._large_factor(variable) else super()._needs(variable)
+
+    def _lower(self, variable: Variable) -> None:
+        if not (found := self._large_factor(variable)):
+            return super()._lower(variable)
+        side, matrix = found
+        other = self(variable.owner.inputs[1 - side])
+        matrix, other = (matrix.mT, other.mT) if side else (matrix, other)
+        by_columns = np.ascontiguousarray(matrix.reshape(-1, matrix.shape[-1]).T, dtype=float)
+        if other.shape[-2] != len(by_columns) or other.shape[-1] > _MOST_VECTORS:
+            raise Unsupported("a product of large matrices")
+        results = [self._multiplied(by_columns, vector) for vector in other.reshape(other.shape[-2:]).T]
+        result = np.stack(results, axis=-1).reshape(*matrix.shape[:-1], -1)
+        self.values[variable] = result.mT if side else result
+        return None
+
+    def _multiplied(self, by_columns: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        first, self.workspace = self.workspace, self.workspace + sum(by_columns.shape)
+        self.products.append(_Product(_writing(Source.STATE, vector, first), first, by_columns))
+        return leaves(Source.STATE, by_columns.shape[1], first + len(vector))
+
+
+def _writing(source: Source, values: np.ndarray, first: int = 0) -> Routine:
+    return Routine(Loop.FORWARDS, dict(zip(leaves(source, len(values), first), values, strict=True)))
 
 
 class FlatFunction:
     """`outputs`, ravelled and joined, as a function of `inputs`, ravelled and joined.
 
-    Small graphs become a routine that takes nanoseconds, and compiles in a fraction of a second. The rest
-    go through PyTensor. `pm.Data` is read when the function is made. The first `n_densities` outputs are
+    Graphs that are small, but for products with constant matrices, become routines that compile in a
+    fraction of a second. The rest go through PyTensor.
+
+    `pm.Data` is read when the function is made. The first `n_densities` outputs are
     scalar log densities.
     """
 
@@ -53,28 +115,46 @@ class FlatFunction:
     ) -> None:
         self.inputs, self.shapes, self.outputs = list(inputs), list(shapes), list(outputs)
         self.ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)])
+        self._products, self._workspace = list[_Product](), 0
         self.routine = self._lower(n_densities)
-        self.address = compile_routines({"flat": self.routine})["flat"] if self.routine else 0
+        self.address = self._compile(self.routine) if self.routine else 0
 
     def _lower(self, n_densities: int) -> Routine | None:
         shared = [root for root in graph_inputs(self.outputs) if isinstance(root, SharedVariable)]
         bound: dict[Variable, Any] = {root: lambda root=root: np.asarray(root.get_value()) for root in shared}
         if self.ends[-1] > _MOST_ENTRIES:
             return None
-        for variable, shape, first in zip(self.inputs, self.shapes, self.ends, strict=False):
-            bound[variable] = leaves(Source.PARAMETER, shape, int(first))
-        lower = _SmallLowering(bound)
+        layout = zip(self.inputs, self.shapes, self.ends, strict=False)
+        lower = _SmallLowering(
+            bound, {v: leaves(Source.PARAMETER, shape, int(end)) for v, shape, end in layout}
+        )
         try:
             values = np.concatenate([lower(output).ravel() for output in self.outputs])
         except Unsupported:
             return None
         values[:n_densities] = list(map(less_rounding, values[:n_densities]))
-        return Routine(Loop.FORWARDS, dict(zip(leaves(Source.OTHER, len(values)), values, strict=True)))
+        self._products, self._workspace = lower.products, lower.workspace
+        return _writing(Source.OTHER, values)
+
+    def _compile(self, routine: Routine) -> int:
+        vectors = {f"vector{i}": product.vector for i, product in enumerate(self._products)}
+        addresses = compile_routines(vectors | {"flat": routine})
+        if not vectors:
+            return addresses["flat"]
+        self._stages = Records(STAGE, len(addresses))
+        self._stages.table["routine"] = list(addresses.values())
+        for i, (_, first, matrix) in enumerate(self._products):
+            self._stages.store(i, first=first, matrix=matrix, n_columns=len(matrix), n_rows=matrix.shape[1])
+        return native(run_stages, CALL_SIGNATURE).address
 
     @cached_property
     def cost(self) -> float:
         """Rough nanoseconds for a call from compiled code."""
-        return _ONE_LANE * operation_cost(self.routine.assignments.values()) if self.routine else np.inf
+        if not self.routine:
+            return np.inf
+        routines = [self.routine, *(product.vector for product in self._products)]
+        products = _ENTRY_COST * sum(product.matrix.size for product in self._products)
+        return products + _ONE_LANE * sum(operation_cost(each.assignments.values()) for each in routines)
 
     @cached_property
     def _general(self) -> Any:
@@ -103,7 +183,10 @@ class FlatFunction:
 
     def frame(self, argument: np.ndarray, result: np.ndarray) -> np.ndarray:
         """The frame with which the routine at `address` reads `argument` and writes `result`."""
-        frame = np.ones(FRAME_LENGTH, dtype=np.int64)
+        frame = np.ones(FRAME_LENGTH + self._workspace, dtype=np.int64)  # It ends with its own workspace.
+        if self._products:
+            frame[2 * Source.STATE] = frame[FRAME_LENGTH:].ctypes.data
+            frame[2 * Source.LOCAL :][:2] = self._stages.table.ctypes.data, len(self._stages.table)
         frame[2 * Source.PARAMETER], frame[2 * Source.OTHER] = argument.ctypes.data, result.ctypes.data
         return frame
 

@@ -12,7 +12,7 @@ from pmc_smc.machine.particles.twist_solver import MERIT_COLUMN, column_sum, fin
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.emit import WIDTH
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE, call, floats, integers, offset, record_at
-from pmc_smc.machine.simd.routine import FRAME_LENGTH, Loop
+from pmc_smc.machine.simd.routine import FRAME_LENGTH, Loop, run_routine
 from pmc_smc.symbolic.expr import Source
 
 VALUE_COLUMN = MERIT_COLUMN  # The solver has done with it by then.
@@ -97,11 +97,13 @@ class LaplaceSolver(Tables):
         self._step_length = np.zeros((1, 1, 1))
         self._point(Source.OTHER, self._step_length)
         self.logliks = jobs["loglik"]
-        self._run = native(_approximate, CALL_SIGNATURE).ctypes
-        self._arguments = jobs.ctypes.data, self.n_series, int(n_tables == 1)
+        solve = native(_approximate, CALL_SIGNATURE).address
+        # The address and the arguments with which compiled code can `run`.
+        self.call = {"solve": solve, "jobs": jobs.ctypes.data, "n_series": self.n_series}
+        self.call["shares_covariates"] = int(n_tables == 1)
 
     def run(self) -> None:
-        self._run(*self._arguments)
+        run_routine(*self.call.values())
 
     def anchor(self) -> None:
         """Solve at the present inputs, and start every later run from that path, which saves passes."""

@@ -49,8 +49,9 @@ def refit_metric(basin: Basin, tried: Sequence[Tried]) -> Basin:
     # A triangular root matches like coordinates when a jump maps one basin onto another.
     root = np.linalg.qr(root.T, mode="r").T
     root *= np.sign(root.diagonal())
-    # The widest coordinate needs a quarter turn. A mean of the two measures is less noisy than the points'.
+    # The widest coordinate needs a quarter turn. The largest of many sds is too large by chance.
     widths = states[:, 0].std(axis=0) / np.linalg.norm(root, axis=1)
+    widths /= 1 + np.sqrt(np.log(len(root)) / len(states))
     length = QUARTER_TURN * float(np.clip(widths.max(), 1, _LONGEST))
     centre = mean + root @ ((slope + basin.correction) @ root)
     return replace(basin, centre=centre, root=root, length=length)

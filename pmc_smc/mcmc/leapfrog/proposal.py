@@ -29,7 +29,7 @@ from pmc_smc.mcmc.target import Target
 LONGEST_ROUND = 1_600  # Moves that are remembered, for warm-up.
 _WIDEST_SWING = 4.0  # Nats. A tuned trajectory swings by about one, and with this many it is rarely accepted.
 _REFINEMENTS = (1, 3, 9)  # Steps in place of one. A wall makes every level fail, so there are few.
-_STEP_JITTER, _LENGTH_JITTER = 0.15, 0.3  # Either way, so that no trajectory keeps returning to its start.
+_STEP_JITTER, _LENGTH_JITTER = 0.15, 0.4  # Either way, so that no trajectory keeps returning to its start.
 _WALK_SHARE = 0.02  # Moves that ignore the gradient, and so can leave a place where it misleads.
 _WALK_SCALE = 1.0  # Over the root of the dimension. It is short of the best, to suit a narrow place.
 _JUMP_SHARE = 0.35  # With several modes.
@@ -176,7 +176,7 @@ class Proposer:
 
     def _travel(self, basin: Basin, start: State, rng: np.random.Generator) -> tuple[State, float, Tried]:
         step = basin.step * (1 + _STEP_JITTER * (2 * rng.random() - 1))
-        count = math.ceil(basin.length * (1 + _LENGTH_JITTER * (2 * rng.random() - 1)) / step)
+        count = math.ceil(basin.length * (1 + _LENGTH_JITTER * (2 * rng.random() - 1)) / step - 0.5)
 
         def run(state: State, momentum: np.ndarray, split: int) -> Trajectory:
             limit = _WIDEST_SWING if split < _REFINEMENTS[-1] else math.inf

@@ -1,12 +1,11 @@
-"""Climb the approximate posterior, and search it for modes, at a cost that is linear in the dimension.
+"""Search the approximate posterior for modes, as far as it can be trusted.
 
-A climb takes Hamiltonian moves, under a metric that is measured afresh in each window from differences of the
-gradient. Far from the mode such a move is much like a step of Newton's. Near it the climb wanders, where an
-optimiser would slide down the neck of a funnel to a peak that has no mass.
+It is given up as soon as its gradient disagrees with its own values, as where no likeliest path is found, or
+its values with the filter's. Where it is merely offset from the filter, it still does the climbing, but the
+filter judges the starts.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,98 +16,49 @@ from pmc_smc.mcmc.adaptation.stages import Runner
 from pmc_smc.mcmc.approximate import ApproximateTarget
 from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
-from pmc_smc.mcmc.leapfrog.proposal import Basin, State, integrate, state_at
+from pmc_smc.mcmc.leapfrog.climbing import MOST_WINDOWS, climb
+from pmc_smc.mcmc.leapfrog.proposal import state_at
 from pmc_smc.mcmc.leapfrog.surface import TOLERANCE, Surface
-from pmc_smc.mcmc.loop.chain_records import SAMPLE_TAIL, Move, Task
+from pmc_smc.mcmc.loop.chain_records import SAMPLE_TAIL, Task
 from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.settings.search import Searching
 
 _FIRST_SD = 0.03  # No scale is known yet, and a probe that is too short is the safer error.
-_MOST_WINDOWS, _MOST_WIDENING = 40, 8  # The second is for a climb whose metric still grows, on level ground.
-_MOVES, _MOST_MOVES = 6, 30  # In a window: those accepted, and all.
-_STEPS, _FIRST_STEP = 4, 0.4  # A quarter turn, if the metric is right.
-_GROW, _SHRINK = 1.3, 0.4  # They balance when three quarters of the moves are accepted.
-_FORGIVEN = 0.5  # The share of a move's gain that may be an error in its energy.
-_WIDEST_CHANGE = 5.0  # Of an sd, that one probe is trusted to show.
-_MOST_PROBES = 6  # Along one axis, which covers a change of scale by 15,000.
+_TESTED_RISE = 4.0  # Nats over which a gradient is tested: well above the solver's error, yet nearly linear.
+_SLOPE_ERROR = 0.5  # The share of that rise, plus one nat, by which the gradient may miss.
+# A gradient may mend as the climb nears the data. It gets a window for each so many coordinates, since the
+# more there are, the dearer it is to do without.
+_COORDINATES_PER_CHANCE = 20
+_LARGEST_BIAS = 3.0  # Plus half the root of the dimension: an sd over the posterior that no correction mends.
+_FAITHFUL = 3.0  # Nats. An approximation so near the filter's estimate judges the starts itself.
 
 
-def _measure_metric(surface: Surface, state: State, root: np.ndarray) -> tuple[np.ndarray, bool]:
-    """A root of the inverse Hessian, by secants of an sd. Also gives whether it may be wider still."""
-    root, changes, flattest = root.copy(), np.zeros(root.shape), _WIDEST_CHANGE**-2
-    for axis, change in zip(root.T, changes, strict=True):
-        for remaining in reversed(range(_MOST_PROBES)):
-            change[:] = state.gradient - surface.gradient(state.point + axis)
-            curvature = abs(change @ axis) if surface.log_density > -np.inf else np.inf
-            if flattest < curvature < 1 / flattest or not remaining:
-                break
-            axis *= _WIDEST_CHANGE if curvature <= flattest else 1 / _WIDEST_CHANGE
-    hessian = np.nan_to_num(changes @ root, posinf=0, neginf=0)
-    curvatures, directions = np.linalg.eigh((hessian + hessian.T) / 2)
-    curvatures = np.abs(curvatures)  # Away from the peak some are negative, and still give the scale.
-    return root @ directions / np.sqrt(np.maximum(curvatures, flattest)), bool(curvatures.min() < flattest)
-
-
-def _wander(surface: Surface, state: State, root: np.ndarray, rng: np.random.Generator) -> list[State]:
-    """One window's states."""
-    states, step = [state], _FIRST_STEP
-    basin = Basin(state.point, root, step, _STEPS * step, np.zeros(len(root)))
-    for _ in range(_MOST_MOVES):
-        momentum = rng.standard_normal(len(root))
-        end, _, log_ratio, _ = integrate(surface, basin, states[-1], momentum, step, _STEPS, np.inf)
-        gain = end.log_density - states[-1].log_density
-        is_accepted = -rng.exponential() < gain + log_ratio + _FORGIVEN * max(gain, 0)
-        states += [end] * bool(is_accepted and np.isfinite(end.gradient).all())
-        step *= _GROW if is_accepted else _SHRINK
-        if len(states) > _MOVES:
-            return states[1:]
-    return states
-
-
-def _samples(states: list[State]) -> Samples:
-    return Samples(np.array([[*s.point, s.log_density, np.nan, Move.GIVEN] for s in states]))
-
-
-def climb(
-    surface: Surface,
-    point: np.ndarray,
-    kernel: Kernel,
-    rng: np.random.Generator,
-    is_futile: Callable[[Climb], bool] = lambda _: False,
-) -> Climb:
-    """As `climbing.climb`, from a point of the surface. `last` holds the wandering states alone."""
-    state, root = state_at(surface, point), kernel.blocks[0].proposal.root / STEP_IN_SDS
-    levels = list[float]()
-    for window in range(_MOST_WINDOWS):
-        root, is_widening = _measure_metric(surface, state, root)
-        states = _wander(surface, state, root, rng)
-        state, levels = states[-1], [*levels, np.median([each.log_density for each in states])]
-        # In many dimensions no state comes near the peak, but a step of Newton's from their mean does.
-        mean, slope = np.mean([each[:2] for each in states], axis=0)
-        peaks = [state_at(surface, centre) for centre in (mean, mean + root @ (slope @ root))]
-        rise = levels[-1] - levels[-2] if window else np.inf
-        kernel, seen = kernel.with_proposals([BlockProposal(STEP_IN_SDS * root)]), _samples(peaks + states)
-        result = Climb(kernel, _samples(states), seen, seen, np.zeros(1), rise)
-        is_level = not rise > 1 + np.sqrt(len(root)) / 2  # A level varies this much at the top.
-        if is_futile(replace(result, last=seen)) or (
-            is_level and (not is_widening or window >= _MOST_WIDENING)
-        ):
-            break
-    return result
+def _by_filter(runner: Runner, kernel: Kernel, surface: Surface, points: np.ndarray) -> Samples:
+    """Fresh estimates of the log density at points of the surface."""
+    positions, log_jacobians = map(np.array, zip(*map(surface.leave, points), strict=True))
+    found = runner.chain.visit(kernel, positions[:, : points.shape[1]], Task.SURVEY, runner.rng)
+    found.log_densities[:] += log_jacobians
+    return found
 
 
 @dataclass
 class _SurfaceExplorer(Explorer):
-    """Its points are those of `surface`, and it leaves the chain alone."""
+    """Its points are those of `surface`. Given the filter's `offset` from that, it asks the filter."""
 
     surface: Surface = field(kw_only=True)
+    offset: float | None = field(kw_only=True)
+    highest: float = -np.inf  # Of all the points surveyed.
 
     def _survey(self, points: np.ndarray, task: Task = Task.SURVEY) -> Samples:
-        table = np.zeros((len(points), points.shape[1] + SAMPLE_TAIL))
-        table[:, :-SAMPLE_TAIL] = points
-        for row, point in zip(table, points, strict=True):
-            row[-SAMPLE_TAIL:-1] = self.surface.heights(point, with_filters=task != Task.SURVEY_PRIOR)
-        return Samples(table)
+        found = Samples(np.hstack([points, np.zeros((len(points), SAMPLE_TAIL))]))
+        if task == Task.SURVEY and self.offset is not None:
+            found = _by_filter(self.runner, self._kernel, self.surface, points)
+            found.log_densities[:] -= self.offset
+            self.highest = np.fmax.reduce(found.log_densities, initial=self.highest)
+        else:
+            heights = [self.surface.heights(point, task != Task.SURVEY_PRIOR) for point in points]
+            found.log_densities[:], found.logliks[:] = np.transpose(heights)
+        return found
 
     def _climb(self, start: np.ndarray, kernel: Kernel, most_windows: int) -> Climb:
         return climb(self.surface, start, kernel, self.runner.rng, self._is_futile)
@@ -127,21 +77,65 @@ def _precisions(surface: Surface, climbed: Climb) -> np.ndarray:
     return np.nan_to_num(np.maximum(curvatures, 0), posinf=0)
 
 
+def _has_true_slope(surface: Surface, point: np.ndarray, root: np.ndarray) -> bool:
+    """Whether the density rises along its gradient as that says."""
+    force = state_at(surface, point).gradient @ root
+    steepness = np.linalg.norm(force)
+    step = min(1.0, _TESTED_RISE / 2 / steepness) * root @ force / steepness
+    rise = surface.heights(point + step)[0] - surface.heights(point - step)[0]
+    expected = min(2 * steepness, _TESTED_RISE)
+    return bool(abs(rise - expected) < _SLOPE_ERROR * (expected + 1))
+
+
+def _climb_if_sound(surface: Surface, position: np.ndarray, kernel: Kernel, runner: Runner) -> Climb | None:
+    point, chances = surface.enter(position)[0], surface.target.size // _COORDINATES_PER_CHANCE
+    is_sound = _has_true_slope(surface, point, kernel.blocks[0].proposal.root / STEP_IN_SDS)
+    if not (is_sound or chances) or not np.isfinite(surface.heights(point)[0]):
+        return None
+
+    def is_futile(so_far: Climb) -> bool:
+        nonlocal is_sound, chances
+        root, chances = so_far.kernel.blocks[0].proposal.root / STEP_IN_SDS, chances - 1
+        is_sound = is_sound or _has_true_slope(surface, so_far.last.points[-1], root)
+        return not is_sound and chances <= 0
+
+    climbed = climb(surface, point, kernel, runner.rng, is_futile)
+    return climbed if is_sound else None
+
+
+def _filter_offset(runner: Runner, kernel: Kernel, surface: Surface, climbed: Climb) -> float | None:
+    """How far the filter lies above the approximation, or None if that varies too much across the mode."""
+    chain, states = runner.chain, climbed.last
+    chain.position[:] = surface.leave(states.points[-1])[0]
+    chain.reseed(chain.choices, runner.rng)
+    estimates = _by_filter(runner, kernel, surface, np.tile(states.points, (2, 1))).log_densities
+    gaps = estimates.reshape(2, -1) - states.log_densities
+    gaps = gaps[:, np.isfinite(gaps).all(axis=0)]
+    if not gaps.size:
+        return None
+    excess = gaps.mean(axis=0).var() - np.mean((gaps[0] - gaps[1]) ** 2)  # Four times what noise explains.
+    return float(gaps.mean()) if excess < (_LARGEST_BIAS + np.sqrt(chain.target.size) / 2) ** 2 else None
+
+
 @np.errstate(all="ignore")
 def find_modes(runner: Runner, kernel: Kernel) -> tuple[Surface, list[Mode]]:
-    """From the chain's position, the largest first. There are none if the approximation fails there."""
-    target, position, rng = runner.chain.target, runner.chain.position, runner.rng
+    """The largest first, or none if the approximation is given up. The chain may be left anywhere."""
+    target, position = runner.chain.target, runner.chain.position
     kernel = kernel.with_proposals([BlockProposal(STEP_IN_SDS * _FIRST_SD * np.eye(target.size))])
     surface = Surface(target, position, np.zeros(len(target.hierarchy.coordinates)))
-    start = state_at(surface, surface.enter(position)[0])
-    if not np.isfinite([start.log_density, *start.gradient]).all():
+    if not (climbed := _climb_if_sound(surface, position, kernel, runner)):
         return surface, []
-    climbed = climb(surface, start.point, kernel, rng)
     if len(target.hierarchy.coordinates):
         position = surface.leave(climbed.last.points[-1])[0]
         surface = Surface(target, position, _precisions(surface, climbed))
-        climbed = climb(surface, surface.enter(position)[0], kernel, rng)
-    explorer = _SurfaceExplorer(runner, 0, surface=surface)
+        climbed = climb(surface, surface.enter(position)[0], kernel, runner.rng)
+    if (offset := _filter_offset(runner, kernel, surface, climbed)) is None:
+        return surface, []
+    explorer = _SurfaceExplorer(
+        runner, 0, surface=surface, offset=offset if abs(offset) > _FAITHFUL else None
+    )
     n_rows = max(likelihood.estimator.n_rows for likelihood in target.likelihoods)
-    explorer.explore(climbed, climbed.kernel, Limits(n_rows, _MOST_WINDOWS, Searching.most_modes))
-    return surface, explorer.modes
+    explorer.explore(climbed, climbed.kernel, Limits(n_rows, MOST_WINDOWS, Searching.most_modes))
+    top = max(mode.height + _FAITHFUL * (1 + mode.noise) for mode in explorer.modes)
+    # The filter may have found a height to which no climb on the approximation leads.
+    return surface, explorer.modes if explorer.highest < top + target.size / 2 else []

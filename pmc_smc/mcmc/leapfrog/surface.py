@@ -9,12 +9,14 @@ where k is the likelihood's precision for theta. So r is theta's conditional sd 
 coordinate is non-centred where the prior dominates, and centred where the data do. Any k is valid.
 """
 
+import math
+
 import numpy as np
 
 from pmc_smc.mcmc.approximate import ApproximateTarget
 from pmc_smc.mcmc.target import Target
 
-TOLERANCE = 0.2  # Nats that the path's solver may leave. The gradient allows for them to first order.
+TOLERANCE = 0.05  # Nats that the path's solver may leave. The gradient allows for them to first order.
 
 
 class Surface:
@@ -67,7 +69,8 @@ class Surface:
     @property
     def log_density(self) -> float:
         """Where the latest gradient was taken."""
-        return float(np.fmax(self.approximate.log_density + self._log_jacobian, -np.inf))
+        height = self.approximate.log_density + self._log_jacobian
+        return height if height < math.inf else -math.inf
 
     def heights(self, point: np.ndarray, with_filters: bool = True) -> tuple[float, float]:
         """The log density and the log-likelihood, with no gradient."""

@@ -1,6 +1,6 @@
 """Warm-up for leapfrog proposals.
 
-1. Search the approximation for the posterior's modes. No filter runs.
+1. Search the approximation for the posterior's modes.
 2. In each mode, run the chain in rounds of growing length, and refit the proposal. Choose the filter.
 3. With several modes, run once more with jumps between them.
 """
@@ -24,7 +24,8 @@ from pmc_smc.mcmc.settings.fitting import Planning
 from pmc_smc.mcmc.starting import find_start
 
 USUAL_SWEEPS = 400  # Of all the rounds in one mode.
-_FIRST_ROUND, _FEWEST_ROUNDS = 50, 3  # Each round is twice as long as the last.
+_ROUNDS, _FEWEST_ROUNDS = (40, 80, 160, 400, 800, LONGEST_ROUND), 3  # The metric is nearly right at once.
+_HOPELESS = 4.0  # Times the rival's expense. More rounds would not make that up.
 _TIMES_IN_LAST_ROUND = 30  # Autocorrelation times.
 _FIRST_STEP = 1.1  # Over the fourth root of the dimension. On a Gaussian, nine moves in ten then pass.
 _NEGLIGIBLE = 15.0  # Nats below the largest mass, which leaves room for the approximation's error.
@@ -44,7 +45,7 @@ class LeapfrogWarmup:
     _accepted_moves: float = 1.0  # In that time.
 
     def plan(self) -> Stage[float]:
-        """Gives rough nanoseconds for an effective draw: infinity if the approximation fails at once."""
+        """Gives rough nanoseconds for an effective draw: infinity if the approximation is given up."""
         surface, modes = find_modes(self.runner, self.kernel)
         if not modes:
             return np.inf
@@ -52,7 +53,7 @@ class LeapfrogWarmup:
         self._precisions, basins, masses = surface.precisions, [], masses - masses.max()
         # The largest comes last, so that the chain is left there, with the filter that suits it.
         for index in np.argsort(masses)[np.sort(masses) > -_NEGLIGIBLE]:
-            basin = yield from self._fit(surface, modes[index], is_largest=masses[index] == 0)
+            basin = yield from self._fit(self._enter(surface, modes[index]), is_largest=masses[index] == 0)
             basins.insert(0, replace(basin, share=float(np.exp(_SHARE_POWER * masses[index]))))
         self._use(*basins)
         if len(basins) > 1:
@@ -73,37 +74,32 @@ class LeapfrogWarmup:
         self.slowest = slowest_time(states.points)
         self._accepted_moves = self.slowest * float(np.mean(np.diff(states.log_densities) != 0))
 
-    def _fit(self, surface: Surface, mode: Mode, is_largest: bool) -> Stage[Basin]:
+    def _enter(self, surface: Surface, mode: Mode) -> Basin:
+        """Move the chain to a mode, with a filter that suits it roughly."""
         chain, size = self.runner.chain, len(mode.peak)
-        basin = Basin(
-            mode.peak, mode.steps / STEP_IN_SDS, _FIRST_STEP / size**0.25, QUARTER_TURN, np.zeros(size)
-        )
+        root, step = mode.steps / STEP_IN_SDS, _FIRST_STEP / size**0.25
         points = np.array([surface.leave(point)[0][:size] for point in mode.climb.last.points])
         chain.position[:size] = points[-1]
         find_start(chain, chain.choices, self.runner.rng)
-        self._use(basin)
+        self._use(basin := Basin(mode.peak, root, step, QUARTER_TURN, np.zeros(size)))
         chain.load(self.kernel)
         self.kernel = self.filters.choose_roughly(self.kernel, points)
-        sweeps, piloted = _FIRST_ROUND, None
-        while True:
+        return basin
+
+    def _fit(self, basin: Basin, is_largest: bool) -> Stage[Basin]:
+        chain, piloted = self.runner.chain, None
+        for done, sweeps in enumerate(_ROUNDS):
             states, trials = yield from self.runner.run(self.kernel, sweeps)
             assert chain.leapfrog is not None
-            tried, share = (
-                chain.leapfrog.tried,
-                chain.leapfrog.cost / (chain.sweep_cost() + Planning.draw_overhead),
-            )
-            basin = refit_correction(refit_step(basin, tried, share), tried, trials.logliks)
-            self._use(basin := refit_metric(basin, tried))
+            tried, move_cost = chain.leapfrog.tried, chain.sweep_cost() + Planning.draw_overhead
+            basin = refit_step(basin, tried, chain.leapfrog.cost / move_cost)
+            self._use(basin := refit_metric(refit_correction(basin, tried, trials.logliks), tried))
             self._judge(states)
-            if (
-                is_largest
-                and sweeps > _FIRST_ROUND
-                and (piloted is None or has_moved(piloted, states.points))
-            ):
+            if done and self.slowest * chain.sweep_cost() > _HOPELESS * self.rival_expense():
+                break
+            if done and is_largest and (piloted is None or has_moved(piloted, states.points)):
                 piloted = states.points
                 self.kernel = self.filters.choose(self.kernel, piloted, piloted[:0])
-            is_settled = sweeps >= max(
-                _FIRST_ROUND << (_FEWEST_ROUNDS - 1), _TIMES_IN_LAST_ROUND * self.slowest
-            )
-            if is_settled or (sweeps := 2 * sweeps) > LONGEST_ROUND:
-                return basin
+            if done + 1 >= _FEWEST_ROUNDS and sweeps >= _TIMES_IN_LAST_ROUND * self.slowest:
+                break
+        return basin

@@ -1,0 +1,91 @@
+"""Climb the approximate posterior, with a number of gradients that is linear in the dimension.
+
+A climb takes Hamiltonian moves, under a metric that is measured afresh in each window from differences of the
+gradient. Far from the mode such a move is much like a step of Newton's. Near it the climb wanders, where an
+optimiser would slide down the neck of a funnel to a peak that has no mass.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS, Climb
+from pmc_smc.mcmc.kernel.blocks import Kernel
+from pmc_smc.mcmc.kernel.proposals import BlockProposal
+from pmc_smc.mcmc.leapfrog.proposal import Basin, State, integrate, state_at
+from pmc_smc.mcmc.leapfrog.surface import Surface
+from pmc_smc.mcmc.loop.chain_records import Move
+from pmc_smc.mcmc.samples import Samples
+
+MOST_WINDOWS, _MOST_WIDENING = 40, 8  # The second is for a climb whose metric still grows, on level ground.
+_MOVES, _MOST_MOVES = 6, 30  # In a window: those accepted, and all.
+_STEPS, _FIRST_STEP = 4, 0.4  # A quarter turn, if the metric is right.
+_GROW, _SHRINK = 1.3, 0.4  # They balance when three quarters of the moves are accepted.
+_FORGIVEN = 0.5  # The share of a move's gain that may be an error in its energy.
+_WIDEST_CHANGE = 5.0  # Of an sd, that one probe is trusted to show.
+_MOST_PROBES = 6  # Along one axis, which covers a change of scale by 15,000.
+
+
+def _measure_metric(surface: Surface, state: State, root: np.ndarray) -> tuple[np.ndarray, bool]:
+    """A root of the inverse Hessian, by secants of an sd. Also gives whether it may be wider still."""
+    root, changes, flattest = root.copy(), np.zeros(root.shape), _WIDEST_CHANGE**-2
+    for axis, change in zip(root.T, changes, strict=True):
+        for remaining in reversed(range(_MOST_PROBES)):
+            change[:] = state.gradient - surface.gradient(state.point + axis)
+            curvature = abs(change @ axis) if surface.log_density > -np.inf else np.inf
+            if flattest < curvature < 1 / flattest or not remaining:
+                break
+            axis *= _WIDEST_CHANGE if curvature <= flattest else 1 / _WIDEST_CHANGE
+    hessian = np.nan_to_num(changes @ root, posinf=0, neginf=0)
+    curvatures, directions = np.linalg.eigh((hessian + hessian.T) / 2)
+    curvatures = np.abs(curvatures)  # Away from the peak some are negative, and still give the scale.
+    return root @ directions / np.sqrt(np.maximum(curvatures, flattest)), bool(curvatures.min() < flattest)
+
+
+def _wander(surface: Surface, state: State, root: np.ndarray, rng: np.random.Generator) -> list[State]:
+    """One window's states."""
+    states, step = [state], _FIRST_STEP
+    basin = Basin(state.point, root, step, _STEPS * step, np.zeros(len(root)))
+    for _ in range(_MOST_MOVES):
+        momentum = rng.standard_normal(len(root))
+        end, _, log_ratio, _ = integrate(surface, basin, states[-1], momentum, step, _STEPS, np.inf)
+        gain = end.log_density - states[-1].log_density
+        is_accepted = -rng.exponential() < gain + log_ratio + _FORGIVEN * max(gain, 0)
+        states += [end] * bool(is_accepted and np.isfinite(end.gradient).all())
+        step *= _GROW if is_accepted else _SHRINK
+        if len(states) > _MOVES:
+            return states[1:]
+    return states
+
+
+def _samples(states: list[State]) -> Samples:
+    return Samples(np.array([[*s.point, s.log_density, np.nan, Move.GIVEN] for s in states]))
+
+
+def climb(
+    surface: Surface,
+    point: np.ndarray,
+    kernel: Kernel,
+    rng: np.random.Generator,
+    is_futile: Callable[[Climb], bool] = lambda _: False,
+) -> Climb:
+    """As `climbing.climb`, from a point of the surface. `last` holds the wandering states alone."""
+    state, root = state_at(surface, point), kernel.blocks[0].proposal.root / STEP_IN_SDS
+    levels = list[float]()
+    for window in range(MOST_WINDOWS):
+        root, is_widening = _measure_metric(surface, state, root)
+        states = _wander(surface, state, root, rng)
+        state, levels = states[-1], [*levels, np.median([each.log_density for each in states])]
+        # In many dimensions no state comes near the peak, but a step of Newton's from their mean does.
+        mean, slope = np.mean([each[:2] for each in states], axis=0)
+        peaks = [state_at(surface, centre) for centre in (mean, mean + root @ (slope @ root))]
+        rise = levels[-1] - levels[-2] if window else np.inf
+        kernel, seen = kernel.with_proposals([BlockProposal(STEP_IN_SDS * root)]), _samples(peaks + states)
+        result = Climb(kernel, _samples(states), seen, seen, np.zeros(1), rise)
+        is_level = not rise > 1 + np.sqrt(len(root)) / 2  # A level varies this much at the top.
+        if is_futile(replace(result, last=seen)) or (
+            is_level and (not is_widening or window >= _MOST_WIDENING)
+        ):
+            break
+    return result
