@@ -171,7 +171,7 @@ class Smoother:
         """Within this, runs of a series keep their particles here."""
         tables, job = self._tables, loaded.jobs[series]
         if job["n_particles"] != tables.jobs["n_particles"][series]:
-            self._make_room(int(job["n_particles"]), int(job["width"]), keeps_gains)
+            self._make_room(loaded, keeps_gains)
         tables.parameters[series] = loaded.parameters[series]
         tables.covariates[series, : self._first] = loaded.covariates[series]
         own = tables.jobs[series]
@@ -181,13 +181,15 @@ class Smoother:
         finally:
             job["history"] = job["gains"] = job["reference"] = 0
 
-    def _make_room(self, n_particles: int, width: int, keeps_gains: bool) -> None:
+    def _make_room(self, loaded: ParticleFilter, keeps_gains: bool) -> None:
+        """For all series at once, since this costs as much for one."""
         tables, n_states = self._tables, self._tables.program.n_states
+        n_particles, width = (int(loaded.jobs[name].max()) for name in ("n_particles", "width"))
         column = tables.n_steps * width
         if (size := (n_states + 2 + keeps_gains) * column) > self._history.size:
             require_memory(8 * size, f"Storing {n_particles:,} particles over {tables.n_steps:,} steps")
             self._history = fenced(np.empty(size))
-        tables.set_particles(n_particles)
+        tables.set_particles(loaded.jobs["n_particles"])
         tables.records.store(
             history=self._history, gains=self._history[size - column :] if keeps_gains else 0
         )

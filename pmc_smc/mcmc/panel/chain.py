@@ -16,15 +16,11 @@ import numpy as np
 from pmc_smc.filters.choice import fresh_seeds
 from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.kernel.blocks import Kernel
-from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.loop.chain_records import BLOCK, Task
 from pmc_smc.mcmc.panel.conditionals import Conditionals, Gaussians
 from pmc_smc.mcmc.panel.partition import Partition
-
-_LEAST_DEGREES = 4  # Of a group's Student t, and one more for each parameter.
-# Shares of a group's moves: a walk frees it from a tail, and a draw as wide as the panel changes its mode.
-_WALKS, _FROM_POPULATION = 0.07, 0.03
-_WALK_LENGTHS = (0.3, 2.4)  # The second suits a Gaussian in one dimension.
+from pmc_smc.mcmc.panel.proposals import CORRELATIONS, Leaps, SharedProposal, step
+from pmc_smc.mcmc.target import Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +28,9 @@ class PanelKernel(Kernel):
     """Its one block is that of the shared parameters."""
 
     partition: Partition
+    proposal: SharedProposal | None = None  # None if there are none.
     conditionals: Conditionals | None = None  # None if no group has parameters of its own.
+    leaps: Leaps | None = None
 
 
 @dataclass(frozen=True)
@@ -73,22 +71,22 @@ class PanelChain(Chain):
         self._renewal = 1 / np.bincount(groups)[groups]  # About one series of a group in each move.
         self._unit_of_seed = np.repeat(np.arange(len(groups)), self.units["n_seeds"])
         if kernel.conditionals:
-            reference = kernel.conditionals.reference
-            self._design, centre = reference.design(), reference.means.mean(axis=0)
-            spread = np.hstack([*reference.roots, (reference.means - centre).T]) / np.sqrt(
-                len(reference.means)
-            )
-            self._population = Gaussians.of(centre[None], np.linalg.qr(spread.T, mode="r").T[None])
+            self._design = kernel.conditionals.reference.design()
 
     def run(self, sweeps: int, rng: np.random.Generator) -> None:
         if not isinstance(self.kernel, PanelKernel):
             return super().run(sweeps, rng)
-        (block,) = self.kernel.blocks
+        (block,), proposal = self.kernel.blocks, self.kernel.proposal
         with np.errstate(all="ignore"):
             for _ in range(sweeps):
                 self.move_groups(rng)
-                for _ in range(block.repeats * bool(len(block.coordinates))):
-                    self._move_shared(block.proposal, rng)
+                for each in [proposal] * block.repeats if proposal else []:
+                    self._move_shared(each, rng)
+
+    @property
+    def theta(self) -> np.ndarray:
+        """The shared parameters."""
+        return self.position[self.partition.shared]
 
     def logliks(self, output: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """Each series' estimate, by the filters that the chain holds."""
@@ -125,7 +123,7 @@ class PanelChain(Chain):
 
     @property
     def state(self) -> State:
-        self._gaussians = self._gaussians or self.gaussians_at(self.position[self.partition.shared])
+        self._gaussians = self._gaussians or self.gaussians_at(self.theta)
         return State(self.position, self.output, self.units["loglik"], self._gaussians)
 
     def take(self, state: State) -> None:
@@ -141,22 +139,13 @@ class PanelChain(Chain):
         logliks = self.logliks(output, self.seeds) if is_possible else np.full(len(self.units), -np.inf)
         return State(position, output, logliks, after)
 
-    def _move_shared(self, proposal: BlockProposal, rng: np.random.Generator) -> None:
-        old, mixture, counts = self.position[self.partition.shared], proposal.mixture, self.blocks[0]
-        assert mixture
-        if is_walk := rng.random() > proposal.independent_share:
-            new, log_ratio = old + proposal.walk_scale * proposal.root @ rng.standard_normal(len(old)), 0.0
-        else:
-            new = mixture.draw(rng)
-            log_ratio = np.subtract(*mixture.logpdf(np.array([old, new])))
-        proposed = self.carried(new)
-        accepted = np.log(rng.random()) < proposed.height - self.state.height + log_ratio
-        kind = "walk" if is_walk else "independent"
-        counts[f"{kind}s"] += 1
-        if accepted:
-            counts[f"{kind}_accepted"] += 1
-            counts[f"{kind}_jumps"] += np.sum(np.linalg.solve(proposal.root, new - old) ** 2)
-            self.take(proposed)
+    def _move_shared(self, proposal: SharedProposal, rng: np.random.Generator) -> None:
+        (theta, log_ratio), counts, accepted = proposal.propose(self.theta, rng), self.blocks[0], False
+        if np.isfinite(theta).all():
+            proposed = self.carried(theta)
+            if accepted := np.log(rng.random()) < proposed.height - self.state.height + log_ratio:
+                self.take(proposed)
+        counts["independent_accepted"] += accepted
         counts["rejections"] = 0 if accepted else counts["rejections"] + 1
         self._count(accepted, counts["rejections"])
 
@@ -199,15 +188,13 @@ class PanelChain(Chain):
         return replace(held, position=position, output=output) if is_same else None
 
     def _propose_own(self, gaussians: Gaussians, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Each group's proposal, and its log proposal ratio."""
         old = self.position[self.partition.own]
-        (count, size), degrees = old.shape, _LEAST_DEGREES + old.shape[1]
-        normals, kinds = rng.standard_normal(old.shape), rng.random(count)
-        students = normals * np.sqrt(degrees / rng.chisquare(degrees, (count, 1)))
-        new, white = gaussians.colour(students), gaussians.whiten(old)
-        far, near = np.flatnonzero(kinds < _FROM_POPULATION), np.flatnonzero(kinds > 1 - _WALKS)
-        new[far], white[far] = self._population.colour(students[far]), self._population.whiten(old[far])
-        log_ratios = np.log((degrees + np.vecdot(students, students)) / (degrees + np.vecdot(white, white)))
-        lengths = rng.uniform(*_WALK_LENGTHS, (len(near), 1)) / np.sqrt(size)
-        new[near], log_ratios[near] = old[near] + np.matvec(gaussians.roots[near], lengths * normals[near]), 0
-        return new, (degrees + size) / 2 * log_ratios
+        new, log_ratios = step(old, gaussians, CORRELATIONS[0], rng)
+        if leaps := self.panel.leaps:
+            groups = leaps.choose(rng)
+            new[groups], log_ratios[groups] = leaps.propose(groups, old[groups], rng)
+        return new, log_ratios
+
+
+def chain_for(target: Target, position: np.ndarray) -> Chain:
+    return (PanelChain if target.is_large_panel else Chain)(target, position)

@@ -14,6 +14,7 @@ Slopes regressed on a chain's states would not do: their errors add up over the 
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,9 @@ class Gaussians:
     @classmethod
     def of(cls, means: np.ndarray, roots: np.ndarray) -> Gaussians:
         return cls(means, roots, np.linalg.inv(roots), np.linalg.slogdet(roots)[1])
+
+    def __getitem__(self, index: Any) -> Gaussians:
+        return Gaussians(self.means[index], self.roots[index], self.inverses[index], self.log_volumes[index])
 
     def colour(self, white: np.ndarray) -> np.ndarray:
         return self.means + np.matvec(self.roots, white)

@@ -41,11 +41,15 @@ class PanelFilterChooser:
             estimator, points = likelihood.estimator, list(map(likelihood.inputs, outputs))
             ranked, own = self._ranked(estimator, points[-1], own), list(own)
             ends = _PILOTED * _TIER_GROWTH ** np.arange(np.log(len(own) / _PILOTED) / np.log(_TIER_GROWTH))
+            spec, methods = estimator.spec, estimator.spec.methods()
             for tier, members in enumerate(np.split(ranked, ends.astype(int))):
                 few = members[:_PILOTED]
                 gauge = Gauge(estimator.of_series(few), [_of_series(p, few) for p in points], self.rng, _LOAD)
                 pilot = Pilot(gauge, final, fewest=self._fewest.setdefault((term, tier), {}))
-                chosen = pilot.choose([own[few[0]]] * len(few)).choices
+                chosen = pilot.choose([own[few[0]]] * len(few), methods).choices
+                # A variable's paths are read in one way, so all its series' particles must hold the same.
+                held = type(spec.belief_of(chosen[0].method))
+                methods = [method for method in methods if type(spec.belief_of(method)) is held]
                 typical = sorted(chosen, key=lambda choice: choice.n_particles)[len(few) // 2]
                 for rank, series in enumerate(members):
                     own[series] = chosen[rank] if rank < len(few) else typical
@@ -61,28 +65,28 @@ class PanelFilterChooser:
             noise = own.var(axis=0) + 2 * np.maximum(found - own.max(axis=0), 0)
         return np.argsort(-np.nan_to_num(noise * [c.n_particles for c in choices], nan=np.inf), kind="stable")
 
-    def noises(self, theta: np.ndarray) -> np.ndarray:
-        """For each state-space variable, the variance that its seeds add to a move to `theta`."""
-        chain, there, seeds = self.chain, self.chain.carried(theta), self.chain.fresh_seeds(self.rng)
-        again = chain.logliks(there.output, seeds) - chain.logliks(chain.output, seeds)
-        gaps = np.nan_to_num(there.logliks - chain.units["loglik"] - again).clip(-_LARGEST_GAP, _LARGEST_GAP)
-        return np.array([own @ own / 2 for own in chain.by_term(gaps)])
-
-    def quieten(self, thetas: np.ndarray) -> float:
-        """Double the particles until moves to `thetas` are quiet enough. Gives the variance that is left."""
+    def quieten(self, thetas: np.ndarray) -> None:
+        """Double the particles until moves to `thetas` are quiet enough."""
         chain = self.chain
         for _ in range(_MOST_GROWTHS):
-            noises = np.mean([self.noises(theta) for theta in thetas], axis=0)
+            noises = np.mean([seed_noises(chain, theta, self.rng) for theta in thetas], axis=0)
             term = int(np.argmax(noises))
             choices, costs = chain.by_term(chain.choices), chain.by_term(chain.run_costs)
-            is_fixed = chain.likelihoods[term].estimator.spec.options.n_particles
+            is_fixed = chain.likelihoods[term].estimator.spec.n_particles
             if noises.sum() < _TOLERABLE or is_fixed or np.median(costs[term]) > _COSTLIEST_RUN:
                 break
             choices[term] = [
                 Choice(c.method, min(2 * c.n_particles, MAX_TUNED_PARTICLES)) for c in choices[term]
             ]
             find_start(chain, [choice for own in choices for choice in own], self.rng)
-        return float(noises.sum())
+
+
+def seed_noises(chain: PanelChain, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For each state-space variable, the variance that its seeds add to a move to `theta`."""
+    there, seeds = chain.carried(theta), chain.fresh_seeds(rng)
+    again = chain.logliks(there.output, seeds) - chain.logliks(chain.output, seeds)
+    gaps = np.nan_to_num(there.logliks - chain.units["loglik"] - again).clip(-_LARGEST_GAP, _LARGEST_GAP)
+    return np.array([own @ own / 2 for own in chain.by_term(gaps)])
 
 
 def _of_series(inputs: Inputs, series: np.ndarray) -> Inputs:

@@ -2,41 +2,44 @@
 
 1. Fit the groups' own parameters, and climb in the shared ones with those held.
 2. Choose the filters roughly, and climb with the own parameters carried along.
-3. Search for other modes: of the shared parameters, and of some groups' own.
-4. Choose the filters, run the chain in rounds, and refit the shared parameters' proposal.
+3. Search for other modes: of the shared parameters, and of each group's own.
+4. Choose the filters, run the chain in rounds, and adapt the shared parameters' proposal.
 
-A jump between modes would not keep the series' noises alike. So a posterior with several modes, like one
-that does not split into groups, gets the general warm-up and its kernels, whose cost grows faster.
+A jump between modes of the shared parameters would not keep the series' noises alike. So a posterior that
+has several gets the general warm-up and its kernels, whose cost grows faster. So does one that does not split
+into groups, or whose groups have modes that only a scan finds.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS, climb
 from pmc_smc.mcmc.adaptation.exploring import Explorer
-from pmc_smc.mcmc.adaptation.fitting import adapted, first_proposal
 from pmc_smc.mcmc.adaptation.search import Search
 from pmc_smc.mcmc.adaptation.stages import Stage, run_through
-from pmc_smc.mcmc.adaptation.trial_fitting import MOST_REGRESSED
 from pmc_smc.mcmc.adaptation.warmup import Warmup
 from pmc_smc.mcmc.kernel.blocks import ALL_SEEDS, Block, Kernel, find_kernel, joint_kernel
-from pmc_smc.mcmc.kernel.proposals import BlockProposal, Mixture, fit_mixture, n_coefficients
+from pmc_smc.mcmc.kernel.proposals import BlockProposal
+from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.panel.chain import PanelChain, PanelKernel
 from pmc_smc.mcmc.panel.filter_choice import PanelFilterChooser
-from pmc_smc.mcmc.panel.fitting import PanelFitter
+from pmc_smc.mcmc.panel.own_fitting import OwnFitter
 from pmc_smc.mcmc.panel.partition import find_partition
+from pmc_smc.mcmc.panel.proposals import SharedProposal
+from pmc_smc.mcmc.panel.shared_fitting import climb_shared
 
+_MOST_SHARED = 64  # A quadratic in so many coordinates takes 3,600 passes to fit.
 _MOST_SEARCHES, _SAME_MODE = 3, 10.0  # The second is a distance from a peak, in radii of its bulk.
-_GROUPS_SEARCHED, _WINDOWS_AT_THE_TOP = 8, 2
+_WINDOWS_AT_THE_TOP = 2
+_GROUPS_SCANNED, _MINOR = 8, 3.0  # A scanned group's mode may go unknown if it lies so many nats below another.
 _PILOT_POINTS, _ROUGH_POINTS, _NOISE_POINTS = 16, 6, 3
-_ROUNDS, _TIMES_IN_LAST_ROUND = (80, 160, 320, 640, 1280), 25  # Sweeps, and autocorrelation times.
-_GROUPS_WATCHED = 16
-_STATES_PER_COEFFICIENT = 3  # Effective states that are needed to improve on the fitted quadratic.
+_ROUNDS, _TIMES_IN_LAST_ROUND = (64, 160, 320, 640, 1280), 25  # Sweeps, and autocorrelation times.
+_GROUPS_WATCHED, _MOST_COLUMNS = 16, 0.85  # The second is a quantile: the largest time is mostly chance.
 _MOST_REPEATS, _MOST_SWEEPS = 4, 30
 _THINNING = 0.7  # In autocorrelation times. With less, one of thousands of R-hats would be high by chance.
-_SHORTEST_STEP = 0.02
 
 
 class PanelWarmup(Warmup):
@@ -44,19 +47,21 @@ class PanelWarmup(Warmup):
 
     def plan(self, kernel: Kernel) -> Stage[Kernel]:
         chain = self.chain
-        partition = find_partition(chain.target, chain.position)
-        if self.fits_proposals and len(partition.shared) <= MOST_REGRESSED:
-            first = self._only(partition.shared, range(len(chain.units)))
-            chain.load(PanelKernel(first.blocks, first.shared, first.shear, partition=partition))
-            self._chooser = PanelFilterChooser(chain, self.rng)
-            self._fitter = PanelFitter(chain, self._chooser, self.rng)
-            if (root := (yield from self._find_mode(first))) is not None:
-                tuned = yield from self._fit_proposals(root)
-                if not chain.is_entangled:
-                    return tuned
         if self.fits_proposals:
+            partition = find_partition(chain.target, chain.position)
+            first = self._only(partition.shared, range(len(chain.units)))
+            if len(partition.shared) <= _MOST_SHARED:
+                held = replace(first.blocks[0], seeds_refreshed=0)
+                chain.load(PanelKernel((held,), first.shared, first.shear, partition=partition))
+                self._chooser, self._own = PanelFilterChooser(chain, self.rng), OwnFitter(chain, self.rng)
+                root = yield from _quietly(self._find_mode(first))
+                if root is not None and (tuned := (yield from _quietly(self._fit_proposals(root)))):
+                    return tuned
             chain.load(kernel := find_kernel(chain.target, chain.position, len(chain.units)))
         return (yield from super().plan(kernel))
+
+    def expected_sweeps(self, kernel: Kernel) -> int:
+        return sum(_ROUNDS[:3])
 
     def _only(self, coordinates: np.ndarray, units: range, root: np.ndarray | None = None) -> Kernel:
         """A kernel for the search, which moves these coordinates and holds the others."""
@@ -64,49 +69,49 @@ class PanelWarmup(Warmup):
         block = Block(coordinates, units, ALL_SEEDS, BlockProposal(steps))
         return joint_kernel(self.chain.target.size, len(units)).alone(block)
 
-    @np.errstate(all="ignore")
-    def _climb(self, root: np.ndarray) -> np.ndarray:
-        self.chain.load(self.chain.panel)
-        self._fitter.fit_own()
-        return self._fitter.climb_shared(root) if len(root) else root
-
     def _find_mode(self, first: Kernel) -> Stage[np.ndarray | None]:
         """A square root of theta's covariance at the mode, where the chain is left. None for several."""
-        chain, (block,) = self.chain, first.blocks
-        root = self._climb(np.empty((0, 0)))
+        chain, (block,), root = self.chain, first.blocks, np.empty((0, 0))
+        self._own.fit()
         if len(block.coordinates):
             search = Search(self, first)
             search.on_first_rows()
             root = (yield from search.climb()).kernel.blocks[0].proposal.root / STEP_IN_SDS
         for _ in range(_MOST_SEARCHES):
             self._chooser.choose([chain.output.copy()] * _ROUGH_POINTS, final=False)
-            root = self._climb(root)
-            if not len(root):
+            chain.load(chain.panel)
+            self._own.fit()
+            if not len(root := climb_shared(chain, root, self.rng)):
                 break
-            theta, found = self._fitter.theta, self._search(self._only(block.coordinates, block.units, root))
+            theta, found = chain.theta, self._search(self._only(block.coordinates, block.units, root))
             if len(found.modes) > 1 or (found.rugged and chain.partition.own.size):
                 return None
             if found.modes[0].distances(theta) < _SAME_MODE:
                 break
             root = found.modes[0].root
-        return None if self._groups_have_modes() else root
+        chain.load(chain.panel)
+        self._own.fit(explores=True)
+        scanned = self.rng.permutation(len(chain.partition.own))[:_GROUPS_SCANNED]
+        if any(map(self._has_unknown_mode, scanned)):
+            return None
+        chain.load(chain.panel)
+        return climb_shared(chain, root, self.rng)
 
     def _search(self, kernel: Kernel) -> Explorer:
-        search = Search(self, kernel)
-        (explorer,) = search.explore(run_through(climb(self, kernel, _WINDOWS_AT_THE_TOP))).explorers
-        return explorer
+        climbed = run_through(climb(self, kernel, _WINDOWS_AT_THE_TOP))
+        return Search(self, kernel).explore(climbed).explorers[0]
 
-    def _groups_have_modes(self) -> bool:
-        chain, partition = self.chain, self.chain.partition
-        for group in self.rng.permutation(len(partition.own))[:_GROUPS_SEARCHED]:
-            assert chain.panel.conditionals
-            unit, root = (
-                int(np.argmax(partition.units == group)),
-                chain.panel.conditionals.reference.roots[group],
-            )
-            if len(self._search(self._only(partition.own[group], range(unit, unit + 1), root)).modes) > 1:
-                return True
-        return False
+    def _has_unknown_mode(self, group: int) -> bool:
+        """Whether the general search finds a mode of this group that the climbs of all at once have missed."""
+        kernel, partition = self.chain.panel, self.chain.partition
+        assert kernel.conditionals and kernel.leaps
+        unit, largest = int(np.argmax(partition.units == group)), kernel.conditionals.reference[group]
+        known = np.vstack([largest.means, kernel.leaps.means[group, :-1]])
+        modes = self._search(self._only(partition.own[group], range(unit, unit + 1), largest.roots)).modes
+        return any(
+            mode.log_mass > modes[0].log_mass - _MINOR and mode.distances(known).min() > _SAME_MODE / 2
+            for mode in modes
+        )
 
     def _observe(self, sweeps: int, coordinates: np.ndarray) -> Stage[tuple[np.ndarray, list[np.ndarray]]]:
         """Run the chain, and give these coordinates after each sweep, and the target's output at a few."""
@@ -115,50 +120,58 @@ class PanelWarmup(Warmup):
             for _ in range(min(sweeps - len(points), (yield sweeps - len(points)))):
                 chain.run(1, self.rng)
                 points.append(chain.position[coordinates])
-                outputs += [chain.output.copy()] * (len(points) % (sweeps // _PILOT_POINTS) == 0)
+                if len(points) % (sweeps // _PILOT_POINTS) == 0:
+                    outputs.append(chain.output.copy())
                 self.sweeps_done += 1
         return np.array(points), outputs
 
-    def _fit_proposals(self, root: np.ndarray) -> Stage[Kernel]:
-        chain, size = self.chain, len(root)
-        root = self._climb(root)
-        fit = Mixture.single(self._fitter.theta, root)
-        block = replace(
-            chain.panel.blocks[0], proposal=first_proposal(fit, 0.8) if size else None, seeds_refreshed=0
-        )
+    def _fit_proposals(self, root: np.ndarray) -> Stage[Kernel | None]:
+        """None if the groups prove not to be independent."""
+        chain, size, (block,) = self.chain, len(root), self.chain.panel.blocks
+        natural = Reparameterisation(chain.target.reparam.rates[block.coordinates]).usable_at(chain.theta[None])
+        proposal = SharedProposal.around(chain.theta, root, natural) if size else None
         watched = np.append(block.coordinates, self.rng.permutation(chain.partition.own)[:_GROUPS_WATCHED])
-        noise, seen = self._quieten(root), list[np.ndarray]()
+        self._quieten(root)
         for done, sweeps in enumerate(_ROUNDS):
-            chain.load(replace(chain.panel, blocks=(block,)))
+            chain.load(replace(chain.panel, blocks=(block,), proposal=proposal))
             points, outputs = yield from self._observe(sweeps, watched)
-            shared, own = map(autocorrelation_time, np.split(points, [size], axis=1))
-            if size:
-                seen = [*seen[-1:], points[:, :size]]
-                fit = _refitted(fit, np.concatenate(seen), shared)
-                block = replace(
-                    block, proposal=adapted(block.proposal, chain.blocks[0], fit, noise, _SHORTEST_STEP)
-                )
-            if chain.is_entangled or (done and sweeps > _TIMES_IN_LAST_ROUND * max(shared, own)):
+            if chain.is_entangled:
+                return None
+            shared, own = map(_typical_time, np.split(points, [size], axis=1))
+            if proposal:
+                acceptance = chain.blocks[0]["independent_accepted"] / (sweeps * block.repeats)
+                proposal = proposal.refitted(points[:, :size], sweeps / shared, acceptance, natural)
+                root = proposal.moments[1]
+            if done and (sweeps > _TIMES_IN_LAST_ROUND * max(shared, own) or sweeps == _ROUNDS[-1]):
                 break
-            if not done:
+            if done:
+                block = replace(block, repeats=min(round(np.sqrt(block.repeats * shared / own)), _MOST_REPEATS) or 1)
+            else:
                 self._chooser.choose(outputs, final=True)
-                noise = self._quieten(fit.walk_root if size else root)
-            with np.errstate(all="ignore"):
-                self._fitter.fit_own(np.linalg.norm(fit.walk_root if size else root, axis=1))
-            block = replace(
-                block, repeats=int(np.clip(round(block.repeats * shared / own), 1, _MOST_REPEATS))
-            )
+                self._quieten(root)
+            self._own.fit(np.linalg.norm(root, axis=1), explores=bool(done))
         sweeps = min(int(np.ceil(_THINNING * max(shared, own))), _MOST_SWEEPS)
-        return replace(chain.panel, blocks=(block,), sweeps_per_draw=sweeps)
+        return replace(chain.panel, proposal=proposal, sweeps_per_draw=sweeps)
 
-    @np.errstate(all="ignore")
-    def _quieten(self, root: np.ndarray) -> float:
-        steps = self.rng.standard_normal((_NOISE_POINTS, len(root))) @ root.T
-        return self._chooser.quieten(self._fitter.theta + np.sqrt(2) * steps)
+    def _quieten(self, root: np.ndarray) -> None:
+        steps = np.sqrt(2) * self.rng.standard_normal((_NOISE_POINTS, len(root))) @ root.T
+        self._chooser.quieten(self.chain.theta + steps)
 
 
-def _refitted(fit: Mixture, points: np.ndarray, autocorrelation: float) -> Mixture:
-    ess = len(points) / autocorrelation
-    if ess > _STATES_PER_COEFFICIENT * n_coefficients(points.shape[1]):
-        return fit_mixture(points, np.ones(len(points)), ess, fit)
-    return Mixture.single(points.mean(axis=0), fit.walk_root)
+def _quietly[Result](stage: Stage[Result]) -> Stage[Result]:
+    """A stage with NumPy's warnings off, but not while it pauses. It works with heights of -inf."""
+    allowed: Any = None
+    try:
+        while True:
+            with np.errstate(all="ignore"):
+                wanted = stage.send(allowed)
+            allowed = yield wanted
+    except StopIteration as finished:
+        return finished.value
+
+
+def _typical_time(points: np.ndarray) -> float:
+    """An autocorrelation time that few of the columns exceed, in their values or their distances from the middle."""
+    columns = np.hstack([points, np.abs(points - points.mean(axis=0))]).T
+    times = [autocorrelation_time(column[:, None]) for column in columns]
+    return float(np.quantile(times, _MOST_COLUMNS)) if times else 1.0

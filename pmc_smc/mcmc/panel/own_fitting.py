@@ -1,0 +1,143 @@
+"""Fit the groups' own parameters, all at once: a pass over the filters gives every group a height.
+
+Each climbs by Newton's method in a trust region, on the quadratic through a few heights. With the seeds held
+these are nearly free of noise.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
+from pmc_smc.mcmc.panel.chain import PanelChain
+from pmc_smc.mcmc.panel.conditionals import Conditionals, Gaussians
+from pmc_smc.mcmc.panel.proposals import Leaps
+
+SETTLED_MOVE, SETTLED_SCALE = 1.0, 0.7  # Newton's method ends: in sds, and in the log of an sd.
+_SETTLED_SHARE = 0.995  # Of the groups. Noise keeps a few from ever settling.
+_MOST_STEPS = 30
+_FIRST_SD = 0.3  # Newton's steps soon correct it.
+_FIRST_RADIUS, _RADIUS_GROWTH = 3.0, 3.0  # Of a trust region, in sds.
+_AXIS_STEP, _LARGEST_LOG_STEP = 1.5, 1.5  # For interpolating along theta: in sds, and on a transformed scale.
+_MOVES_TO_SETTLE = 2  # After a fit. Each is nearly an independent draw.
+_DRAWN_STARTS, _START_SPREAD = 3, 2.0  # Besides mirror images; and their sd over that of the groups.
+_APART = 3.0  # Sds between two modes. A heavy tail reaches a nearer one.
+_NEGLIGIBLE, _SHARE_POWER = 9.0, 0.7  # Nats below the largest mass; small modes are proposed more often.
+_WIDE_SHARE = 0.1  # Of the leaps of a group that has several modes.
+
+
+@dataclass
+class OwnFitter:
+    chain: PanelChain
+    rng: np.random.Generator
+
+    @property
+    def _own(self) -> np.ndarray:
+        return self.chain.position[self.chain.partition.own]
+
+    def _evaluate(self, own: np.ndarray, theta: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's log prior and log-likelihood."""
+        chain, partition = self.chain, self.chain.partition
+        output = chain.target.function(chain.placed(theta, own))
+        logliks = partition.totals(chain.logliks(output, chain.seeds), partition.units)
+        return chain.log_priors(output)[: len(own)], logliks[: len(own)]
+
+    def _heights(self, own: np.ndarray) -> np.ndarray:
+        return np.fmax(np.add(*self._evaluate(own)), -np.inf)
+
+    def _climb(self, fits: Gaussians, most_steps: int) -> tuple[Gaussians, np.ndarray]:
+        """The Gaussians at the nearest modes, and the heights there."""
+        (count, size), tops = fits.means.shape, self._heights(fits.means)
+        radii, is_settled = np.full(count, _FIRST_RADIUS), np.zeros(count, bool)
+        for _ in range(most_steps):
+            heights = np.array([tops, *map(self._heights, fits.design()[1:])])
+            new, is_blocked = fits.through(heights), ~np.isfinite(heights).all(axis=0)
+            steps = new.means - fits.means
+            lengths = np.linalg.norm(np.matvec(new.inverses, steps), axis=1) + 1e-12
+            means = fits.means + steps * np.minimum(1, radii / lengths)[:, None]
+            # The centre of the bulk may lie a little below the peak.
+            is_up = (reached := self._heights(means)) > tops - SETTLED_MOVE**2 / 2
+            radii = np.where(is_up, radii * _RADIUS_GROWTH, np.minimum(radii, lengths) / _RADIUS_GROWTH)
+            is_alike = np.abs(new.log_volumes - fits.log_volumes) < SETTLED_SCALE * size
+            is_settled |= is_alike & (lengths < SETTLED_MOVE * np.sqrt(size)) & ~is_blocked
+            roots = new.roots / np.where(is_blocked & (tops > -np.inf), _RADIUS_GROWTH, 1)[:, None, None]
+            fits = Gaussians.of(np.where(is_up[:, None], means, fits.means), roots)
+            tops = np.where(is_up, reached, tops)
+            if np.mean(is_settled | (tops == -np.inf)) >= _SETTLED_SHARE:
+                break
+        return fits, tops
+
+    def _nearest_modes(self, most_steps: int) -> tuple[Gaussians, np.ndarray]:
+        """From the last fit, or from where the chain is if that is higher."""
+        own, (count, size) = self._own, self.chain.partition.own.shape
+        fits = self.chain.state.gaussians or Gaussians.of(own, np.tile(_FIRST_SD * np.eye(size), (count, 1, 1)))
+        is_higher = self._heights(own) > self._heights(fits.means) + size
+        return self._climb(replace(fits, means=np.where(is_higher[:, None], own, fits.means)), most_steps)
+
+    def _all_modes(self) -> tuple[Gaussians, Leaps]:
+        """Each group's largest mode, and leaps to them all. It climbs from mirror images and from draws."""
+        first, tops = self._nearest_modes(_MOST_STEPS)
+        (count, size), wide = first.means.shape, _pooled(first)
+        signs = np.unique(np.vstack([-np.ones(size), 1 - 2 * np.eye(size)]), axis=0)
+        starts = [Gaussians.of(first.means * sign, first.roots * sign[:, None]) for sign in signs]
+        for normals in self.rng.standard_normal((_DRAWN_STARTS, count, size)):
+            starts.append(replace(first, means=wide.colour(_START_SPREAD * normals)))
+        fits, heights = zip((first, tops), *(self._climb(start, _MOST_STEPS) for start in starts), strict=True)
+        found = Gaussians.of(np.stack([fit.means for fit in fits], 1), np.stack([fit.roots for fit in fits], 1))
+        # A climb that stopped short has a wide Gaussian, so it is height that says which of two is the mode.
+        groups, order = np.arange(count)[:, None], np.argsort(-np.transpose(heights), axis=1, kind="stable")
+        found, masses = found[groups, order], np.transpose(heights)[groups, order]
+        masses += found.log_volumes
+        for k in range(1, len(fits)):
+            ways = found[:, :k].whiten(found.means[:, k, None]), found[:, k, None].whiten(found.means[:, :k])
+            masses[(np.linalg.norm(ways, axis=-1) < _APART).any(axis=(0, 2)), k] = -np.inf
+        below = np.nan_to_num(masses.max(axis=1, keepdims=True) - masses, nan=np.inf)
+        shares = np.exp(-_SHARE_POWER * below) * (below < _NEGLIGIBLE)
+        has_modes = np.count_nonzero(shares, axis=1) > 1
+        weights = np.column_stack([shares * has_modes[:, None], _WIDE_SHARE * shares.sum(axis=1) + 1e-9])
+        means = np.hstack([found.means, np.tile(wide.means, (count, 1, 1))])
+        roots = np.hstack([found.roots, np.tile(wide.roots, (count, 1, 1, 1))])
+        used, weights = weights.any(axis=0), weights / weights.sum(axis=1, keepdims=True)
+        leaps = Leaps(means[:, used], roots[:, used], weights[:, used], has_modes)
+        return found[groups[:, 0], np.argmin(below, axis=1)], leaps
+
+    def fit(self, sds: np.ndarray | float = 0.0, most_steps: int = _MOST_STEPS, explores: bool = False) -> None:
+        """Fit the groups' Gaussians, and how they vary over these `sds` of theta. Then move the groups."""
+        chain = self.chain
+        if not chain.partition.own.size:
+            return
+        reference, leaps = self._all_modes() if explores else (self._nearest_modes(most_steps)[0], chain.panel.leaps)
+        theta, rates = chain.theta, chain.target.reparam.rates[chain.partition.shared]
+        steps = np.diag(np.minimum(_AXIS_STEP * sds, np.where(rates, _LARGEST_LOG_STEP, np.inf)))
+        thetas, design = theta + np.vstack([0 * theta, steps, -steps]), reference.design()
+        inputs, logliks = slice(1, chain.target.terms.start), [[self._evaluate(own)[1] for own in design]]
+        for other in thetas[1:]:
+            is_idle = np.array_equal(chain.target.function(chain.placed(other))[inputs], chain.output[inputs])
+            logliks.append(logliks[0] if is_idle else [self._evaluate(own, other)[1] for own in design])
+        table = np.array(logliks)
+        if leaps:  # What would carry a group along in one mode would throw it out of another.
+            table[..., leaps.has_modes] = np.nan
+        reparam = Reparameterisation(np.where(rates > 0, 1.0, rates)).usable_at(theta[None])
+        conditionals = Conditionals.interpolating(reference, reparam, thetas, table)
+        chain.load(replace(chain.panel, conditionals=conditionals, leaps=leaps))
+        self._gather(reference)
+        for _ in range(_MOVES_TO_SETTLE):
+            chain.move_groups(self.rng)
+
+    def _gather(self, fits: Gaussians) -> None:
+        """Redraw the groups that lie far outside their Gaussians, and so might be slow to come back."""
+        chain, own = self.chain, self._own
+        drawn = fits.colour(self.rng.standard_normal(own.shape))
+        is_far = np.linalg.norm(fits.whiten(own), axis=1) > _APART + np.sqrt(own.shape[1])
+        is_better = is_far & (self._heights(drawn) > self._heights(own) + _NEGLIGIBLE / 2)
+        output = chain.target.function(position := chain.placed(own=np.where(is_better[:, None], drawn, own)))
+        logliks = chain.logliks(output, chain.seeds)
+        if np.isfinite((moved := replace(chain.state, position=position, output=output, logliks=logliks)).height):
+            chain.take(moved)
+
+
+def _pooled(fits: Gaussians) -> Gaussians:
+    """One Gaussian as wide as all of these together."""
+    centre = fits.means.mean(axis=0)
+    rows = np.vstack([fits.roots.mT.reshape(-1, len(centre)), fits.means - centre]) / np.sqrt(len(fits.means))
+    return Gaussians.of(centre[None], np.linalg.qr(rows, mode="r").T[None])

@@ -1,0 +1,118 @@
+"""Proposals for many groups at once, each with a Gaussian that fits it.
+
+The usual move is preconditioned Crank-Nicolson, with Student t tails. In whitened coordinates,
+
+    u' = rho u + sqrt((1 - rho^2) (nu + |u|^2) / chi^2_(nu + k)) z
+
+leaves the t distribution of nu degrees of freedom invariant. rho = 0 is an independent proposal, and rho near
+1 a random walk. A negative rho makes up for the correlation that rejections bring.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import logit
+
+from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
+from pmc_smc.mcmc.loop.reparameterisation import EXPIT
+from pmc_smc.mcmc.panel.conditionals import Gaussians
+
+CORRELATIONS = (-0.4, 0.2, 0.6, 0.85, 0.95, 0.99)  # The first leaves squares nearly independent too.
+_LEAST_DEGREES, _DEGREES_PER_PARAMETER = 4, 2  # A few degrees would miss a Gaussian's shell in many dimensions.
+_WALKS, _WALK_LENGTHS = 0.05, (0.3, 2.4)  # A share of the moves, to leave a tail; and the range of their sds.
+_LEAPS, _LEAPS_AMONG_MODES = 0.03, 0.8  # Shares of a group's moves, if it has one mode and if it has several.
+_ACCEPTANCE_BOUNDS = (0.08, 0.25, 0.55)  # Shared steps get two rungs shorter, one, stay, or get one longer.
+_WORTH = 20  # Draws for each coordinate that a fit counts as, if all its proposals are accepted.
+
+
+def _degrees(size: int) -> int:
+    return _LEAST_DEGREES + _DEGREES_PER_PARAMETER * size
+
+
+def _log_student(white: np.ndarray) -> np.ndarray:
+    size = white.shape[-1]
+    return -(_degrees(size) + size) / 2 * np.log1p(np.vecdot(white, white) / _degrees(size))
+
+
+def step(
+    old: np.ndarray, gaussians: Gaussians, correlation: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """A proposal for each row of `old`, and its log proposal ratio."""
+    (count, size), white, normals = old.shape, gaussians.whiten(old), rng.standard_normal(old.shape)
+    variances = (_degrees(size) + np.vecdot(white, white)) / rng.chisquare(_degrees(size) + size, count)
+    is_walk = rng.random(count) < _WALKS
+    walks = rng.uniform(*_WALK_LENGTHS, count) / np.sqrt(size)
+    lengths = np.where(is_walk, walks, np.sqrt((1 - correlation**2) * variances))
+    new = np.where(is_walk, 1, correlation)[:, None] * white + lengths[:, None] * normals
+    return gaussians.colour(new), np.where(is_walk, 0, _log_student(white) - _log_student(new))
+
+
+@dataclass(frozen=True)
+class SharedProposal:
+    """A `step` on the scale where the posterior is most Gaussian: a spread near zero has a long tail in logs."""
+
+    fit: Gaussians  # Of one group.
+    reparam: Reparameterisation
+    rung: int = 0  # Of `CORRELATIONS`.
+
+    @classmethod
+    def around(cls, mean: np.ndarray, root: np.ndarray, reparam: Reparameterisation) -> SharedProposal:
+        mean, root = reparam.enter(mean, root)
+        return cls(Gaussians.of(mean[None], root[None]), reparam)
+
+    @property
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and a square root of the covariance, in the chain's coordinates."""
+        return self.reparam.leave(self.fit.means[0], self.fit.roots[0])
+
+    def propose(self, old: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        """A point, which is not finite if it fell out of range, and the log proposal ratio."""
+        before, slopes = self.reparam(old[None])
+        (after,), (log_ratio,) = step(before, self.fit, CORRELATIONS[self.rung], rng)
+        rates = self.reparam.rates
+        new = np.where(rates > 0, np.log(after) / rates, np.where(rates == EXPIT, logit(after), after))
+        return new, log_ratio + slopes.sum() - self.reparam(new[None])[1].sum()
+
+    def refitted(self, states: np.ndarray, ess: float, acceptance: float, natural: Reparameterisation) -> SharedProposal:
+        """From states that are worth `ess` independent draws. A fit that was often accepted changes little."""
+        count, size = states.shape
+        reparam = natural.best_for(states, np.ones(count))
+        is_same = np.array_equal(reparam.rates, self.reparam.rates)
+        old = (self if is_same else self.around(*self.moments, reparam)).fit[0]
+        points, share = reparam(states)[0], ess / (ess + (1 + _WORTH * acceptance**2) * size)
+        centred = (points - points.mean(axis=0)) / np.sqrt(count)
+        rows = np.vstack([np.sqrt(share) * centred, np.sqrt(1 - share) * old.roots.T])
+        mean, root = old.means + share * (points.mean(axis=0) - old.means), np.linalg.qr(rows, mode="r").T
+        rung = np.clip(self.rung + 2 - np.digitize(acceptance, _ACCEPTANCE_BOUNDS), 0, len(CORRELATIONS) - 1)
+        return SharedProposal(Gaussians.of(mean[None], root[None]), reparam, int(rung))
+
+
+@dataclass(frozen=True)
+class Leaps:
+    """For each group a mixture of Student t's, from which it sometimes draws an independent proposal."""
+
+    means: np.ndarray  # (group, component, parameter)
+    roots: np.ndarray
+    weights: np.ndarray  # (group, component)
+    has_modes: np.ndarray  # (group,): whether it has more than one.
+
+    @cached_property
+    def _components(self) -> Gaussians:
+        return Gaussians.of(self.means, self.roots)
+
+    def choose(self, rng: np.random.Generator) -> np.ndarray:
+        """The groups that leap in this move."""
+        shares = np.where(self.has_modes, _LEAPS_AMONG_MODES, _LEAPS)
+        return np.flatnonzero(rng.random(len(shares)) < shares)
+
+    def propose(
+        self, groups: np.ndarray, old: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `step`, for these groups."""
+        (count, size), weights, components = old.shape, self.weights[groups], self._components[groups]
+        picks = np.argmax(np.log(weights) + rng.gumbel(size=weights.shape), axis=1)
+        stretches = np.sqrt(_degrees(size) / rng.chisquare(_degrees(size), (count, 1)))
+        new = components[np.arange(count), picks].colour(stretches * rng.standard_normal(old.shape))
+        terms = _log_student(components.whiten(np.stack([old, new])[:, :, None])) - components.log_volumes
+        return new, np.subtract(*np.logaddexp.reduce(np.log(weights) + terms, axis=-1))

@@ -1,0 +1,41 @@
+"""Climb to the mode of a large panel's shared parameters, with the groups' own carried along.
+
+Each step regresses a quadratic on heights around the current point. The heights are tempered, so that it
+spans about as far as the last step went, and rises above the noise.
+"""
+
+import numpy as np
+
+from pmc_smc.mcmc.kernel.proposals import Mixture, fit_quadratic, n_coefficients
+from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
+from pmc_smc.mcmc.panel.chain import PanelChain
+from pmc_smc.mcmc.panel.filter_choice import seed_noises
+from pmc_smc.mcmc.panel.own_fitting import SETTLED_MOVE, SETTLED_SCALE, OwnFitter
+
+_POINTS_PER_COEFFICIENT, _SPARE_POINTS = 1.7, 12
+_MOST_STEPS, _OWN_STEPS = 40, 3  # The second is after each of the first.
+_USUAL_STEP, _HEATING = 2.0, (1 / 16, 9.0)  # In tempered sds; and the most that a temperature changes by.
+
+
+def climb_shared(chain: PanelChain, root: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Gives a square root of the covariance at the mode, from the guess `root`."""
+    size, temperature, plain = len(root), 1.0, Reparameterisation(np.zeros(len(root)))
+    count = int(_POINTS_PER_COEFFICIENT * n_coefficients(size)) + _SPARE_POINTS
+    for _ in range(_MOST_STEPS * bool(size)):
+        wide = root * np.sqrt(temperature)
+        OwnFitter(chain, rng).fit(np.linalg.norm(wide, axis=1), _OWN_STEPS)
+        points = (theta := chain.theta) + rng.standard_normal((count, size)) @ wide.T
+        noise = max(1.0, np.sqrt(seed_noises(chain, points[0], rng).sum()))
+        heights = np.array([chain.carried(point).height for point in points])
+        mean, fitted = fit_quadratic(points, heights / temperature, Mixture.single(theta, wide), plain).overall()
+        if has_failed := (best := chain.carried(mean)).height <= heights.max() - noise:
+            best = chain.carried(points[np.argmax(heights)])
+        if best.height > chain.state.height - noise:
+            chain.take(best)
+        length = np.linalg.norm(np.linalg.solve(fitted, chain.theta - theta))
+        stretch = np.abs(np.log(np.linalg.svdvals(np.linalg.solve(wide, fitted)))).max()
+        root, is_cold = fitted / np.sqrt(temperature), temperature < 2 * noise
+        if is_cold and not has_failed and length < SETTLED_MOVE * (1 + np.sqrt(size) / 2) and stretch < SETTLED_SCALE:
+            break
+        temperature = max(noise, temperature * np.clip((length / _USUAL_STEP) ** 4, *_HEATING))
+    return root
