@@ -28,7 +28,7 @@ class PanelKernel(Kernel):
     """Its one block is that of the shared parameters."""
 
     partition: Partition
-    proposal: SharedProposal | None = None  # None if there are none.
+    proposals: tuple[SharedProposal, ...] = ()  # Each move takes one at random.
     conditionals: Conditionals | None = None  # None if no group has parameters of its own.
     leaps: Leaps | None = None
 
@@ -76,12 +76,12 @@ class PanelChain(Chain):
     def run(self, sweeps: int, rng: np.random.Generator) -> None:
         if not isinstance(self.kernel, PanelKernel):
             return super().run(sweeps, rng)
-        (block,), proposal = self.kernel.blocks, self.kernel.proposal
+        (block,), proposals = self.kernel.blocks, self.kernel.proposals
         with np.errstate(all="ignore"):
             for _ in range(sweeps):
                 self.move_groups(rng)
-                for each in [proposal] * block.repeats if proposal else []:
-                    self._move_shared(each, rng)
+                for _ in range(block.repeats * bool(proposals)):
+                    self._move_shared(proposals[rng.integers(len(proposals))], rng)
 
     @property
     def theta(self) -> np.ndarray:

@@ -72,6 +72,11 @@ def _design(size: int) -> tuple[np.ndarray, np.ndarray]:
     return points, np.linalg.pinv(np.hstack([points, -0.5 * products]))
 
 
+def natural_scale(rates: np.ndarray, theta: np.ndarray) -> Reparameterisation:
+    """The one that undoes PyMC's transforms, from the `rates` of a target's."""
+    return Reparameterisation(np.where(rates > 0, 1.0, rates)).usable_at(theta[None])
+
+
 @dataclass(frozen=True)
 class Conditionals:
     """The log-likelihoods at the design of `reference`, as a parabola along each axis of theta.

@@ -1,15 +1,15 @@
 """Choose the filters of a large panel from a few of its series.
 
 The series are ranked by how hard they look, and cut into tiers that grow geometrically. Each tier gets
-what tuning and its audit choose for the hardest few. Then all counts grow alike until the noise that the
-shared parameters bear, which adds up over the series, is small.
+what tuning and its audit choose for the hardest few. Tuning is asked for quieter filters until the noise
+that the shared parameters bear, which adds up over the series, is small.
 """
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from pmc_smc.filters.choice import MAX_TUNED_PARTICLES, Choice
+from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.measure import Gauge
 from pmc_smc.filters.spec import Inputs
@@ -18,12 +18,12 @@ from pmc_smc.mcmc.panel.chain import PanelChain
 from pmc_smc.mcmc.starting import find_start
 
 _PILOTED, _TIER_GROWTH = 8, 12  # Series of a tier, and the ratio of one tier's end to the last one's.
-# A pilot is told that so many series' noises add up. A quiet filter also changes more smoothly with theta.
-_LOAD = 8.0
+_FIRST_LOAD = 3.0  # See `Gauge`. It keeps each series' own noise well below what would reject its moves.
+_LOAD_GROWTH, _MOST_CHOICES = (2, 6), 5  # The first is squared, since a count grows as about its root.
+_NOISE_POINTS = 3
 _RANKING_RUNS, _REFEREE_PARTICLES = 4, 64
 _LARGEST_GAP = 10.0  # Between two estimates of one series. A larger one says no more.
 _TOLERABLE = 1.0  # A variance in an acceptance ratio, which then accepts 6 in 10 of a perfect proposal.
-_MOST_GROWTHS, _COSTLIEST_RUN = 10, 2e7  # The second is in nanoseconds, for a typical series.
 
 
 @dataclass
@@ -31,6 +31,9 @@ class PanelFilterChooser:
     chain: PanelChain
     rng: np.random.Generator
     _fewest: dict[tuple[int, int], dict[str, float]] = field(default_factory=dict)  # See `Pilot.fewest`.
+
+    def __post_init__(self) -> None:
+        self._loads = np.full(len(self.chain.likelihoods), _FIRST_LOAD)
 
     def choose(self, outputs: list[np.ndarray], final: bool) -> None:
         """Restart the chain on filters that suit each series alone, at these outputs of the target."""
@@ -44,7 +47,12 @@ class PanelFilterChooser:
             spec, methods = estimator.spec, estimator.spec.methods()
             for tier, members in enumerate(np.split(ranked, ends.astype(int))):
                 few = members[:_PILOTED]
-                gauge = Gauge(estimator.of_series(few), [_of_series(p, few) for p in points], self.rng, _LOAD)
+                gauge = Gauge(
+                    estimator.of_series(few),
+                    [_of_series(p, few) for p in points],
+                    self.rng,
+                    self._loads[term],
+                )
                 pilot = Pilot(gauge, final, fewest=self._fewest.setdefault((term, tier), {}))
                 chosen = pilot.choose([own[few[0]]] * len(few), methods).choices
                 # A variable's paths are read in one way, so all its series' particles must hold the same.
@@ -65,20 +73,17 @@ class PanelFilterChooser:
             noise = own.var(axis=0) + 2 * np.maximum(found - own.max(axis=0), 0)
         return np.argsort(-np.nan_to_num(noise * [c.n_particles for c in choices], nan=np.inf), kind="stable")
 
-    def quieten(self, thetas: np.ndarray) -> None:
-        """Double the particles until moves to `thetas` are quiet enough."""
+    def choose_for_moves(self, outputs: list[np.ndarray], root: np.ndarray, final: bool) -> None:
+        """As `choose`, until the shared parameters' moves are quiet too. `root` is that of their covariance."""
         chain = self.chain
-        for _ in range(_MOST_GROWTHS):
-            noises = np.mean([seed_noises(chain, theta, self.rng) for theta in thetas], axis=0)
-            term = int(np.argmax(noises))
-            choices, costs = chain.by_term(chain.choices), chain.by_term(chain.run_costs)
-            is_fixed = chain.likelihoods[term].estimator.spec.n_particles
-            if noises.sum() < _TOLERABLE or is_fixed or np.median(costs[term]) > _COSTLIEST_RUN:
-                break
-            choices[term] = [
-                Choice(c.method, min(2 * c.n_particles, MAX_TUNED_PARTICLES)) for c in choices[term]
-            ]
-            find_start(chain, [choice for own in choices for choice in own], self.rng)
+        for _ in range(_MOST_CHOICES):
+            self.choose(outputs, final)
+            steps = np.sqrt(2) * self.rng.standard_normal((_NOISE_POINTS, len(root))) @ root.T
+            noises = np.mean([seed_noises(chain, chain.theta + step, self.rng) for step in steps], axis=0)
+            noises[[bool(own.estimator.spec.n_particles) for own in chain.likelihoods]] = 0
+            if noises.sum() < _TOLERABLE:
+                return
+            self._loads[np.argmax(noises)] *= np.clip(noises.sum() / _TOLERABLE, *_LOAD_GROWTH) ** 2
 
 
 def seed_noises(chain: PanelChain, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:

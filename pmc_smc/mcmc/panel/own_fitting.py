@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.panel.chain import PanelChain
-from pmc_smc.mcmc.panel.conditionals import Conditionals, Gaussians
+from pmc_smc.mcmc.panel.conditionals import Conditionals, Gaussians, natural_scale
 from pmc_smc.mcmc.panel.proposals import Leaps
 
 SETTLED_MOVE, SETTLED_SCALE = 1.0, 0.7  # Newton's method ends: in sds, and in the log of an sd.
@@ -70,7 +69,9 @@ class OwnFitter:
     def _nearest_modes(self, most_steps: int) -> tuple[Gaussians, np.ndarray]:
         """From the last fit, or from where the chain is if that is higher."""
         own, (count, size) = self._own, self.chain.partition.own.shape
-        fits = self.chain.state.gaussians or Gaussians.of(own, np.tile(_FIRST_SD * np.eye(size), (count, 1, 1)))
+        fits = self.chain.state.gaussians or Gaussians.of(
+            own, np.tile(_FIRST_SD * np.eye(size), (count, 1, 1))
+        )
         is_higher = self._heights(own) > self._heights(fits.means) + size
         return self._climb(replace(fits, means=np.where(is_higher[:, None], own, fits.means)), most_steps)
 
@@ -82,8 +83,12 @@ class OwnFitter:
         starts = [Gaussians.of(first.means * sign, first.roots * sign[:, None]) for sign in signs]
         for normals in self.rng.standard_normal((_DRAWN_STARTS, count, size)):
             starts.append(replace(first, means=wide.colour(_START_SPREAD * normals)))
-        fits, heights = zip((first, tops), *(self._climb(start, _MOST_STEPS) for start in starts), strict=True)
-        found = Gaussians.of(np.stack([fit.means for fit in fits], 1), np.stack([fit.roots for fit in fits], 1))
+        fits, heights = zip(
+            (first, tops), *(self._climb(start, _MOST_STEPS) for start in starts), strict=True
+        )
+        found = Gaussians.of(
+            np.stack([fit.means for fit in fits], 1), np.stack([fit.roots for fit in fits], 1)
+        )
         # A climb that stopped short has a wide Gaussian, so it is height that says which of two is the mode.
         groups, order = np.arange(count)[:, None], np.argsort(-np.transpose(heights), axis=1, kind="stable")
         found, masses = found[groups, order], np.transpose(heights)[groups, order]
@@ -101,12 +106,16 @@ class OwnFitter:
         leaps = Leaps(means[:, used], roots[:, used], weights[:, used], has_modes)
         return found[groups[:, 0], np.argmin(below, axis=1)], leaps
 
-    def fit(self, sds: np.ndarray | float = 0.0, most_steps: int = _MOST_STEPS, explores: bool = False) -> None:
+    def fit(
+        self, sds: np.ndarray | float = 0.0, most_steps: int = _MOST_STEPS, explores: bool = False
+    ) -> None:
         """Fit the groups' Gaussians, and how they vary over these `sds` of theta. Then move the groups."""
         chain = self.chain
         if not chain.partition.own.size:
             return
-        reference, leaps = self._all_modes() if explores else (self._nearest_modes(most_steps)[0], chain.panel.leaps)
+        reference, leaps = (
+            self._all_modes() if explores else (self._nearest_modes(most_steps)[0], chain.panel.leaps)
+        )
         theta, rates = chain.theta, chain.target.reparam.rates[chain.partition.shared]
         steps = np.diag(np.minimum(_AXIS_STEP * sds, np.where(rates, _LARGEST_LOG_STEP, np.inf)))
         thetas, design = theta + np.vstack([0 * theta, steps, -steps]), reference.design()
@@ -117,8 +126,7 @@ class OwnFitter:
         table = np.array(logliks)
         if leaps:  # What would carry a group along in one mode would throw it out of another.
             table[..., leaps.has_modes] = np.nan
-        reparam = Reparameterisation(np.where(rates > 0, 1.0, rates)).usable_at(theta[None])
-        conditionals = Conditionals.interpolating(reference, reparam, thetas, table)
+        conditionals = Conditionals.interpolating(reference, natural_scale(rates, theta), thetas, table)
         chain.load(replace(chain.panel, conditionals=conditionals, leaps=leaps))
         self._gather(reference)
         for _ in range(_MOVES_TO_SETTLE):
@@ -132,7 +140,9 @@ class OwnFitter:
         is_better = is_far & (self._heights(drawn) > self._heights(own) + _NEGLIGIBLE / 2)
         output = chain.target.function(position := chain.placed(own=np.where(is_better[:, None], drawn, own)))
         logliks = chain.logliks(output, chain.seeds)
-        if np.isfinite((moved := replace(chain.state, position=position, output=output, logliks=logliks)).height):
+        if np.isfinite(
+            (moved := replace(chain.state, position=position, output=output, logliks=logliks)).height
+        ):
             chain.take(moved)
 
 

@@ -19,7 +19,10 @@ from pmc_smc.mcmc.loop.reparameterisation import EXPIT
 from pmc_smc.mcmc.panel.conditionals import Gaussians
 
 CORRELATIONS = (-0.4, 0.2, 0.6, 0.85, 0.95, 0.99)  # The first leaves squares nearly independent too.
-_LEAST_DEGREES, _DEGREES_PER_PARAMETER = 4, 2  # A few degrees would miss a Gaussian's shell in many dimensions.
+_LEAST_DEGREES, _DEGREES_PER_PARAMETER = (
+    4,
+    2,
+)  # A few degrees would miss a Gaussian's shell in many dimensions.
 _WALKS, _WALK_LENGTHS = 0.05, (0.3, 2.4)  # A share of the moves, to leave a tail; and the range of their sds.
 _LEAPS, _LEAPS_AMONG_MODES = 0.03, 0.8  # Shares of a group's moves, if it has one mode and if it has several.
 _ACCEPTANCE_BOUNDS = (0.08, 0.25, 0.55)  # Shared steps get two rungs shorter, one, stay, or get one longer.
@@ -50,7 +53,7 @@ def step(
 
 @dataclass(frozen=True)
 class SharedProposal:
-    """A `step` on the scale where the posterior is most Gaussian: a spread near zero has a long tail in logs."""
+    """A `step` of the shared parameters, on the scale `reparam`."""
 
     fit: Gaussians  # Of one group.
     reparam: Reparameterisation
@@ -74,18 +77,14 @@ class SharedProposal:
         new = np.where(rates > 0, np.log(after) / rates, np.where(rates == EXPIT, logit(after), after))
         return new, log_ratio + slopes.sum() - self.reparam(new[None])[1].sum()
 
-    def refitted(self, states: np.ndarray, ess: float, acceptance: float, natural: Reparameterisation) -> SharedProposal:
+    def refitted(self, states: np.ndarray, ess: float, acceptance: float) -> SharedProposal:
         """From states that are worth `ess` independent draws. A fit that was often accepted changes little."""
-        count, size = states.shape
-        reparam = natural.best_for(states, np.ones(count))
-        is_same = np.array_equal(reparam.rates, self.reparam.rates)
-        old = (self if is_same else self.around(*self.moments, reparam)).fit[0]
-        points, share = reparam(states)[0], ess / (ess + (1 + _WORTH * acceptance**2) * size)
-        centred = (points - points.mean(axis=0)) / np.sqrt(count)
-        rows = np.vstack([np.sqrt(share) * centred, np.sqrt(1 - share) * old.roots.T])
-        mean, root = old.means + share * (points.mean(axis=0) - old.means), np.linalg.qr(rows, mode="r").T
+        (count, size), points, old = states.shape, self.reparam(states)[0], self.fit[0]
+        share, centre = ess / (ess + (1 + _WORTH * acceptance**2) * size), points.mean(axis=0)
+        rows = np.vstack([np.sqrt(share / count) * (points - centre), np.sqrt(1 - share) * old.roots.T])
+        mean, root = old.means + share * (centre - old.means), np.linalg.qr(rows, mode="r").T
         rung = np.clip(self.rung + 2 - np.digitize(acceptance, _ACCEPTANCE_BOUNDS), 0, len(CORRELATIONS) - 1)
-        return SharedProposal(Gaussians.of(mean[None], root[None]), reparam, int(rung))
+        return SharedProposal(Gaussians.of(mean[None], root[None]), self.reparam, int(rung))
 
 
 @dataclass(frozen=True)

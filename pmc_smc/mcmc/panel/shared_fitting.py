@@ -27,7 +27,9 @@ def climb_shared(chain: PanelChain, root: np.ndarray, rng: np.random.Generator) 
         points = (theta := chain.theta) + rng.standard_normal((count, size)) @ wide.T
         noise = max(1.0, np.sqrt(seed_noises(chain, points[0], rng).sum()))
         heights = np.array([chain.carried(point).height for point in points])
-        mean, fitted = fit_quadratic(points, heights / temperature, Mixture.single(theta, wide), plain).overall()
+        mean, fitted = fit_quadratic(
+            points, heights / temperature, Mixture.single(theta, wide), plain
+        ).overall()
         if has_failed := (best := chain.carried(mean)).height <= heights.max() - noise:
             best = chain.carried(points[np.argmax(heights)])
         if best.height > chain.state.height - noise:
@@ -35,7 +37,12 @@ def climb_shared(chain: PanelChain, root: np.ndarray, rng: np.random.Generator) 
         length = np.linalg.norm(np.linalg.solve(fitted, chain.theta - theta))
         stretch = np.abs(np.log(np.linalg.svdvals(np.linalg.solve(wide, fitted)))).max()
         root, is_cold = fitted / np.sqrt(temperature), temperature < 2 * noise
-        if is_cold and not has_failed and length < SETTLED_MOVE * (1 + np.sqrt(size) / 2) and stretch < SETTLED_SCALE:
+        if (
+            is_cold
+            and not has_failed
+            and length < SETTLED_MOVE * (1 + np.sqrt(size) / 2)
+            and stretch < SETTLED_SCALE
+        ):
             break
         temperature = max(noise, temperature * np.clip((length / _USUAL_STEP) ** 4, *_HEATING))
     return root

@@ -25,6 +25,7 @@ from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.panel.chain import PanelChain, PanelKernel
+from pmc_smc.mcmc.panel.conditionals import natural_scale
 from pmc_smc.mcmc.panel.filter_choice import PanelFilterChooser
 from pmc_smc.mcmc.panel.own_fitting import OwnFitter
 from pmc_smc.mcmc.panel.partition import find_partition
@@ -34,8 +35,11 @@ from pmc_smc.mcmc.panel.shared_fitting import climb_shared
 _MOST_SHARED = 64  # A quadratic in so many coordinates takes 3,600 passes to fit.
 _MOST_SEARCHES, _SAME_MODE = 3, 10.0  # The second is a distance from a peak, in radii of its bulk.
 _WINDOWS_AT_THE_TOP = 2
-_GROUPS_SCANNED, _MINOR = 8, 3.0  # A scanned group's mode may go unknown if it lies so many nats below another.
-_PILOT_POINTS, _ROUGH_POINTS, _NOISE_POINTS = 16, 6, 3
+_GROUPS_SCANNED, _MINOR = (
+    8,
+    3.0,
+)  # A scanned group's mode may go unknown if it lies so many nats below another.
+_PILOT_POINTS, _ROUGH_POINTS = 16, 6
 _ROUNDS, _TIMES_IN_LAST_ROUND = (64, 160, 320, 640, 1280), 25  # Sweeps, and autocorrelation times.
 _GROUPS_WATCHED, _MOST_COLUMNS = 16, 0.85  # The second is a quantile: the largest time is mostly chance.
 _MOST_REPEATS, _MOST_SWEEPS = 4, 30
@@ -128,34 +132,36 @@ class PanelWarmup(Warmup):
     def _fit_proposals(self, root: np.ndarray) -> Stage[Kernel | None]:
         """None if the groups prove not to be independent."""
         chain, size, (block,) = self.chain, len(root), self.chain.panel.blocks
-        natural = Reparameterisation(chain.target.reparam.rates[block.coordinates]).usable_at(chain.theta[None])
-        proposal = SharedProposal.around(chain.theta, root, natural) if size else None
+        # A spread near zero has a long tail in logs, and one with no clear upper bound on its natural scale.
+        rates = chain.target.reparam.rates[block.coordinates]
+        scales = (Reparameterisation(0 * rates), natural_scale(rates, chain.theta)) if size else ()
+        proposals = tuple(SharedProposal.around(chain.theta, root, scale) for scale in scales)
         watched = np.append(block.coordinates, self.rng.permutation(chain.partition.own)[:_GROUPS_WATCHED])
-        self._quieten(root)
+        seen = np.empty((0, size))
+        self._chooser.choose_for_moves([chain.output.copy()] * _ROUGH_POINTS, root, final=False)
         for done, sweeps in enumerate(_ROUNDS):
-            chain.load(replace(chain.panel, blocks=(block,), proposal=proposal))
+            chain.load(replace(chain.panel, blocks=(block,), proposals=proposals))
             points, outputs = yield from self._observe(sweeps, watched)
             if chain.is_entangled:
                 return None
             shared, own = map(_typical_time, np.split(points, [size], axis=1))
-            if proposal:
-                acceptance = chain.blocks[0]["independent_accepted"] / (sweeps * block.repeats)
-                proposal = proposal.refitted(points[:, :size], sweeps / shared, acceptance, natural)
-                root = proposal.moments[1]
+            acceptance = chain.blocks[0]["independent_accepted"] / (sweeps * block.repeats)
+            seen = np.vstack([seen[-sweeps // 2 :], points[:, :size]])
+            proposals = tuple(each.refitted(seen, len(seen) / shared, acceptance) for each in proposals)
             if done and (sweeps > _TIMES_IN_LAST_ROUND * max(shared, own) or sweeps == _ROUNDS[-1]):
                 break
+            if proposals:  # What is fitted from here on must serve the whole posterior.
+                centre, root = proposals[-1].moments
+                if np.isfinite((centred := chain.carried(centre)).height):
+                    chain.take(centred)
             if done:
-                block = replace(block, repeats=min(round(np.sqrt(block.repeats * shared / own)), _MOST_REPEATS) or 1)
+                repeats = np.clip(np.sqrt(block.repeats * shared / own).round(), 1, _MOST_REPEATS)
+                block = replace(block, repeats=int(repeats))
             else:
-                self._chooser.choose(outputs, final=True)
-                self._quieten(root)
+                self._chooser.choose_for_moves(outputs, root, final=True)
             self._own.fit(np.linalg.norm(root, axis=1), explores=bool(done))
         sweeps = min(int(np.ceil(_THINNING * max(shared, own))), _MOST_SWEEPS)
-        return replace(chain.panel, proposal=proposal, sweeps_per_draw=sweeps)
-
-    def _quieten(self, root: np.ndarray) -> None:
-        steps = np.sqrt(2) * self.rng.standard_normal((_NOISE_POINTS, len(root))) @ root.T
-        self._chooser.quieten(self.chain.theta + steps)
+        return replace(chain.panel, proposals=proposals, sweeps_per_draw=sweeps)
 
 
 def _quietly[Result](stage: Stage[Result]) -> Stage[Result]:
