@@ -39,9 +39,7 @@ class Estimator:
 
     def _start_afresh(self) -> None:
         self._filters: dict[Method, ParticleFilter] = {}
-        self._running: list[
-            tuple[ParticleFilter, np.ndarray]
-        ] = []  # The filters last loaded, and their series.
+        self._running: list[tuple[ParticleFilter, np.ndarray]] = []  # Last loaded, each with its series.
         self._solvers: dict[tuple[Source, ...], LaplaceSolver] = {}
         self._n_steps = self.data.shape[2]
         self.loads = 0  # Counts the calls of `loaded`.

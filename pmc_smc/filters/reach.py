@@ -52,7 +52,8 @@ def _recorded(
 
 
 def _named(estimator: Estimator, series: int, rows: np.ndarray) -> str:
-    shown = ", ".join(estimator.spec.describe_row(series, row) for row in np.sort(rows[:_ROWS_NAMED]))
+    number = estimator.numbers[series]
+    shown = ", ".join(estimator.spec.describe_row(number, row) for row in np.sort(rows[:_ROWS_NAMED]))
     return shown + f" and {len(rows) - _ROWS_NAMED} more" * (len(rows) > _ROWS_NAMED)
 
 

@@ -35,6 +35,8 @@ from pmc_smc.mcmc.long_runs.gathering import gathered
 from pmc_smc.mcmc.long_runs.narration import Narrator, logger
 from pmc_smc.mcmc.long_runs.reuse import KeptTuning, data_digest, homing, register
 from pmc_smc.mcmc.long_runs.snapshots import STAT, Journal, Point
+from pmc_smc.mcmc.panel.chain import chain_for
+from pmc_smc.mcmc.panel.warmup import PanelWarmup
 from pmc_smc.mcmc.reports import describe_filters, describe_trouble, describe_tuning, require_valid_draws
 from pmc_smc.mcmc.starting import find_start
 from pmc_smc.mcmc.target import Target
@@ -242,7 +244,7 @@ class PMH(Step):
             return self._chain
         position = self.target.flatten(point)
         if self._chain is None:
-            self._chain = Chain(self.target, position)
+            self._chain = chain_for(self.target, position)
             if self.kernel is None:
                 return self._start(self._chain)
             if self.tuning and not self.draws_done:
@@ -271,6 +273,8 @@ class PMH(Step):
     def _first_kernel(self, chain: Chain) -> Kernel:
         if self.proposal:
             kernel = joint_kernel(self.target.size, len(chain.units)).with_proposals([self.proposal])
+        elif self.tune and self.target.is_large_panel:  # Its warm-up finds the blocks far faster.
+            kernel = joint_kernel(self.target.size, len(chain.units))
         else:
             kernel = find_kernel(self.target, chain.position, len(chain.units))
         return replace(kernel, sweeps_per_draw=self.iterations or 1)
@@ -278,7 +282,8 @@ class PMH(Step):
     def _warm_up(self, chain: Chain) -> None:
         """Run this draw's share of warm-up, and all that is left of it on the last tuning draw."""
         if self._plan is None:
-            self._warmup = Warmup(chain, self.rng, fits_proposals=self.proposal is None)
+            kind = PanelWarmup if self.target.is_large_panel else Warmup
+            self._warmup = kind(chain, self.rng, fits_proposals=self.proposal is None)
             self._plan = self._warmup.plan(chain.kernel)
             self._wanted = next(self._plan)
         draws = 0.8 * (self._journal.run.tune - self.draws_done - 1)

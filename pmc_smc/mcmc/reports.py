@@ -64,7 +64,7 @@ def describe_trouble(chain: Chain, longest_rejection: int, rng: np.random.Genera
             rng,
             seeds_refreshed=refreshed,
         )
-        combined: Any = np.sum if len(chain.kernel.blocks) == 1 else np.max
+        combined: Any = np.sum if len(chain.kernel.blocks) == 1 and renewed else np.max
         method, count = choices[0].method, max(choice.n_particles for choice in choices)
         if (variance := combined(gauge.noise(choices))) > _NOISY:
             enough = particles_for(variance, count, method)

@@ -35,12 +35,6 @@ def _nominal_scale(size: int) -> float:
     return 2.38 / np.sqrt(max(size, 1))
 
 
-def first_proposal(mixture: Mixture, independent_share: float) -> BlockProposal:
-    return BlockProposal(
-        mixture.walk_root, _nominal_scale(len(mixture.walk_root)), mixture, independent_share
-    )
-
-
 def adapted(
     proposal: BlockProposal, counts: np.void, mixture: Mixture, noise: float, floor: float
 ) -> BlockProposal:
@@ -72,7 +66,8 @@ class Fitter:
         proposals = []
         for block in kernel.blocks:
             if isinstance(modes := block.proposal.mixture, Multimodal):
-                proposals.append(first_proposal(modes, Adapting.most_jumps))
+                scale = _nominal_scale(len(block.coordinates))
+                proposals.append(BlockProposal(modes.walk_root, scale, modes, Adapting.most_jumps))
                 continue
             root, mean = block.proposal.root / STEP_IN_SDS, searched.points[:, block.coordinates].mean(axis=0)
             mixture = Mixture.single(mean, root) if len(mean) else None

@@ -92,14 +92,6 @@ class Mixture:
         weights, *others = self.students
         return np.hstack([part.reshape(len(weights), -1) for part in (np.cumsum(weights), *others)])
 
-    def draw(self, rng: np.random.Generator) -> np.ndarray:
-        """One point, from a mixture with no `reparam`."""
-        weights, _, degrees, means, roots, _ = self.students
-        k = np.searchsorted(np.cumsum(weights)[:-1], rng.random())
-        return means[k] + np.sqrt(degrees[k] / rng.chisquare(degrees[k])) * roots[k] @ rng.standard_normal(
-            len(means[k])
-        )
-
     def logpdf(self, points: np.ndarray) -> np.ndarray:
         _, normalisers, degrees, means, _, inverses = self.students
         count, slopes = len(self.weights), np.zeros((len(means), len(points)))

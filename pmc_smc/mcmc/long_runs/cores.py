@@ -3,6 +3,7 @@
 import os
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import pymc as pm
 
 from pmc_smc.machine.particles.crew import assisted
@@ -21,5 +22,6 @@ def cores_per_chain() -> int | None:
 def lent(cores: int, chain: Chain) -> AbstractContextManager[None]:
     if cores < 2 or chain.run_costs.sum() < _SHORTEST_RUN:
         return nullcontext()
-    jobs = (loaded.jobs[series] for loaded, series in chain.filters)
-    return assisted(min(cores, max((int(job["width"] // job["fewest_in_slice"]) for job in jobs), default=1)))
+    tables = (loaded.jobs for loaded in {loaded for loaded, _ in chain.filters})
+    slices = (int(np.max(jobs["width"] // jobs["fewest_in_slice"])) for jobs in tables)
+    return assisted(min(cores, max(slices, default=1)))

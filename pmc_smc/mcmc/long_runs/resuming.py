@@ -13,10 +13,10 @@ from pymc.stats.convergence import SamplerWarning, log_warnings, run_convergence
 from pymc.step_methods.compound import flat_statname, flatten_steps
 
 from pmc_smc.filters.choice import require_count
-from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.long_runs.relay import Relay, build_steps
 from pmc_smc.mcmc.long_runs.snapshots import PLATFORM, Snapshot, Tree
 from pmc_smc.mcmc.long_runs.stored import StoredDraws, open_trace
+from pmc_smc.mcmc.panel.chain import chain_for
 from pmc_smc.mcmc.pmh import PMH
 
 _SAME_MODEL = "Give the model that made the trace, with the same data, or call pm.sample again."
@@ -185,7 +185,7 @@ def _require_same_densities(steps: list[Any], snapshot: Snapshot) -> None:
     if snapshot.densities is None or snapshot.run is None:
         return
     step: PMH = steps[snapshot.next_step - 1]
-    chain = Chain(step.target, step.target.flatten(snapshot.point))
+    chain = chain_for(step.target, step.target.flatten(snapshot.point))
     chain.seeds[:] = step.target.flatten_seeds(snapshot.point)
     chain.settle()
     tolerances = _ROUNDING, _ROUNDING if snapshot.run.platform == PLATFORM else _NOISE

@@ -74,7 +74,7 @@ class PanelFilterChooser:
         return np.argsort(-np.nan_to_num(noise * [c.n_particles for c in choices], nan=np.inf), kind="stable")
 
     def choose_for_moves(self, outputs: list[np.ndarray], root: np.ndarray, final: bool) -> None:
-        """As `choose`, until the shared parameters' moves are quiet too. `root` is that of their covariance."""
+        """As `choose`, until moves of theta are quiet too. `root` is a square root of its covariance."""
         chain = self.chain
         for _ in range(_MOST_CHOICES):
             self.choose(outputs, final)

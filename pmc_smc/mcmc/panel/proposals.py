@@ -78,7 +78,7 @@ class SharedProposal:
         return new, log_ratio + slopes.sum() - self.reparam(new[None])[1].sum()
 
     def refitted(self, states: np.ndarray, ess: float, acceptance: float) -> SharedProposal:
-        """From states that are worth `ess` independent draws. A fit that was often accepted changes little."""
+        """From states that are worth `ess` independent draws. A fit of high acceptance changes little."""
         (count, size), points, old = states.shape, self.reparam(states)[0], self.fit[0]
         share, centre = ess / (ess + (1 + _WORTH * acceptance**2) * size), points.mean(axis=0)
         rows = np.vstack([np.sqrt(share / count) * (points - centre), np.sqrt(1 - share) * old.roots.T])

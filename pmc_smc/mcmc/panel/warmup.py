@@ -106,7 +106,7 @@ class PanelWarmup(Warmup):
         return Search(self, kernel).explore(climbed).explorers[0]
 
     def _has_unknown_mode(self, group: int) -> bool:
-        """Whether the general search finds a mode of this group that the climbs of all at once have missed."""
+        """Whether the general search finds a mode of this group that the joint climbs have missed."""
         kernel, partition = self.chain.panel, self.chain.partition
         assert kernel.conditionals and kernel.leaps
         unit, largest = int(np.argmax(partition.units == group)), kernel.conditionals.reference[group]
@@ -177,7 +177,7 @@ def _quietly[Result](stage: Stage[Result]) -> Stage[Result]:
 
 
 def _typical_time(points: np.ndarray) -> float:
-    """An autocorrelation time that few of the columns exceed, in their values or their distances from the middle."""
+    """An autocorrelation time that few columns exceed, in their values or their distances from the mean."""
     columns = np.hstack([points, np.abs(points - points.mean(axis=0))]).T
     times = [autocorrelation_time(column[:, None]) for column in columns]
     return float(np.quantile(times, _MOST_COLUMNS)) if times else 1.0
