@@ -4,7 +4,11 @@ import numpy as np
 
 ROWS = 20
 SHARED = ("phi", "sigma", "mean")
-FORMS = {"pooled": SHARED, "centred": (*SHARED, "spread", "level"), "noncentred": (*SHARED, "spread", "level")}
+FORMS = {
+    "pooled": SHARED,
+    "centred": (*SHARED, "spread", "level"),
+    "noncentred": (*SHARED, "spread", "level"),
+}
 
 
 def counts(n_series: int, form: str) -> np.ndarray:

@@ -1,7 +1,7 @@
 """nutpie on a panel's explicit states."""
 
-import nutpie
 import numpy as np
+import nutpie
 import pymc as pm
 import pytensor.tensor as pt
 

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.compile.ops import ViewOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Apply, Variable
@@ -113,7 +114,7 @@ class Target:
         )
         n_series = (shape_of(node.inputs[1])[0] for node in self.nodes if node.op.spec.is_panel)
         self.is_large_panel = sum(n_series) >= _LARGE_PANEL
-        self._terms = list(map(_entries, terms)) if self.is_large_panel else []
+        self._terms = [each for term in terms if self.is_large_panel for each in _entries(term)]
         self.places: dict[str, np.ndarray] = {}  # Of each variable in the flat vector.
         self._layout, end = [], 0
         for variable in (*self.moved, *self.seeds):
@@ -244,9 +245,20 @@ class Target:
         return flat_function(variables, shapes, outputs + self._terms, n_densities=1), likelihoods
 
 
-def _entries(term: Variable) -> Variable:
-    """What a term adds up, if the user has summed it."""
-    return term.owner.inputs[0] if term.owner and isinstance(term.owner.op, Sum) else term
+def _entries(term: Variable) -> list[Variable]:
+    """Arrays that add up to a term, with the sums undone that a user has taken in a `pm.Potential`."""
+    if term.ndim or not term.owner:
+        return [term]
+    op, inputs = term.owner.op, term.owner.inputs
+    if isinstance(op, Sum | ViewOp) or op == pt.add:
+        return [entries for part in inputs for entries in _entries(part)]
+    if op in (pt.neg, pt.sub):
+        added = [entries for part in inputs[:-1] for entries in _entries(part)]
+        return added + [-entries for entries in _entries(inputs[-1])]
+    if op == pt.mul and len(inputs) == 2:
+        summed, factor = sorted(inputs, key=lambda part: not any(each.ndim for each in _entries(part)))
+        return [factor * entries for entries in _entries(summed)]
+    return [term]
 
 
 def _covariates(spec: Spec, fixed: Inputs, values: Sequence[Variable]) -> list[Variable]:

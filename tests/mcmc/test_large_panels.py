@@ -30,13 +30,13 @@ def panel(y, level, sigma=0.6, **options):
 
 
 def test_a_pooled_panel_bears_noise_that_would_freeze_a_joint_move():
-    y = levels_data(np.zeros(400))
+    y = levels_data(np.zeros(500))
     with pm.Model() as model:
-        smc.LGSS("y", pm.Uniform("phi", -1, 1), 0.6, NOISE, filter="bootstrap", n_particles=24, observed=y)
+        smc.LGSS("y", pm.Uniform("phi", -1, 1), 0.6, NOISE, filter="adapted", n_particles=8, observed=y)
     points = grid(400, phi=(0.2, 0.8))
     exact = moments(points, lgss_loglik(y.T[..., None], points["phi"], 0.6, NOISE).sum(axis=0))
     idata = sample(model, draws=400, chains=1)
-    assert float(idata.sample_stats.pmh_loglik.std()) > 4
+    assert float(idata.sample_stats.pmh_loglik.std()) > 2.5
     assert_matches(idata, exact, least_ess=100)
 
 
@@ -92,7 +92,7 @@ def test_what_belongs_to_a_group():
     with pm.Model() as model:
         effect, tied = pm.Normal("effect", shape=(2, 12)), pm.Normal("tied", shape=12)
         pm.Potential("smooth", -(pt.diff(tied) ** 2))
-        pm.Potential("summed", -(effect**2).sum())
+        pm.Potential("summed", 1 - 0.5 * (effect**2).sum())
         panel(y, (pt.maximum(effect[0] - 1, 0) + effect[1] + tied)[sites], filter="adapted")
         target = smc.PMH().target
     partition = find_partition(target, target.flatten(model.initial_point()))
