@@ -206,7 +206,6 @@ class PMH(Step):
         idle = self.tune and not self.target.context and not self.iterations
         if not (idle or self._timed_from):
             self._timed_from = narration.now(), self.draws_done
-            self._narrator.speak_soon()
         chain.run(1 if idle else self.kernel.sweeps_per_draw, self.rng)
         return None
 
@@ -233,9 +232,11 @@ class PMH(Step):
             return doing, min(left, draws) * self.kernel.sweeps_per_draw * sweep
         size = max(len(block.coordinates) for block in chain.kernel.blocks)
         per_draw = self.iterations or 1 + _USUAL_SWEEPS_PER_COORDINATE * size
-        seconds = (self._sweeps_left(chain) + draws * per_draw) * sweep
-        choices = chain.choices.copy()  # The chain's own thread may be filling them in.
-        return f"{doing}, for now on {describe_filters(choices)}" if choices else doing, seconds
+        choices, filters = chain.choices[:], chain.filters[:1]  # The chain's thread may be filling them in.
+        for loaded, series in filters:  # The search begins on the first rows.
+            sweep *= loaded.n_steps / loaded.jobs["n_steps"][series]
+        doing += f", for now on {describe_filters(choices)}" if choices else ""
+        return doing, (self._sweeps_left(chain) + draws * per_draw) * sweep
 
     def _follow(self, point: Point) -> Chain:
         """The chain, at `point`. The estimate is held unless another step has changed its inputs."""

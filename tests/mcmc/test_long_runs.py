@@ -22,6 +22,7 @@ from pmc_smc.mcmc.adaptation.warmup import Warmup
 from pmc_smc.mcmc.long_runs import narration
 from pmc_smc.mcmc.long_runs.encoding import decode
 from tests.mcmc.posteriors import assert_matches, lgss_data, phi_model, phi_posterior, sample
+from tests.mcmc.test_leapfrog import DESIGN, ERRORS, series
 
 Y = lgss_data(20)
 QUIETLY = {"progressbar": False, "compute_convergence_checks": False, "cores": 1}
@@ -53,6 +54,13 @@ def in_company(counts="ab"):
     return model
 
 
+def regression():
+    """Enough coefficients for leapfrog proposals."""
+    with pm.Model() as model:
+        series(DESIGN @ pm.Normal("beta", shape=DESIGN.shape[1]), ERRORS, filter="twisted")
+    return model
+
+
 def assert_same_draws(trace, expected):
     xr.testing.assert_equal(trace.posterior, expected.posterior)
     for name in expected.sample_stats.data_vars:
@@ -70,7 +78,7 @@ def fitted():
     return sample(model := single(), draws=60), model
 
 
-@pytest.mark.parametrize("build", [single, panel, in_company])
+@pytest.mark.parametrize("build", [single, panel, in_company, regression])
 def test_a_resumed_run_equals_an_unbroken_one(build, no_warmup):
     short, whole = (sample(build(), draws=draws, tune=30) for draws in (12, 30))
     no_warmup()
@@ -203,7 +211,7 @@ def test_a_step_keeps_its_tuning_until_the_data_change(no_warmup, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("tick", "quiet", "speaks"), [(1.0, False, True), (1.0, True, False), (1e-4, False, False)]
+    ("tick", "quiet", "speaks"), [(1e3, False, True), (1e3, True, False), (1e-4, False, False)]
 )
 def test_only_a_long_fit_speaks_and_its_draws_are_the_same(fitted, tick, quiet, speaks, monkeypatch, caplog):
     clock = itertools.count(step=tick)
@@ -211,7 +219,7 @@ def test_only_a_long_fit_speaks_and_its_draws_are_the_same(fitted, tick, quiet, 
     with caplog.at_level("INFO", logger="pymc"):
         assert_same_draws(sample(fitted[1], draws=60, quiet=quiet), fitted[0])
     assert bool(re.search(r"PMH, chain 1: \d+ of 60 draws made; about \d+ \w+ to go", caplog.text)) == speaks
-    assert speaks or "to go" not in caplog.text
+    assert ("PMH, chain 0: warming up" in caplog.text) == speaks == ("to go" in caplog.text)
 
 
 @pytest.mark.parametrize("name", ["auto", "exact"])

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 _PATIENCE = 3.0  # Seconds before the first message, and twice as many if it cannot tell the time.
 _WORTH_SAYING = 10.0  # With fewer seconds than this to go, a message would be stale before it was read.
 _SOONEST, _LATEST = 15.0, 900.0  # Between these, each silence is as long as all the time before it.
+_REVISED, _HASTE = 2.0, 5.0  # A forecast that was out by the first factor is corrected so much sooner.
 _TICK = 0.5
 
 logger = logging.getLogger("pymc")
@@ -32,6 +33,7 @@ class Narrator:
     def __init__(self, subject: str, status: Callable[[], tuple[str, float | None]], shown: bool) -> None:
         self._subject, self._status, self._began = subject, status, now()
         self._due = self._began + _PATIENCE if shown else float("inf")
+        self._spoke_at, self._promised = -float("inf"), 1.0
         self._said, self._cpu_before = "", time.process_time()
 
     def slowdown(self) -> float:
@@ -46,14 +48,15 @@ class Narrator:
         if left is None and doing != self._said and moment - self._began >= 2 * _PATIENCE:
             self._said = doing
             logger.info("%s: %s.", self._subject, doing)
-        elif left is not None and left >= _WORTH_SAYING:
-            self._due = moment + min(max(moment - self._began, _SOONEST), _LATEST)
+        elif left is not None and left >= _WORTH_SAYING and self._is_news(moment, left):
+            self._spoke_at, self._promised = moment, left
             logger.info("%s: %s; about %s to go.", self._subject, doing, in_words(left))
 
-    def speak_soon(self) -> None:
-        """As when a guess at the time that is left can give way to a measurement."""
-        if self._due < float("inf"):
-            self._due = min(self._due, now() + _PATIENCE)
+    def _is_news(self, moment: float, left: float) -> bool:
+        silence = moment - self._spoke_at
+        is_revised = not 1 / _REVISED < (silence + left) / self._promised < _REVISED
+        usual = min(max(self._spoke_at - self._began, _SOONEST), _LATEST)
+        return silence >= (max(_PATIENCE, usual / _HASTE) if is_revised else usual)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
