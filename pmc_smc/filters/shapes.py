@@ -17,6 +17,7 @@ from pmc_smc.symbolic.expr import Source, evaluate
 
 _PATHS, _MOST_POINTS = 4, 400
 _STRETCHES = np.array([1.0, 0.3, -2.0, 5.0])
+_NUDGE = 1e-6  # Of the way between two states: short enough for the tangent to hold.
 
 
 def has_shape(estimator: Estimator, method: Method, inputs: Inputs, rng: np.random.Generator) -> bool:
@@ -47,6 +48,11 @@ def has_shape(estimator: Estimator, method: Method, inputs: Inputs, rng: np.rand
         )
         slack = 1e-6 * (1 + np.abs(height[:, None]) + np.abs(height[None]) + np.abs(rise))
         if method.kind.fits is Shape.ONE_PEAK:
-            rise = np.where(rise < -slack, 0, np.inf)  # Downhill it must not climb again.
+            # A difference of CDFs is all rounding in a far tail, so the height must bear a slope out.
+            nudged = states[:, None] + _NUDGE * (states[None] - states[:, None])
+            tables[Source.STATE] = np.moveaxis(nudged, 2, 0)
+            (moved,) = evaluate([model.log_observation], lambda source, i: tables[source][i])
+            is_downhill = (rise < -slack) & (moved - height[:, None] < _NUDGE * rise / 2)
+            rise = np.where(is_downhill, 0, np.inf)  # From there it must not climb again.
         # Where the density is zero the comparison is NaN, so the edge of a support is not held against it.
         return not np.any(height[None] - height[:, None] - rise > slack)

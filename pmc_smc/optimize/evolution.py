@@ -11,10 +11,8 @@ from pmc_smc.optimize.finishing import narrowed
 from pmc_smc.optimize.surface import Surface
 
 _LARGER_BROOD = 1.5  # Than the tutorial's, to average over noise.
-_PATIENCE, _LEAST_RISE = (
-    8,
-    1.0,
-)  # It has stalled if so many generations gain less than this on as many before.
+# It has stalled if so many generations, or one for each coordinate, gain less than this on as many before.
+_PATIENCE, _LEAST_RISE = 8, 1.0
 _MOST_GENERATIONS = 1_000
 _WIDEST_STEP = 1.0  # On a transformed scale.
 
@@ -47,9 +45,10 @@ class Evolution:
 
     @property
     def has_stalled(self) -> bool:
-        if len(self.levels) < 2 * _PATIENCE:
+        window = 2 * max(_PATIENCE, len(self.position))
+        if len(self.levels) < window:
             return False
-        before, now = np.median(np.reshape(self.levels[-2 * _PATIENCE :], (2, -1)), axis=1)
+        before, now = np.median(np.reshape(self.levels[-window:], (2, -1)), axis=1)
         return not now > before + _LEAST_RISE or len(self.levels) > _MOST_GENERATIONS
 
     def advance(self) -> None:
