@@ -8,6 +8,7 @@ import pytest
 import pmc_smc as smc
 from pmc_smc.mcmc.approximate import ApproximateTarget
 from pmc_smc.mcmc.target import Target
+from pmc_smc.model.flat_function import FlatFunction
 from tests import oracles
 from tests.building import exact, queue_model, ricker_counts, ricker_dynamics
 
@@ -132,3 +133,23 @@ def test_a_hidden_markov_model_has_its_exact_gradient():
     differences = [(approximate(position + h)[0] - approximate(position - h)[0]) / 2e-4 for h in steps]
     assert approximate.gradient(position) == pytest.approx(differences, abs=1e-5)
     assert approximate.loglik == pytest.approx(exact(model, means=[-1, 1], stay=2 / 3))
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, b: x @ b,
+        lambda x, b: b @ x.T,
+        lambda x, b: x.reshape(4, -1, 7) @ b,
+        lambda x, b: x @ (x @ b)[:14].reshape((7, 2)),
+    ],
+)
+def test_a_large_product_is_compiled_with_its_pullback(product):
+    rng, symbol = np.random.default_rng(1), pt.tensor(shape=(7,))
+    design, point = rng.normal(size=(200, 7)), rng.normal(size=7)
+    function = FlatFunction([symbol], [(7,)], [product(design, symbol)])
+    assert function.address
+    assert function(point) == pytest.approx(product(design, point).ravel())
+    weights = rng.normal(size=len(function(point)))
+    expected = [weights @ product(design, unit).ravel() for unit in np.eye(7)]
+    assert function.pullback(1)(np.append(point, weights)) == pytest.approx(expected)

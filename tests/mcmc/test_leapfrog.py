@@ -104,3 +104,16 @@ def test_a_useless_approximation_makes_way_for_the_other_proposals(monkeypatch):
     with pm.Model() as model:
         series(DESIGN @ pm.Normal("beta", shape=COUNT), y)
     assert_matches(sample(model, draws=300), {"beta": (conjugate(y, 1.0)[0], None)}, least_ess=150)
+
+
+def test_a_skewed_scale_has_its_posterior_and_the_run_can_be_resumed():
+    """The scale is all but unseen, and the design is large enough to be multiplied apart."""
+    design = np.tile(DESIGN, (4, 1))
+    with pm.Model() as model:
+        mean = design @ pm.Normal("beta", shape=COUNT) + 1e-6 * pm.HalfNormal("scale")
+        series(mean, np.tile(ERRORS, 4))
+    whole, leapfrog = fit(model)
+    assert list(leapfrog.skew.coordinates) == [COUNT]
+    assert_matches(whole, {"scale": (stats.halfnorm.mean(), stats.halfnorm.std())})
+    resumed = smc.resume(whole.isel(draw=slice(20)), 10, model=model, cores=1, progressbar=False)
+    assert resumed.posterior["beta"].equals(whole.posterior["beta"][:, :30])

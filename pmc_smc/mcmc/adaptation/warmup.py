@@ -20,9 +20,10 @@ from pmc_smc.mcmc.adaptation.search import Search
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.adaptation.trial_fitting import MOST_REGRESSED, TrialFitter
 from pmc_smc.mcmc.kernel.blocks import Kernel, suits_leapfrog
-from pmc_smc.mcmc.leapfrog.warmup import USUAL_SWEEPS, LeapfrogWarmup
+from pmc_smc.mcmc.leapfrog.warmup import LeapfrogWarmup
 from pmc_smc.mcmc.mixing import autocorrelation_time, has_moved
 from pmc_smc.mcmc.settings.fitting import Planning
+from pmc_smc.mcmc.settings.leapfrog import Scheduling
 from pmc_smc.mcmc.starting import find_start
 
 
@@ -38,7 +39,7 @@ class Warmup(Runner):
 
     def expected_sweeps(self, kernel: Kernel) -> int:
         if self._follows_gradient:
-            return USUAL_SWEEPS
+            return Scheduling.usual_sweeps
         return Planning.sweeps_per_coordinate * (1 + max(len(block.coordinates) for block in kernel.blocks))
 
     def plan(self, kernel: Kernel) -> Stage[Kernel]:

@@ -17,26 +17,19 @@ from pmc_smc.mcmc.leapfrog.proposal import Basin, State, integrate, state_at
 from pmc_smc.mcmc.leapfrog.surface import Surface
 from pmc_smc.mcmc.loop.chain_records import Move
 from pmc_smc.mcmc.samples import Samples
-
-MOST_WINDOWS, _MOST_WIDENING = 40, 8  # The second is for a climb whose metric still grows, on level ground.
-_MOVES, _MOST_MOVES = 6, 30  # In a window: those accepted, and all.
-_STEPS, _FIRST_STEP = 4, 0.4  # A quarter turn, if the metric is right.
-_GROW, _SHRINK = 1.3, 0.4  # They balance when three quarters of the moves are accepted.
-_FORGIVEN = 0.5  # The share of a move's gain that may be an error in its energy.
-_WIDEST_CHANGE = 5.0  # Of an sd, that one probe is trusted to show.
-_MOST_PROBES = 6  # Along one axis, which covers a change of scale by 15,000.
+from pmc_smc.mcmc.settings.leapfrog import Wandering
 
 
 def _measure_metric(surface: Surface, state: State, root: np.ndarray) -> tuple[np.ndarray, bool]:
     """A root of the inverse Hessian, by secants of an sd. Also gives whether it may be wider still."""
-    root, changes, flattest = root.copy(), np.zeros(root.shape), _WIDEST_CHANGE**-2
+    root, changes, flattest = root.copy(), np.zeros(root.shape), Wandering.widest_change**-2
     for axis, change in zip(root.T, changes, strict=True):
-        for remaining in reversed(range(_MOST_PROBES)):
+        for remaining in reversed(range(Wandering.most_probes)):
             change[:] = state.gradient - surface.gradient(state.point + axis)
             curvature = abs(change @ axis) if surface.log_density > -np.inf else np.inf
             if flattest < curvature < 1 / flattest or not remaining:
                 break
-            axis *= _WIDEST_CHANGE if curvature <= flattest else 1 / _WIDEST_CHANGE
+            axis *= Wandering.widest_change if curvature <= flattest else 1 / Wandering.widest_change
     hessian = np.nan_to_num(changes @ root, posinf=0, neginf=0)
     curvatures, directions = np.linalg.eigh((hessian + hessian.T) / 2)
     curvatures = np.abs(curvatures)  # Away from the peak some are negative, and still give the scale.
@@ -45,16 +38,16 @@ def _measure_metric(surface: Surface, state: State, root: np.ndarray) -> tuple[n
 
 def _wander(surface: Surface, state: State, root: np.ndarray, rng: np.random.Generator) -> list[State]:
     """One window's states."""
-    states, step = [state], _FIRST_STEP
-    basin = Basin(state.point, root, step, _STEPS * step, np.zeros(len(root)))
-    for _ in range(_MOST_MOVES):
+    states, step = [state], Wandering.first_step
+    basin = Basin(state.point, root, step, Wandering.steps * step, np.zeros(len(root)))
+    for _ in range(Wandering.most_moves):
         momentum = rng.standard_normal(len(root))
-        end, _, log_ratio, _ = integrate(surface, basin, states[-1], momentum, step, _STEPS, np.inf)
+        end, _, log_ratio, _ = integrate(surface, basin, states[-1], momentum, step, Wandering.steps, np.inf)
         gain = end.log_density - states[-1].log_density
-        is_accepted = -rng.exponential() < gain + log_ratio + _FORGIVEN * max(gain, 0)
+        is_accepted = -rng.exponential() < gain + log_ratio + Wandering.forgiven * max(gain, 0)
         states += [end] * bool(is_accepted and np.isfinite(end.gradient).all())
-        step *= _GROW if is_accepted else _SHRINK
-        if len(states) > _MOVES:
+        step *= Wandering.grow if is_accepted else Wandering.shrink
+        if len(states) > Wandering.moves:
             return states[1:]
     return states
 
@@ -73,7 +66,7 @@ def climb(
     """As `climbing.climb`, from a point of the surface. `last` holds the wandering states alone."""
     state, root = state_at(surface, point), kernel.blocks[0].proposal.root / STEP_IN_SDS
     levels = list[float]()
-    for window in range(MOST_WINDOWS):
+    for window in range(Wandering.most_windows):
         root, is_widening = _measure_metric(surface, state, root)
         states = _wander(surface, state, root, rng)
         state, levels = states[-1], [*levels, np.median([each.log_density for each in states])]
@@ -85,7 +78,7 @@ def climb(
         result = Climb(kernel, _samples(states), seen, seen, np.zeros(1), rise)
         is_level = not rise > 1 + np.sqrt(len(root)) / 2  # A level varies this much at the top.
         if is_futile(replace(result, last=seen)) or (
-            is_level and (not is_widening or window >= _MOST_WIDENING)
+            is_level and (not is_widening or window >= Wandering.most_widening)
         ):
             break
     return result

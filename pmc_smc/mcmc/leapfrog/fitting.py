@@ -7,41 +7,29 @@ import numpy as np
 from scipy.special import ndtr
 
 from pmc_smc.mcmc.leapfrog.proposal import Basin, Tried
-
-QUARTER_TURN = np.pi / 2
-_MOVES_PER_DIRECTION = 8  # With fewer, a covariance is mostly noise.
-_PRIOR_MOVES = 3.0  # Imaginary ones that agree with the old metric.
-_LONGEST = 4.0  # In quarter turns. A direction that is wider still waits for the next metric.
-_STEP_CHANGES = np.geomspace(0.4, 2.0, 25)  # After one round.
-_LONGEST_STEP = 0.9  # Past this, the error in the energy grows much faster than its square.
-_MOST_STEPS = 128  # In a trajectory.
-# An error that the swing does not show comes from kinks, which shorter steps mend, or from a rough gradient,
-# which they do not. So it counts only up to this many swings, which lets it cut the step to about a third.
-_MOST_UNEXPLAINED = 6.0
-_TYPICAL_ERROR = 0.8, 1.28  # A quantile of the errors' sizes, and its value for a standard normal.
-_RIDGES = np.geomspace(1e-3, 1e2, 11)  # Times the number of moves.
-_OUTLYING = 5.0  # Median deviations, at which the estimate's gap from the approximation is clipped.
+from pmc_smc.mcmc.settings.leapfrog import Refitting
 
 
 def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
     values, vectors = np.linalg.eigh(matrix)
-    return vectors * values**exponent @ vectors.T
+    return vectors * np.abs(values) ** exponent @ vectors.T
 
 
-def refit_metric(basin: Basin, tried: Sequence[Tried]) -> Basin:
+def refit_metric(basin: Basin, visited: np.ndarray, gradients: np.ndarray) -> Basin:
     """The metric M with M Cov(gradient) M = Cov(point), which is exact for a Gaussian from any few states.
 
     Under the right metric a Gaussian's whitened gradient is minus its whitened point. So the metric changes
     only in the directions where they differ most, and in no more of them than the states can show.
     """
-    states = np.array([move.start[:2] for move in tried if np.isfinite(move.start.gradient).all()])
-    if len(states) < _MOVES_PER_DIRECTION:
-        return basin
-    mean, slope = states.mean(axis=0)
-    points, slopes = (states[:, 0] - mean) @ basin.whitening.T, (states[:, 1] - slope) @ basin.root
-    axes = np.linalg.svd(points + slopes, full_matrices=False)[2][: len(states) // _MOVES_PER_DIRECTION]
+    mean, slope = visited.mean(axis=0), gradients.mean(axis=0)
+    points, slopes = (visited - mean) @ basin.whitening.T, (gradients - slope) @ basin.root
+    slopes = np.clip(slopes, -Refitting.steepest, Refitting.steepest)
+    axes = np.linalg.svd(points + slopes, full_matrices=False)[2][
+        : len(points) // Refitting.moves_per_direction
+    ]
     spread, bend = (
-        (each.T @ each + _PRIOR_MOVES * np.eye(len(axes))) for each in (points @ axes.T, slopes @ axes.T)
+        (each.T @ each + Refitting.prior_moves * np.eye(len(axes)))
+        for each in (points @ axes.T, slopes @ axes.T)
     )
     half = _power(bend, 0.5)
     metric = np.linalg.solve(half, np.linalg.solve(half, _power(half @ spread @ half, 0.5)).T)
@@ -49,10 +37,10 @@ def refit_metric(basin: Basin, tried: Sequence[Tried]) -> Basin:
     # A triangular root matches like coordinates when a jump maps one basin onto another.
     root = np.linalg.qr(root.T, mode="r").T
     root *= np.sign(root.diagonal())
-    # The widest coordinate needs a quarter turn. The largest of many sds is too large by chance.
-    widths = states[:, 0].std(axis=0) / np.linalg.norm(root, axis=1)
-    widths /= 1 + np.sqrt(np.log(len(root)) / len(states))
-    length = QUARTER_TURN * float(np.clip(widths.max(), 1, _LONGEST))
+    # The widest coordinate sets the length. The largest of many sds is too large by chance.
+    widths = visited.std(axis=0) / np.linalg.norm(root, axis=1)
+    widths /= 1 + np.sqrt(np.log(len(root)) / len(points))
+    length = Refitting.usual_length * float(np.clip(widths.max(), 1, Refitting.longest))
     centre = mean + root @ ((slope + basin.correction) @ root)
     return replace(basin, centre=centre, root=root, length=length)
 
@@ -63,12 +51,14 @@ def refit_step(basin: Basin, tried: Sequence[Tried], gradient_share: float) -> B
     The error in the energy has an sd s that goes as the step's square, and 2 Phi(-s / 2) of moves pass it.
     """
     errors, swings = np.array([(move.energy_error, move.swing) for move in tried if move.swing >= 0]).T
-    level, if_normal = _TYPICAL_ERROR
-    sd = np.quantile(np.fmin(errors, _MOST_UNEXPLAINED * swings), level) / if_normal
-    accepted = 2 * ndtr(-sd * _STEP_CHANGES**2 / 2)
-    costs = gradient_share / _STEP_CHANGES + 1 - gradient_share
-    step = basin.step * _STEP_CHANGES[np.argmax(accepted / (2 - accepted) / costs)]
-    return replace(basin, step=float(np.clip(step, basin.length / _MOST_STEPS, _LONGEST_STEP)))
+    level, if_normal = Refitting.typical_error
+    sd = np.quantile(np.fmin(errors, Refitting.most_unexplained * swings), level) / if_normal
+    accepted = 2 * ndtr(-sd * Refitting.step_changes**2 / 2)
+    costs = gradient_share / Refitting.step_changes + 1 - gradient_share
+    step = basin.step * Refitting.step_changes[np.argmax(accepted / (2 - accepted) / costs)]
+    return replace(
+        basin, step=float(np.clip(step, basin.length / Refitting.most_steps, Refitting.longest_step))
+    )
 
 
 def refit_correction(basin: Basin, tried: Sequence[Tried], estimates: np.ndarray) -> Basin:
@@ -77,17 +67,17 @@ def refit_correction(basin: Basin, tried: Sequence[Tried], estimates: np.ndarray
     The ridge is the one that best predicts each move from the others. It may be infinite.
     """
     gaps = estimates - [move.loglik for move in tried]
-    if (is_known := np.isfinite(gaps)).sum() < _MOVES_PER_DIRECTION:
+    if (is_known := np.isfinite(gaps)).sum() < Refitting.moves_per_direction:
         return basin
     points = np.array([move.end for move in tried])[is_known]
     gaps = gaps[is_known] - np.median(gaps[is_known])
-    bound = _OUTLYING * np.median(np.abs(gaps))
+    bound = Refitting.outlying * np.median(np.abs(gaps))
     gaps = np.clip(gaps, -bound, bound)
     gaps -= gaps.mean()
     left, sizes, right = np.linalg.svd(
         (points - points.mean(axis=0)) @ basin.whitening.T, full_matrices=False
     )
-    ridges = np.append(len(gaps) * _RIDGES, np.inf)[:, None]
+    ridges = np.append(len(gaps) * Refitting.ridges, np.inf)[:, None]
     kept, along = sizes**2 / (sizes**2 + ridges), gaps @ left
     left_out = (gaps - (kept * along) @ left.T) / (1 - 1 / len(gaps) - kept @ (left**2).T)
     ridge = ridges[np.argmin((left_out**2).sum(axis=1))]

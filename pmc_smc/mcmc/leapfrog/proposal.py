@@ -23,16 +23,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pmc_smc.mcmc.leapfrog.skew import Skew
 from pmc_smc.mcmc.leapfrog.surface import Surface
+from pmc_smc.mcmc.settings.leapfrog import Leaping
 from pmc_smc.mcmc.target import Target
-
-LONGEST_ROUND = 1_600  # Moves that are remembered, for warm-up.
-_WIDEST_SWING = 4.0  # Nats. A tuned trajectory swings by about one, and with this many it is rarely accepted.
-_REFINEMENTS = (1, 3, 9)  # Steps in place of one. A wall makes every level fail, so there are few.
-_STEP_JITTER, _LENGTH_JITTER = 0.15, 0.4  # Either way, so that no trajectory keeps returning to its start.
-_WALK_SHARE = 0.02  # Moves that ignore the gradient, and so can leave a place where it misleads.
-_WALK_SCALE = 1.0  # Over the root of the dimension. It is short of the best, to suit a narrow place.
-_JUMP_SHARE = 0.35  # With several modes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +36,7 @@ class Basin:
     centre: np.ndarray
     root: np.ndarray  # Of the metric, which is about the posterior's covariance.
     step: float
-    length: float  # Of a trajectory. A quarter turn on a Gaussian, pi / 2, gives an independent draw.
+    length: float  # Of a trajectory, on average.
     correction: np.ndarray  # The slope of the true log-likelihood less the approximate one.
     share: float = 1.0  # In proportion to which jumps aim here.
 
@@ -58,13 +52,16 @@ class Basin:
 @dataclass(frozen=True)
 class Leapfrog:
     basins: tuple[Basin, ...]
-    precisions: np.ndarray  # For the `Surface`.
+    precisions: np.ndarray  # With `skew`, for the `Surface`.
+    skew: Skew
 
 
 class State(NamedTuple):
     point: np.ndarray
     gradient: np.ndarray
     log_density: float
+    position: np.ndarray
+    log_jacobian: float
 
 
 class Trajectory(NamedTuple):
@@ -84,8 +81,14 @@ class Tried(NamedTuple):
     swing: float = math.nan
 
 
+def state_of(surface: Surface, position: np.ndarray) -> State:
+    point = surface.enter(position)
+    return State(point, surface.gradient(point), surface.log_density, position, surface.log_jacobian)
+
+
 def state_at(surface: Surface, point: np.ndarray) -> State:
-    return State(point, surface.gradient(point), surface.log_density)
+    """By way of the position, so that a chain which is resumed there rounds the point alike."""
+    return state_of(surface, surface.position(point))
 
 
 def integrate(
@@ -97,7 +100,7 @@ def integrate(
     for done in range(count + 1):
         if done:
             point = point + step * (root @ momentum)
-            gradient = surface.gradient(point)
+            gradient = surface.gradient(point) if done < count else (end := state_at(surface, point)).gradient
         force = (gradient + basin.correction) @ root
         if (square := force @ force) < math.inf:
             least, most = min(least, square), max(most, square)
@@ -106,7 +109,6 @@ def integrate(
             least, most = 0.0, math.inf
         if (swing := (most - least) * step * step / 8) > limit:
             return Trajectory(start, momentum, -math.inf, swing)
-    end = State(point, gradient, surface.log_density)
     return Trajectory(end, momentum, 0.5 * (first - momentum @ momentum), swing)
 
 
@@ -115,14 +117,15 @@ class Proposer:
 
     @np.errstate(all="ignore")
     def __init__(self, settings: Leapfrog, target: Target, position: np.ndarray) -> None:
-        self.basins, self.surface = settings.basins, Surface(target, position, settings.precisions)
+        self.basins = settings.basins
+        self.surface = Surface(target, position, settings.precisions, settings.skew)
         if len(self.basins) == 1 and not target.context:  # Else no one path is near all the chain's.
             self.surface.gradient(self.basins[0].centre)
             self.surface.approximate.anchor()
             self.surface.gradient(self.basins[0].centre + self.basins[0].root.sum(axis=1))  # For `cost`.
-        self.tried = deque[Tried](maxlen=LONGEST_ROUND)
+        self.tried = deque[Tried](maxlen=Leaping.longest_round)
         self._shares = np.array([basin.share for basin in self.basins])
-        self._known: dict[bytes, tuple[State, float]] = {}  # The last move's start and end, by position.
+        self._known: dict[bytes, State] = {}  # The last move's start and end, by position.
 
     @property
     def cost(self) -> float:
@@ -133,37 +136,28 @@ class Proposer:
     @np.errstate(all="ignore")
     def propose(self, position: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """A position, and the log of the proposal ratio."""
-        if (key := position.tobytes()) not in self._known:
-            point, log_jacobian = self.surface.enter(position)
-            self._known[key] = state_at(self.surface, point), log_jacobian
-        start, log_jacobian = self._known[key]
-        self._known, home, pick = {key: self._known[key]}, self._nearest(start.point), rng.random()
-        if len(self.basins) > 1 and pick > 1 - _JUMP_SHARE:
-            aim, point, log_ratio = self._jump(home, start.point, rng)
-            end, tried = None, Tried(start, point)
-        elif pick < _WALK_SHARE:
-            walk = self.basins[home].root @ rng.standard_normal(len(start.point))
-            aim, point, log_ratio = home, start.point + _WALK_SCALE / math.sqrt(len(walk)) * walk, 0.0
-            end, tried = None, Tried(start, point)
-        else:
+        start = self._known.get(key := position.tobytes()) or state_of(self.surface, position.copy())
+        aim = home = self._nearest(start.point)
+        if Leaping.walk_share <= (pick := rng.random()) < 1 - Leaping.jump_share * (len(self.basins) > 1):
             end, log_ratio, tried = self._travel(self.basins[home], start, rng)
-            aim, point = home, end.point
+        else:
+            if pick < Leaping.walk_share:
+                walk = self.basins[home].root @ rng.standard_normal(len(start.point))
+                point, log_ratio = start.point + Leaping.walk_scale / math.sqrt(len(walk)) * walk, 0.0
+            else:
+                aim, point, log_ratio = self._jump(home, start.point, rng)
+            end, tried = state_at(self.surface, point), Tried(start, point)
         self.tried.append(tried)
-        proposal, new_log_jacobian = self.surface.leave(point)
-        if end and not len(self.surface.precisions):  # Else `enter` would round it differently.
-            self._known[proposal.tobytes()] = end, new_log_jacobian
-        return proposal, log_ratio + new_log_jacobian - log_jacobian if self._nearest(
-            point
-        ) == aim else -math.inf
+        self._known = {key: start, end.position.tobytes(): end}
+        log_ratio += end.log_jacobian - start.log_jacobian
+        return end.position, log_ratio if self._nearest(end.point) == aim else -math.inf
 
     def _nearest(self, point: np.ndarray) -> int:
         """The basin whose Gaussian is highest at a point."""
         if len(self.basins) == 1:
             return 0
-        whites = (basin.whitening @ (point - basin.centre) for basin in self.basins)
-        return int(
-            np.argmin([z @ z / 2 + basin.log_volume for z, basin in zip(whites, self.basins, strict=True)])
-        )
+        whites = np.array([basin.whitening @ (point - basin.centre) for basin in self.basins])
+        return int(np.argmin((whites**2).sum(axis=1) / 2 + [basin.log_volume for basin in self.basins]))
 
     def _jump(self, home: int, point: np.ndarray, rng: np.random.Generator) -> tuple[int, np.ndarray, float]:
         shares, whole = self._shares, self._shares.sum()
@@ -175,22 +169,22 @@ class Proposer:
         return aim, landed, math.log(odds) + new.log_volume - old.log_volume
 
     def _travel(self, basin: Basin, start: State, rng: np.random.Generator) -> tuple[State, float, Tried]:
-        step = basin.step * (1 + _STEP_JITTER * (2 * rng.random() - 1))
-        count = math.ceil(basin.length * (1 + _LENGTH_JITTER * (2 * rng.random() - 1)) / step - 0.5)
+        step = basin.step * (1 + Leaping.step_jitter * (2 * rng.random() - 1))
+        count = math.ceil(basin.length * (1 + Leaping.length_jitter * (2 * rng.random() - 1)) / step - 0.5)
 
         def run(state: State, momentum: np.ndarray, split: int) -> Trajectory:
-            limit = _WIDEST_SWING if split < _REFINEMENTS[-1] else math.inf
+            limit = Leaping.widest_swing if split < Leaping.refinements[-1] else math.inf
             return integrate(self.surface, basin, state, momentum, step / split, count * split, limit)
 
         momentum, failed = rng.standard_normal(len(start.point)), list[int]()
-        for split in _REFINEMENTS:
+        for split in Leaping.refinements:
             end, last, log_ratio, swing = run(start, momentum, split)
-            if swing <= _WIDEST_SWING or split == _REFINEMENTS[-1]:
+            if swing <= Leaping.widest_swing or split == Leaping.refinements[-1]:
                 break
             failed.append(split)
         gain = end.log_density - start.log_density + basin.correction @ (end.point - start.point)
         # A failure counts as a large error, which shortens the step if there are many.
-        errors = (_WIDEST_SWING, _WIDEST_SWING) if failed else (abs(gain + log_ratio), swing)
+        errors = (Leaping.widest_swing, Leaping.widest_swing) if failed else (abs(gain + log_ratio), swing)
         tried = Tried(start, end.point, self.surface.approximate.loglik, *errors)
-        is_reversible = all(run(end, -last, split).swing > _WIDEST_SWING for split in failed)
+        is_reversible = all(run(end, -last, split).swing > Leaping.widest_swing for split in failed)
         return end, log_ratio if is_reversible else -math.inf, tried

@@ -16,26 +16,18 @@ from pmc_smc.mcmc.adaptation.stages import Runner
 from pmc_smc.mcmc.approximate import ApproximateTarget
 from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
-from pmc_smc.mcmc.leapfrog.climbing import MOST_WINDOWS, climb
-from pmc_smc.mcmc.leapfrog.proposal import state_at
+from pmc_smc.mcmc.leapfrog.climbing import climb
 from pmc_smc.mcmc.leapfrog.surface import TOLERANCE, Surface
 from pmc_smc.mcmc.loop.chain_records import SAMPLE_TAIL, Task
 from pmc_smc.mcmc.samples import Samples
+from pmc_smc.mcmc.settings.leapfrog import Trusting, Wandering
 from pmc_smc.mcmc.settings.search import Searching
-
-_FIRST_SD = 0.03  # No scale is known yet, and a probe that is too short is the safer error.
-_TESTED_RISE = 4.0  # Nats over which a gradient is tested: well above the solver's error, yet nearly linear.
-_SLOPE_ERROR = 0.5  # The share of that rise, plus one nat, by which the gradient may miss.
-# A gradient may mend as the climb nears the data. It gets a window for each so many coordinates, since the
-# more there are, the dearer it is to do without.
-_COORDINATES_PER_CHANCE = 20
-_LARGEST_BIAS = 3.0  # Plus half the root of the dimension: an sd over the posterior that no correction mends.
-_FAITHFUL = 3.0  # Nats. An approximation so near the filter's estimate judges the starts itself.
 
 
 def _by_filter(runner: Runner, kernel: Kernel, surface: Surface, points: np.ndarray) -> Samples:
     """Fresh estimates of the log density at points of the surface."""
-    positions, log_jacobians = map(np.array, zip(*map(surface.leave, points), strict=True))
+    pairs = [(surface.position(point), surface.log_jacobian) for point in points]
+    positions, log_jacobians = map(np.array, zip(*pairs, strict=True))
     found = runner.chain.visit(kernel, positions[:, : points.shape[1]], Task.SURVEY, runner.rng)
     found.log_densities[:] += log_jacobians
     return found
@@ -68,27 +60,27 @@ def _precisions(surface: Surface, climbed: Climb) -> np.ndarray:
     """The likelihood's curvature along each child, by a secant of its posterior sd."""
     point, target = climbed.last.points[-1], surface.target
     sds = np.linalg.norm(climbed.kernel.blocks[0].proposal.root, axis=1) / STEP_IN_SDS
-    position, curvatures = surface.leave(point)[0], []
+    position, curvatures = surface.position(point), []
     likelihood = ApproximateTarget(target, position, TOLERANCE, prior_weight=0.0)
     slopes = likelihood.gradient(position)
     for child in target.hierarchy.coordinates:
-        moved = surface.leave(point + sds * (np.arange(len(point)) == child))[0]
+        moved = surface.position(point + sds * (np.arange(len(point)) == child))
         curvatures.append((slopes - likelihood.gradient(moved))[child] / (moved - position)[child])
     return np.nan_to_num(np.maximum(curvatures, 0), posinf=0)
 
 
 def _has_true_slope(surface: Surface, point: np.ndarray, root: np.ndarray) -> bool:
     """Whether the density rises along its gradient as that says."""
-    force = state_at(surface, point).gradient @ root
+    force = surface.gradient(point) @ root
     steepness = np.linalg.norm(force)
-    step = min(1.0, _TESTED_RISE / 2 / steepness) * root @ force / steepness
+    step = min(1.0, Trusting.tested_rise / 2 / steepness) * root @ force / steepness
     rise = surface.heights(point + step)[0] - surface.heights(point - step)[0]
-    expected = min(2 * steepness, _TESTED_RISE)
-    return bool(abs(rise - expected) < _SLOPE_ERROR * (expected + 1))
+    expected = min(2 * steepness, Trusting.tested_rise)
+    return bool(abs(rise - expected) < Trusting.slope_error * (expected + 1))
 
 
 def _climb_if_sound(surface: Surface, position: np.ndarray, kernel: Kernel, runner: Runner) -> Climb | None:
-    point, chances = surface.enter(position)[0], surface.target.size // _COORDINATES_PER_CHANCE
+    point, chances = surface.enter(position), surface.target.size // Trusting.coordinates_per_chance
     is_sound = _has_true_slope(surface, point, kernel.blocks[0].proposal.root / STEP_IN_SDS)
     if not (is_sound or chances) or not np.isfinite(surface.heights(point)[0]):
         return None
@@ -106,7 +98,7 @@ def _climb_if_sound(surface: Surface, position: np.ndarray, kernel: Kernel, runn
 def _filter_offset(runner: Runner, kernel: Kernel, surface: Surface, climbed: Climb) -> float | None:
     """How far the filter lies above the approximation, or None if that varies too much across the mode."""
     chain, states = runner.chain, climbed.last
-    chain.position[:] = surface.leave(states.points[-1])[0]
+    chain.position[:] = surface.position(states.points[-1])
     chain.reseed(chain.choices, runner.rng)
     estimates = _by_filter(runner, kernel, surface, np.tile(states.points, (2, 1))).log_densities
     gaps = estimates.reshape(2, -1) - states.log_densities
@@ -114,28 +106,30 @@ def _filter_offset(runner: Runner, kernel: Kernel, surface: Surface, climbed: Cl
     if not gaps.size:
         return None
     excess = gaps.mean(axis=0).var() - np.mean((gaps[0] - gaps[1]) ** 2)  # Four times what noise explains.
-    return float(gaps.mean()) if excess < (_LARGEST_BIAS + np.sqrt(chain.target.size) / 2) ** 2 else None
+    return (
+        float(gaps.mean()) if excess < (Trusting.largest_bias + np.sqrt(chain.target.size) / 2) ** 2 else None
+    )
 
 
 @np.errstate(all="ignore")
 def find_modes(runner: Runner, kernel: Kernel) -> tuple[Surface, list[Mode]]:
     """The largest first, or none if the approximation is given up. The chain may be left anywhere."""
     target, position = runner.chain.target, runner.chain.position
-    kernel = kernel.with_proposals([BlockProposal(STEP_IN_SDS * _FIRST_SD * np.eye(target.size))])
+    kernel = kernel.with_proposals([BlockProposal(STEP_IN_SDS * Trusting.first_sd * np.eye(target.size))])
     surface = Surface(target, position, np.zeros(len(target.hierarchy.coordinates)))
     if not (climbed := _climb_if_sound(surface, position, kernel, runner)):
         return surface, []
     if len(target.hierarchy.coordinates):
-        position = surface.leave(climbed.last.points[-1])[0]
+        position = surface.position(climbed.last.points[-1])
         surface = Surface(target, position, _precisions(surface, climbed))
-        climbed = climb(surface, surface.enter(position)[0], kernel, runner.rng)
+        climbed = climb(surface, surface.enter(position), kernel, runner.rng)
     if (offset := _filter_offset(runner, kernel, surface, climbed)) is None:
         return surface, []
     explorer = _SurfaceExplorer(
-        runner, 0, surface=surface, offset=offset if abs(offset) > _FAITHFUL else None
+        runner, 0, surface=surface, offset=offset if abs(offset) > Trusting.faithful else None
     )
     n_rows = max(likelihood.estimator.n_rows for likelihood in target.likelihoods)
-    explorer.explore(climbed, climbed.kernel, Limits(n_rows, MOST_WINDOWS, Searching.most_modes))
-    top = max(mode.height + _FAITHFUL * (1 + mode.noise) for mode in explorer.modes)
+    explorer.explore(climbed, climbed.kernel, Limits(n_rows, Wandering.most_windows, Searching.most_modes))
+    top = max(mode.height + Trusting.faithful * (1 + mode.noise) for mode in explorer.modes)
     # The filter may have found a height to which no climb on the approximation leads.
     return surface, explorer.modes if explorer.highest < top + target.size / 2 else []
