@@ -20,6 +20,7 @@ from pmc_smc.machine.limits import require_memory
 from pmc_smc.online.population.cloud import Cloud, Members, Weights, gain, resampled
 from pmc_smc.online.population.cloud_filter import FilterBatch, Window
 from pmc_smc.online.population.proposer import Guide, Proposer, draw_from, fit
+from pmc_smc.online.population.surrogate import Surrogate, surrogate_of
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import RowStore
 from pmc_smc.online.workers import Workers
@@ -33,6 +34,7 @@ _ENOUGH_JUMPS = 2.5  # An independent draw from the posterior jumps by 2.
 _GOOD_SAMPLE = 0.6  # New draws with this ESS are cheaper to replace later than to move now.
 _GUIDES_PER_DIMENSION = 25
 _TRUSTED_ACCEPTANCE = 0.25  # Of independent proposals.
+_CHEAP_STEPS = 16  # On the surrogate, before each sweep. About as many as a funnel would need of sweeps.
 
 
 @dataclass(frozen=True)
@@ -121,23 +123,30 @@ class Mover:
             return log_base + max(1 - remaining, 1e-300) * gain(members.log_posterior, log_base)
 
         proposer, rng, count = Proposer.of(cloud), self.rng, len(cloud.log_weights)
-        cloud = resampled(cloud, rng)
+        weighted, cloud, surrogate = cloud, resampled(cloud, rng), None
         members, walk_share, jumps = cloud.members, 0.1, 0.0
         rates, leaps = list[float](), list[tuple[np.ndarray, ...]]()
         while jumps < _ENOUGH_JUMPS and len(rates) < 6 + 3 * self.problem.size:
-            walks = rng.random(count) < walk_share
-            positions = np.where(
-                walks[:, None], proposer.walk(members.position, rng), proposer.independent(count, rng)
-            )
+            if len(rates) == 1 and remaining == 0 and rates[0] < _TRUSTED_ACCEPTANCE:
+                surrogate = surrogate_of(weighted.members, weighted.weights.shares)
+            if surrogate:
+                walks = np.ones(count, bool)
+                positions, forth, back = self._explored(members.position, proposer, surrogate, walk_share)
+            else:
+                walks, positions = proposer.mixed(members.position, walk_share, rng)
+                forth, back = (
+                    np.where(walks, 0, proposer.logpdf(each)) for each in (positions, members.position)
+                )
             proposed = self.evaluate(positions, cloud.n_particles)
-            log_weights = log_target(proposed) - np.where(walks, 0, proposer.logpdf(positions))
-            held = log_target(members) - np.where(walks, 0, proposer.logpdf(members.position))
+            log_weights, held = log_target(proposed) - forth, log_target(members) - back
             accepted = log_weights > held - rng.standard_exponential(count)
             # One long jump out of a tail does not excuse the others.
             jumped = np.minimum(proposer.jumps(positions - members.position), 10) * accepted
             members.put(accepted, proposed.take(accepted))
             walked, leapt = (jumped[kind].sum() / (kind.sum() + 1) + 1e-9 for kind in (walks, ~walks))
-            walk_share = float(np.clip(walked**2 / (walked**2 + leapt**2), 0.05, 0.9))
+            walk_share = (
+                walk_share if surrogate else float(np.clip(walked**2 / (walked**2 + leapt**2), 0.05, 0.9))
+            )
             jumps += jumped.mean()
             rates.append(accepted.mean())
             leaps.append((accepted[~walks], positions[~walks], log_weights[~walks]))
@@ -147,6 +156,29 @@ class Mover:
             return cloud, effort
         sample = _guide(positions, np.zeros(len(positions)), log_weights)
         return _with_new_evidence(cloud, log_weights), replace(effort, sample=sample)
+
+    def _explored(
+        self, positions: np.ndarray, proposer: Proposer, surrogate: Surrogate, walk_share: float
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ends of short chains on the surrogate posterior, and its log density there and at the starts.
+
+        The chains are reversible, so a move to the end is accepted by the ratio of posterior to surrogate.
+        """
+
+        def log_density(positions: np.ndarray) -> np.ndarray:
+            log_prior, log_others, parameters = self.problem.inputs(positions)
+            return log_prior + log_others + surrogate(positions, parameters)
+
+        heights = starts = log_density(positions)
+        back = proposer.logpdf(positions)
+        for _ in range(_CHEAP_STEPS):
+            walks, proposed = proposer.mixed(positions, walk_share, self.rng)
+            reached, forth = log_density(proposed), proposer.logpdf(proposed)
+            bar = heights + np.where(walks, 0, forth - back) - self.rng.standard_exponential(len(walks))
+            accepted = reached > bar
+            positions = np.where(accepted[:, None], proposed, positions)
+            heights, back = np.where(accepted, reached, heights), np.where(accepted, forth, back)
+        return positions, heights, starts
 
 
 def guide_between(before: Cloud, after: Cloud) -> Guide:

@@ -73,6 +73,13 @@ class Proposer:
         scales = 2.38 / np.sqrt(positions.shape[1]) * rng.lognormal(-0.3, 0.5, (len(positions), 1))
         return positions + scales * rng.standard_normal(positions.shape) @ self.root.T
 
+    def mixed(
+        self, positions: np.ndarray, walk_share: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Which proposals are steps of the walk, and the proposals. The others are independent."""
+        walks = rng.random(len(positions)) < walk_share
+        return walks, np.where(walks[:, None], self.walk(positions, rng), self.independent(len(walks), rng))
+
     def jumps(self, steps: np.ndarray) -> np.ndarray:
         """The squared length of each step in standard deviations, for each dimension."""
         return np.square(np.linalg.solve(self.root, steps.T)).mean(axis=0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-_RIDGE = 1e-9  # For each point. It only settles terms that the points cannot tell apart.
+_RIDGE = 1e-9  # It only settles terms that the points cannot tell apart.
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,17 @@ class Quadratic:
         return self.height + np.vecdot(points, self.slope - points @ self.curvature / 2)
 
     @classmethod
-    def through(cls, points: np.ndarray, heights: np.ndarray) -> Quadratic:
+    def through(cls, points: np.ndarray, heights: np.ndarray, weights: np.ndarray | float = 1.0) -> Quadratic:
         """`points` should be standardised. Those with no finite height are left out."""
-        points, heights = points[np.isfinite(heights)], heights[np.isfinite(heights)]
-        (count, size), level = points.shape, heights.mean()
+        weights = weights * np.isfinite(heights)
+        points, heights, weights = (each[weights > 0] for each in (points, heights, weights / weights.sum()))
+        size, level, roots = points.shape[1], weights @ heights, np.sqrt(weights)
         rows, columns = np.triu_indices(size)
-        design = np.column_stack([np.ones(count), points, points[:, rows] * points[:, columns]])
-        gram = design.T @ design + _RIDGE * count * np.eye(design.shape[1])
-        coefficients = linalg.cho_solve(linalg.cho_factor(gram), (heights - level) @ design)
-        residuals, upper = heights - level - design @ coefficients, np.zeros((size, size))
+        terms = np.vstack([np.ones(len(points)), points.T, points.T[rows] * points.T[columns]]) * roots
+        factor = linalg.cho_factor(terms @ terms.T + _RIDGE * np.eye(len(terms)))
+        coefficients = linalg.cho_solve(factor, terms @ (scaled := roots * (heights - level)))
+        residuals, upper = scaled - coefficients @ terms, np.zeros((size, size))
         upper[rows, columns] = coefficients[1 + size :]
-        misfit = residuals @ residuals / (count - len(gram)) if count > len(gram) else np.inf
+        freedom = 1 - len(terms) * (weights @ weights)
+        misfit = residuals @ residuals / freedom if freedom > 0 else np.inf
         return cls(level + coefficients[0], coefficients[1 : 1 + size], -upper - upper.T, misfit)

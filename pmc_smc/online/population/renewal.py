@@ -43,7 +43,7 @@ def renew(mover: Mover, before: Cloud, after: Cloud, most: int, is_surprise: boo
         mover, moved = _refitted(mover, guide, before, after, most, is_surprise)
     elif is_surprise:
         moved = mover.restart(guide, ordinary.n_particles)
-    elif not (moved := screened(mover, guide, after)):
+    elif not (moved := screened(mover, guide, after, ordinary.n_particles)):
         moved = mover.bridge(replace(after, log_weights=before.log_weights), earlier_posterior)
     if moved is None and (count := min(_RESCUE_FACTOR * ordinary.n_particles, most)) > ordinary.n_particles:
         mover = replace(mover, method=ordinary.method)
@@ -97,7 +97,7 @@ def _refitted(
     The audit is repeated as the rows double, and whenever the ordinary filter has found more in the new rows.
     """
     fitted = replace(mover, method=mover.problem.fitted_method or mover.method)
-    moved = fitted.restart(guide, before.n_fitted)
+    moved = screened(fitted, guide, after, before.n_fitted) or fitted.restart(guide, before.n_fitted)
     has_doubled = after.n_rows.bit_length() > before.started_at.bit_length()
     is_due = is_surprise or has_doubled or (moved and _is_below(moved[0], after))
     if is_due and not CloudFilterChooser(mover, guide, most).is_sound(Choice(fitted.method, before.n_fitted)):
