@@ -25,8 +25,11 @@ from pmc_smc.online.parameters import Columns
 from pmc_smc.online.population.cloud import Cloud, Members
 from pmc_smc.online.population.cloud_filter import FilterParts
 from pmc_smc.online.population.learning import Settings, State
-from pmc_smc.online.problem import Problem
+from pmc_smc.online.problem import Problem, Track, terms_of
 from pmc_smc.online.table import Rows, RowStore
+from pmc_smc.online.timing import on_local_clock
+from pmc_smc.online.tracks import following, turned
+from pmc_smc.variables.terms import Term
 
 FORMAT, VERSION = "pmc_smc.SMC2", 2
 
@@ -50,24 +53,30 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
         name: (("member", *(f"{name}_dim_{axis}" for axis in range(values.ndim - 1))), values)
         for name, values in problem.parameters.columns.split(members.position).items()
     }
-    filters = problem.parts(members.filters)._asdict()
-    tree = xr.DataTree.from_dict(
-        {
-            "cloud": xr.Dataset(
-                {"log_weight": ("member", cloud.log_weights), "loglik": ("member", members.loglik)}
-            ),
-            "position": xr.Dataset(positions),
+    groups = {
+        "cloud": xr.Dataset(
+            {"log_weight": ("member", cloud.log_weights), "loglik": ("member", members.loglik)}
+        ),
+        "position": xr.Dataset(positions),
+        "history": _as_dataset(by_name(state.history)).assign_coords(quantile=QUANTILES),
+    }
+    outlines = {}
+    for number in range(1 + len(problem.others)):
+        own, held = turned(problem, state, number)
+        filters, rows = own.parts(held.cloud.members.filters)._asdict(), held.rows
+        parts = {
             "filters": xr.Dataset({name: (_DIMS[name], values) for name, values in filters.items()}),
-            "rows": _as_dataset({name: state.rows[name] for name in state.rows.buffers}),
-            "thinning": xr.Dataset({"sparse": ("old_row", state.rows.sparse), "dropped": state.rows.dropped}),
-            "history": _as_dataset(by_name(state.history)).assign_coords(quantile=QUANTILES),
-            "probes": take_probes(problem, state),
+            "rows": _as_dataset({name: rows[name] for name in rows.buffers}),
+            "thinning": xr.Dataset({"sparse": ("old_row", rows.sparse), "dropped": rows.dropped}),
+            "probes": take_probes(own, held),
         }
-    )
+        groups |= {_numbered(name, number): part for name, part in parts.items()}
+        outlines[_numbered("model", number)] = json.dumps(outline(own))
+    tree = xr.DataTree.from_dict(groups)
     tree.attrs = {
         "format": FORMAT,
         "version": VERSION,
-        "model": json.dumps(outline(problem)),
+        **outlines,
         "tracked": json.dumps(problem.parameters.tracked.columns.shapes),
         **{name: getattr(cloud, name) for name in _CLOUD_ATTRIBUTES},
         "checksum": _checksum(tree),
@@ -92,26 +101,53 @@ def load(path: Path, model: pm.Model | None) -> tuple[Problem, Settings, State]:
     settings = Settings(
         tree.attrs["method"], *(int(tree.attrs[name]) for name in ("max_particles", "seed", "draws"))
     )
-    stored = json.loads(tree.attrs["model"])
-    problem = problem_for(settings.method, model, Integrates(stored["integrated"]))
-    sparse, dropped = tree["thinning"]["sparse"].values, tree["thinning"]["dropped"].item()
-    rows = RowStore(_as_arrays(tree["rows"]), tree["rows"].sizes.get("row", 0) + dropped, sparse, dropped)
+    terms, count = terms_of(model), sum(name.startswith("filters") for name in tree.children)
+    if len(terms) != count:
+        raise _another_model(path, f"number of state-space variables ({count} there, {len(terms)} here)")
+    tracks, filters = zip(*(_track(path, tree, terms, number) for number in range(count)), strict=True)
+    problem, rows = following(tracks[0].problem, tracks[1:]), tracks[0].rows
+    log_weights, loglik = (tree["cloud"][name].values for name in ("log_weight", "loglik"))
+    columns = problem.parameters.columns
+    position = columns.join([tree["position"][name].values for name in columns.shapes], log_weights.shape)
+    members = replace(
+        Members.of(position, problem.inputs(position), filters[0], list(filters[1:])), loglik=loglik
+    )
+    attributes = {name: np.asarray(tree.attrs[name]).item() for name in _CLOUD_ATTRIBUTES}
+    cloud = Cloud(members, log_weights, tracks[0].n_particles, len(rows), **attributes)
+    history = replace(
+        rows, buffers=_history(tree, problem), length=tree["history"].sizes.get("row", 0) + rows.dropped
+    )
+    state = State(cloud, rows, history)
+    for number in range(count):
+        probes = tree[_numbered("probes", number)].to_dataset()
+        if difference := find_difference(*turned(problem, state, number), probes):
+            raise _another_model(path, difference)
+    return problem, settings, state
+
+
+def _numbered(name: str, number: int) -> str:
+    """Of a group or attribute that each state-space variable has."""
+    return f"{name}_{number}" if number else name
+
+
+def _track(path: Path, tree: Any, terms: list[Term], number: int) -> tuple[Track, np.ndarray]:
+    """One state-space variable, and its filters."""
+    stored = json.loads(tree.attrs[_numbered("model", number)])
+    problem = problem_for(tree.attrs["method"], terms, number, Integrates(stored["integrated"]))
     if problem.spec.description.lags and stored["states"] != outline(problem)["states"]:
         problem = problem.carrying()
     for part, own in outline(problem).items():
         if stored[part] != own:
             raise _another_model(path, f"{part} ({stored[part]} there, {own} here)")
-    log_weights, loglik = (tree["cloud"][name].values for name in ("log_weight", "loglik"))
-    columns = problem.parameters.columns
-    position = columns.join([tree["position"][name].values for name in columns.shapes], log_weights.shape)
-    filters = FilterParts(*(tree["filters"][name].values for name in FilterParts._fields))
-    members = Members(position, *problem.inputs(position), filters.joined(), loglik, loglik)
-    attributes = {name: np.asarray(tree.attrs[name]).item() for name in _CLOUD_ATTRIBUTES}
-    cloud = Cloud(members, log_weights, filters.states.shape[-1], len(rows), **attributes)
-    state = State(cloud, rows, replace(rows, buffers=_history(tree, problem)))
-    if difference := find_difference(problem, state, tree["probes"].to_dataset()):
-        raise _another_model(path, difference)
-    return problem, settings, state
+    kept, thinning, held = (tree[_numbered(name, number)] for name in ("rows", "thinning", "filters"))
+    dropped = thinning["dropped"].item()
+    rows = RowStore(_as_arrays(kept), kept.sizes.get("row", 0) + dropped, thinning["sparse"].values, dropped)
+    rows = on_local_clock(problem, rows)
+    problem = problem.suited_to(rows, rows.first_runnable)
+    for knots in problem.spec.layout.knots.values() if len(rows) else ():
+        knots.require_cover(problem.clock(rows, rows.first_runnable, len(rows)))
+    filters = FilterParts(*(held[name].values for name in FilterParts._fields))
+    return Track(problem, rows, filters.states.shape[-1]), filters.joined()
 
 
 def _upgrade_version_1(tree: Any) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,11 +18,11 @@ from pmc_smc.online.approximate.methods import problem_for
 from pmc_smc.online.population.cloud_weights import GROUPS
 from pmc_smc.online.population.filter_choice import DEFAULT_MAX_PARTICLES
 from pmc_smc.online.population.learning import Learning, Settings, State
-from pmc_smc.online.problem import Problem
+from pmc_smc.online.problem import Problem, Track, terms_of
 from pmc_smc.online.reports import DEFAULT_DRAWS, Report
 from pmc_smc.online.stream import model_rows, new_rows, unobserved_rows
 from pmc_smc.online.table import RowStore
-from pmc_smc.online.timing import on_local_clock
+from pmc_smc.online.tracks import following
 from pmc_smc.online.workers import Workers
 
 _FIRST_PARTICLES, _FIXED_PARTICLES = 32, 512
@@ -40,7 +39,7 @@ class SMC2:
     Parameters
     ----------
     model
-        A model with one state-space variable, and continuous free variables with proper priors.
+        A model with state-space variables, and continuous free variables with proper priors.
     draws
         Parameter values in the cloud, rounded up to a multiple of 16.
     n_particles, max_particles
@@ -71,50 +70,79 @@ class SMC2:
         if draws < _FEWEST_DRAWS:
             raise ValueError(f"draws={draws} is too few to fit proposals to. Give at least {_FEWEST_DRAWS}.")
         require_memory(1_000 * draws, f"draws={draws:,}")
-        workers = _workers(cores, client)
-        problem = problem_for(method, model, Integrates.ALL if n_particles is None else Integrates.SOME)
-        n_particles = _first_count(problem, max_particles) if n_particles is None else n_particles
-        require_count(n_particles, "n_particles")
-        seed = int(np.random.default_rng(random_seed).integers(2**63))
-        count = GROUPS * math.ceil(draws / GROUPS) if problem.size else GROUPS
-        learning = Learning(problem, Settings(method, max_particles, seed, count), workers)
-        self._report = Report(
-            learning, learning.start(count, n_particles if problem.spec.belief.is_noisy else 1)
+        if n_particles is not None:
+            require_count(n_particles, "n_particles")
+        workers, terms = _workers(cores, client), terms_of(model)
+        integrates = Integrates.ALL if n_particles is None else Integrates.SOME
+        problems = [problem_for(method, terms, number, integrates) for number in range(len(terms))]
+        first, *others = (
+            Track(each, RowStore(), _first_count(each, max_particles, n_particles)) for each in problems
         )
-        self.progressbar = progressbar
-        self._take_in(problem, model_rows(problem))
+        seed = int(np.random.default_rng(random_seed).integers(2**63))
+        count = GROUPS * math.ceil(draws / GROUPS) if first.problem.size else GROUPS
+        learning = Learning(
+            following(first.problem, others), Settings(method, max_particles, seed, count), workers
+        )
+        self.progressbar, report = progressbar, Report(learning, learning.start(count, first.n_particles))
+        for number in range(len(terms)):
+            report = report.turned(number)
+            report = self._taken_in(report, report.learning.problem, model_rows(report.learning.problem))
+        self._report = report.turned(0)
 
     def update(self, y_new: Any, covariates: Any = None, *, times: Any = None) -> Self:
         """Take in one observation, or a batch laid out like the model's own data. NaN is missing.
 
         `covariates` holds the new rows of each covariate, and `times` their times if the model has irregular
         ones and `y_new` has no index. Labelled rows and columns are matched by label. An update that fails
-        or is interrupted changes nothing.
+        or is interrupted changes nothing. With several state-space variables, each argument is a dict by
+        their names, and may leave some out.
         """
-        if getattr(y_new, "size", None) != 0 and not (isinstance(y_new, list | tuple) and not y_new):
-            self._take_in(*new_rows(self._problem, self._state.rows, y_new, covariates, times))
+        report = self._report
+        for number, arguments in enumerate(
+            self._by_variable(y_new=y_new, covariates=covariates, times=times)
+        ):
+            rows = arguments.get("y_new", ())
+            if getattr(rows, "size", None) != 0 and not (isinstance(rows, list | tuple) and not rows):
+                report = report.turned(number)
+                report = self._taken_in(
+                    report, *new_rows(report.learning.problem, report.state.rows, **arguments)
+                )
+        self._report = report.turned(0)  # The one write, so an update happens whole or not at all.
         return self
 
-    def _learning(self, problem: Problem) -> Learning:
-        now = self._report.learning
-        return now if problem is now.problem else Learning(problem, now.settings, now.workers)
+    @property
+    def _names(self) -> list[str]:
+        return [self._problem.term.name, *(other.problem.term.name for other in self._problem.others)]
 
-    def _take_in(self, problem: Problem, rows: RowStore) -> None:
-        learning, state = self._learning(problem.allowing_for(rows, self.n_observations)), self._state
+    def _by_variable(self, **arguments: Any) -> list[dict[str, Any]]:
+        """The arguments for each state-space variable."""
+        if not self._problem.others:
+            return [arguments]
+        names, given = self._names, {key: value for key, value in arguments.items() if value is not None}
+        for key, value in given.items():
+            if not hasattr(value, "keys") or not set(value.keys()) <= set(names):
+                raise ValueError(
+                    f"The model has several state-space variables. Give `{key}` as a dict by "
+                    f"their names, {names}."
+                )
+        return [{key: value[name] for key, value in given.items() if name in value} for name in names]
+
+    def _taken_in(self, report: Report, problem: Problem, rows: RowStore) -> Report:
+        state = report.state
+        learning = report.learning.of(problem.allowing_for(rows, state.cloud.n_rows))
         if learning.problem is not problem:  # The first missing lag changes the state, so the rows run again.
             if rows.dropped:
                 raise ValueError(
                     "A missing row serves as a lag, so the earlier rows must run again, and this method has "
                     "not kept them. Fill the value in, or start again with a gap among the first rows."
                 )
-            count = _first_count(learning.problem, learning.settings.max_particles)
             is_alike = problem.spec.belief.is_noisy == learning.problem.spec.belief.is_noisy
-            count = self.n_particles if is_alike else count
+            count = state.cloud.n_particles if is_alike else None
+            count = _first_count(learning.problem, learning.settings.max_particles, count)
             state = learning.start(learning.settings.draws, count)
         count = len(rows) - state.cloud.n_rows
         with progress("Learning", count, self.progressbar and count > 1) as advance:
-            state = learning.extend(state, rows, advance)
-        self._report = Report(learning, state)  # The one write, so an update happens whole or not at all.
+            return Report(learning, learning.extend(state, rows, advance))
 
     @property
     def _state(self) -> State:
@@ -126,12 +154,12 @@ class SMC2:
 
     @property
     def n_observations(self) -> int:
-        """The rows taken in so far, missing ones included."""
-        return self._state.cloud.n_rows
+        """The rows taken in so far, missing ones included, over all state-space variables."""
+        return self._state.cloud.n_rows + sum(len(other.rows) for other in self._problem.others)
 
     @property
     def n_particles(self) -> int:
-        """The state particles in each filter now."""
+        """The state particles in each filter now, of the first state-space variable."""
         return self._state.cloud.n_particles
 
     @property
@@ -147,7 +175,12 @@ class SMC2:
     @property
     def idata(self) -> xr.DataTree:
         """Equally weighted draws in `posterior` and `states`, with `observed_data` and `history`."""
-        return self._report.tree()
+        tree = self._report.tree()
+        for number in range(1, len(self._names)):
+            own = self._report.turned(number).tree()
+            for group in {"states", "observed_data"}.intersection(own.children):
+                _add(tree, group, own[group].to_dataset())
+        return tree
 
     @property
     def history(self) -> xr.DataTree:
@@ -157,17 +190,29 @@ class SMC2:
     @property
     def filtered_state(self) -> xr.Dataset:
         """`filtered_mean` and `filtered_sd` of the state now, with the parameters integrated out."""
-        return self._report.filtered_state()
+        if not self._problem.others:
+            return self._report.filtered_state()
+        states = (
+            (name, self._report.turned(number).filtered_state()) for number, name in enumerate(self._names)
+        )
+        parts = (
+            state.rename({key: f"{name}_{key}" for key in state}).reset_coords(drop=True)
+            for name, state in states
+        )
+        return xr.merge(parts, join="outer")
 
     def forecast(self, steps: int = 1, *, covariates: Any = None, times: Any = None) -> xr.DataTree:
         """`idata` with the group `predictions`: `<name>` and `<name>_state` for the next `steps` rows."""
         require_count(steps, "steps")
-        n_values = max(DEFAULT_DRAWS, self._report.learning.settings.draws) * self._problem.n_series * steps
-        require_memory(48 * n_values * self._problem.spec.description.layout.size, f"steps={steps:,}")
-        problem, rows = unobserved_rows(self._problem, self._state.rows, steps, covariates, times)
         idata = self.idata
-        report = self._report if problem is self._problem else Report(self._learning(problem), self._state)
-        idata["predictions"] = xr.DataTree(report.forecast(rows))
+        for number, arguments in enumerate(self._by_variable(covariates=covariates, times=times)):
+            report = self._report.turned(number)
+            learning, state, problem = report.learning, report.state, report.learning.problem
+            n_values = max(DEFAULT_DRAWS, learning.settings.draws) * problem.n_series * steps
+            require_memory(48 * n_values * problem.spec.description.layout.size, f"steps={steps:,}")
+            problem, rows = unobserved_rows(problem, state.rows, steps, **arguments)
+            report = report if problem is learning.problem else Report(learning.of(problem), state)
+            _add(idata, "predictions", report.forecast(rows))
         return idata
 
     def save(self, path: str | os.PathLike) -> None:
@@ -187,10 +232,6 @@ class SMC2:
         """Resume from a checkpoint of `model`. The data come from the checkpoint."""
         workers, learner = _workers(cores, client), cls.__new__(cls)
         problem, settings, state = checkpoint.load(Path(path), model)
-        state = replace(state, rows=on_local_clock(problem, state.rows))
-        problem = problem.suited_to(state.rows, first := state.rows.first_runnable)
-        for knots in problem.spec.layout.knots.values() if len(state.rows) else ():
-            knots.require_cover(problem.clock(state.rows, first, len(state.rows)))
         learner._report = Report(Learning(problem, settings, workers), state)
         learner.progressbar = progressbar
         return learner
@@ -198,13 +239,25 @@ class SMC2:
     def __repr__(self) -> str:
         remark = ", approximate" * (self._report.learning.settings.method != "smc2")
         evidence = f"log evidence {self.log_evidence:.2f} +- {self.log_evidence_error:.2f}"
-        return f"<SMC2 of {self._problem.term.name!r}: {self.n_observations} rows, {evidence}{remark}>"
+        return (
+            f"<SMC2 of {', '.join(map(repr, self._names))}: {self.n_observations} rows, {evidence}{remark}>"
+        )
 
 
-def _first_count(problem: Problem, most: int) -> int:
-    return problem.spec.options.n_particles or (
-        min(_FIRST_PARTICLES, most) if problem.size else _FIXED_PARTICLES
+def _first_count(problem: Problem, most: int, given: int | None) -> int:
+    if not problem.spec.belief.is_noisy:
+        return 1
+    return (
+        given
+        or problem.spec.options.n_particles
+        or (min(_FIRST_PARTICLES, most) if problem.size else _FIXED_PARTICLES)
     )
+
+
+def _add(tree: xr.DataTree, group: str, variables: xr.Dataset) -> None:
+    if group in tree.children:
+        variables = xr.merge([tree[group].to_dataset(), variables], join="outer")
+    tree[group] = xr.DataTree(variables)
 
 
 def _workers(cores: int | None, client: Any) -> Workers:

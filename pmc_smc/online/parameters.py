@@ -45,10 +45,10 @@ class Columns:
 
 
 class Parameters:
-    """The free variables, other than the series `term` and its seed."""
+    """The free variables, other than the state-space `terms` and their seeds."""
 
-    def __init__(self, term: Term) -> None:
-        self.model, self._series = term.model, {term.rv, term.seed}
+    def __init__(self, terms: Sequence[Term]) -> None:
+        self.model, self._series = terms[0].model, {rv for term in terms for rv in (term.rv, term.seed)}
         self.free = [rv for rv in self.model.free_RVs if rv not in self._series]
         for rv in self.free:
             if "float" not in rv.dtype:

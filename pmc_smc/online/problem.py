@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -17,11 +18,11 @@ from pmc_smc.filters.choice import Method
 from pmc_smc.filters.derived import Derived
 from pmc_smc.filters.spec import Spec
 from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, STEP_START, TIME, Description, leaves
+from pmc_smc.online.approximate.statistics import Statistics
 from pmc_smc.online.covariates import Covariates, value_of
 from pmc_smc.online.parameters import Parameters, on_rows
 from pmc_smc.online.population.cloud import Cloud
 from pmc_smc.online.population.cloud_filter import CloudFilter, FilterParts, Window
-from pmc_smc.online.statistics import Statistics
 from pmc_smc.online.table import RowStore
 from pmc_smc.symbolic.expr import Expr, Source, walk
 from pmc_smc.variables.labels import Labels
@@ -39,34 +40,46 @@ class _Unobserved(Term):
         return np.full((*value_of(self.rv.owner.inputs[2]), self.declared.description.n_observed), np.nan)
 
 
-def _only_term(model: pm.Model) -> Term:
+def terms_of(model: pm.Model | None) -> list[Term]:
+    model = pm.modelcontext(model).root
     series = [rv for rv in model.basic_RVs if is_state_space(rv)]
     if not series:
         raise ValueError("The model has no state-space variable. Add one, such as pmc_smc.StateSpace.")
-    if len(series) > 1:
-        raise NotImplementedError(
-            f"SMC2 follows one state-space variable, and the model has {[rv.name for rv in series]}. "
-            "Join them in a panel or a vector observation, or use pm.sample()."
-        )
-    return (Term if series[0] in model.observed_RVs else _Unobserved)(model, series[0])
+    for rv in series:
+        if used := [other.name for other in ancestors(rv.owner.inputs) if other in series]:
+            raise NotImplementedError(
+                f"SMC2 needs state-space variables that are independent given the parameters, and "
+                f"{rv.name!r} reads {used[0]!r}. Pass its data as a covariate, or join the two variables."
+            )
+    return [(Term if rv in model.observed_RVs else _Unobserved)(model, rv) for rv in series]
+
+
+class Track(NamedTuple):
+    """A state-space variable that waits while another takes in rows. See `tracks.py`."""
+
+    problem: Problem
+    rows: RowStore
+    n_particles: int
 
 
 class Problem:
     def __init__(
         self,
-        model: pm.Model | None,
+        terms: list[Term],
+        number: int = 0,
         integrates: Integrates = Integrates.ALL,
         needs_statistics: bool = False,
         may_fit: bool = True,
     ) -> None:
-        """Unless it `may_fit`, only filters that take in one row at a time are used."""
-        self.model = model = pm.modelcontext(model).root
-        self.term = term = _only_term(model)
+        """That of one of the `terms`. Unless it `may_fit`, its filters take in one row at a time."""
+        self.term = term = terms[number]
+        self.model = model = term.model
+        self.number, self.others = number, tuple[Track, ...]()
         if term.spec.description.matrices:
             raise NotImplementedError("SMC2 cannot take a linear model of this size. Use pm.sample().")
         self.is_observed = term.rv in model.observed_RVs
         self.n_series, n_rows, _ = term.observed.shape
-        self.parameters, self.labels, self.reader = Parameters(term), Labels.of(term), RowReader(term)
+        self.parameters, self.labels, self.reader = Parameters(terms), Labels.of(term), RowReader(term)
 
         count = len(term.spec.description.parameters)
         times, *values = term.arguments
@@ -83,7 +96,11 @@ class Problem:
         description = self.covariates.description
         if description is not spec.description:
             spec = replace(spec, derived=Derived(description))
-        needs_statistics, self._may_fit = needs_statistics and bool(self.size), may_fit or not self.size
+        needs_statistics, self._may_fit = (
+            needs_statistics and bool(self.size),
+            len(terms) == 1 and (may_fit or not self.size),
+        )
+        spec = spec.with_states()
         if needs_statistics:  # They are those of a sampled path.
             spec = replace(spec, integrates=Integrates.NONE)
         # Fitted filters cannot take in one row at a time.

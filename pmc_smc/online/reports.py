@@ -19,17 +19,25 @@ from pmc_smc.online.population.learning import Learning, State
 from pmc_smc.online.states import draw_states, state_moments
 from pmc_smc.online.table import RowStore
 from pmc_smc.online.timing import index_of
+from pmc_smc.online.tracks import turned
 from pmc_smc.variables.labels import TIME_DIM, Axes, labelled_quantities
 
 DEFAULT_DRAWS = 2_000
 _CHAINS = 4
-_DRAWING, _FORECASTING, _DERIVING, _PLACING = 1, 2, 3, 5
+_DRAWING, _FORECASTING, _DERIVING, _PLACING, _CHOOSING = 1, 2, 3, 5, 6
 
 
 @dataclass(frozen=True)
 class Report:
     learning: Learning
     state: State
+
+    def turned(self, number: int) -> Report:
+        """That of another of the model's state-space variables."""
+        if number == self.learning.problem.number:
+            return self
+        problem, state = turned(self.learning.problem, self.state, number)
+        return Report(self.learning.of(problem), state)
 
     @cached_property
     def _cloud(self) -> Cloud:
@@ -41,10 +49,14 @@ class Report:
         """Members, and a state of each. Copies stay side by side, where an ESS sees them."""
         problem, cloud = self.learning.problem, self._cloud
         self.learning.require_valid_draws(cloud, self.state.rows, cloud.n_rows)
-        rng = self.learning.generator(cloud.n_rows, _DRAWING)
         count = len(cloud.log_weights) if problem.size else DEFAULT_DRAWS
-        chosen = systematic(cloud.weights.shares, count, rng)
-        return chosen, draw_states(problem, cloud, chosen, rng)
+        chosen = systematic(cloud.weights.shares, count, self.learning.generator(cloud.n_rows, _CHOOSING))
+        return chosen, draw_states(problem, cloud, chosen, self._generator(_DRAWING))
+
+    def _generator(self, purpose: int) -> np.random.Generator:
+        """Of this state-space variable alone."""
+        number = self.learning.problem.number
+        return self.learning.generator(self.state.cloud.n_rows, purpose).spawn(number + 1)[number]
 
     @property
     def _samples(self) -> Axes:
@@ -94,13 +106,14 @@ class Report:
         )
         groups = {"posterior": posterior, "states": xr.Dataset({f"{name}_state": current})}
         if len(rows) and problem.spec.description.quantities:
-            dynamics = Dynamics(problem.spec.description, self.learning.generator(len(rows), _DERIVING))
+            dynamics = Dynamics(problem.spec.description, self._generator(_DERIVING))
             tables, last = self._tables(rows, len(rows) - 1), states.transpose(2, 0, 1)[:, None]
             groups["states"].update(self._quantities(self._now, dynamics.derive(last, tables, np.s_[-1:])))
         if len(rows):
             recent = rows.between("observed", rows.unbroken_from).swapaxes(0, 1)
             observed = self._over(index_of(rows, rows.unbroken_from), recent, labels.observation, {})
             groups["observed_data"] = xr.Dataset({name: observed})
+        if len(self.state.history) and not problem.number:
             groups |= {
                 f"history{path.rstrip('/')}": group for path, group in self.history().to_dict().items()
             }
@@ -110,8 +123,14 @@ class Report:
         problem, history = self.learning.problem, by_name(self.state.history)
         if not history:
             raise ValueError("The learner has no history before its first row. Call `update` first.")
-        dim, levels = self._untaken(problem.labels.time), self._untaken("quantile")
-        time = {dim: index_of(self.state.rows).to_numpy()}
+        # The rows of several variables have no one clock, so they are numbered in the order that they came.
+        dim, levels = (
+            self._untaken("step" if problem.others else problem.labels.time),
+            self._untaken("quantile"),
+        )
+        time = {
+            dim: self.state.history.numbers + 1 if problem.others else index_of(self.state.rows).to_numpy()
+        }
         groups = {"/": xr.Dataset({name: (dim, history[name].copy()) for name in STATISTICS}, time)}
         for name in SUMMARIES:
             first = time | ({levels: QUANTILES} if name == "quantiles" else {})
@@ -148,9 +167,7 @@ class Report:
             raise ValueError(
                 "The rows so far do not determine the diffuse start. Call `update` with more first."
             )
-        dynamics = CheckedDynamics(
-            problem.declared, self.learning.generator(cloud.n_rows, _FORECASTING), "the forecast"
-        )
+        dynamics = CheckedDynamics(problem.declared, self._generator(_FORECASTING), "the forecast")
         tables = self._tables(rows, cloud.n_rows)
         states = states.transpose(2, 0, 1)
         paths = np.empty((description.layout.size, len(rows) - cloud.n_rows, *states.shape[1:]))

@@ -36,7 +36,7 @@ def model_rows(problem: Problem) -> RowStore:
 
 
 def new_rows(
-    problem: Problem, past: RowStore, y_new: Any, covariates: Any, times: Any
+    problem: Problem, past: RowStore, y_new: Any, covariates: Any = None, times: Any = None
 ) -> tuple[Problem, RowStore]:
     """The rows with the new ones, and the problem as it must be to take them."""
     spec, data = problem.spec, problem.reader.layout.observed.read(y_new, "`y_new`")
@@ -59,7 +59,7 @@ def new_rows(
 
 
 def unobserved_rows(
-    problem: Problem, past: RowStore, count: int, covariates: Any, times: Any
+    problem: Problem, past: RowStore, count: int, covariates: Any = None, times: Any = None
 ) -> tuple[Problem, RowStore]:
     """As `new_rows`, for `count` rows that are to be forecast."""
     unseen = np.full((count, problem.n_series, problem.spec.description.n_observed), np.nan)

@@ -9,11 +9,10 @@ import xarray as xr
 from scipy import stats
 
 import pmc_smc as smc
-from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.machine.sampler import Sampler
 from pmc_smc.online import table
 from pmc_smc.online.approximate.approximation import Approximation
-from pmc_smc.online.problem import Problem
+from pmc_smc.online.problem import Problem, terms_of
 from pmc_smc.symbolic.expr import Source
 from tests.online.grids import Exact, ar1_model, ar1_series, learner, midpoints, scalar_kalman
 
@@ -111,7 +110,7 @@ def _model(functions):
 @pytest.mark.parametrize("functions", [_counts, _volatility, _regimes])
 def test_statistics_give_the_density_of_a_step_up_to_a_constant(functions):
     problem, rng = (
-        Problem(_model(functions), Integrates.NONE, needs_statistics=True),
+        Problem(terms_of(_model(functions)), needs_statistics=True),
         np.random.default_rng(0),
     )
     model, parameters = problem.spec.description, problem.inputs(rng.normal(size=(8, 2)))[2]

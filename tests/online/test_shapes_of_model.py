@@ -143,7 +143,6 @@ def test_the_first_cloud_is_drawn_from_the_prior(nested):
     [
         (lambda: pm.Bernoulli("switch", 0.5), NotImplementedError, "'switch' is discrete"),
         (lambda: pm.Flat("level"), ValueError, "'level' has an improper one"),
-        (lambda: smc.LGSS("z", 0.5, 1, 1, observed=Y), NotImplementedError, "follows one state-space"),
         (lambda: pm.Potential("never", pt.constant(-np.inf)), ValueError, "Every draw of the prior"),
     ],
 )

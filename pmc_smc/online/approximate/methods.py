@@ -1,13 +1,12 @@
 """The values of `SMC2(method=)`."""
 
-import pymc as pm
-
 from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.online.approximate.approximation import Approximation
 from pmc_smc.online.approximate.liu_west import LiuWest
 from pmc_smc.online.approximate.particle_learning import ParticleLearning
 from pmc_smc.online.approximate.variational import Variational
 from pmc_smc.online.problem import Problem
+from pmc_smc.variables.terms import Term
 
 METHODS: dict[str, type[Approximation] | None] = {
     "smc2": None,
@@ -17,12 +16,14 @@ METHODS: dict[str, type[Approximation] | None] = {
 }
 
 
-def problem_for(method: str, model: pm.Model | None, integrates: Integrates = Integrates.ALL) -> Problem:
+def problem_for(method: str, terms: list[Term], number: int, integrates: Integrates) -> Problem:
     if method not in METHODS:
         raise ValueError(f"method={method!r} is not known. Choose one of {list(METHODS)}.")
-    kind = METHODS[method]
-    return (
-        Problem(model, integrates, kind.needs_statistics, not kind.forgets)
-        if kind
-        else Problem(model, integrates)
-    )
+    if (kind := METHODS[method]) is None:
+        return Problem(terms, number, integrates)
+    if len(terms) > 1:
+        raise NotImplementedError(
+            f"method={method!r} follows one state-space variable, and the model has "
+            f'{[term.name for term in terms]}. Join them in a panel or a vector observation, or use "smc2".'
+        )
+    return Problem(terms, number, integrates, kind.needs_statistics, may_fit=not kind.forgets)

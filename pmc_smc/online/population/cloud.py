@@ -28,6 +28,23 @@ class Members:
     filters: np.ndarray  # (member, series, row length)
     loglik: np.ndarray
     loglik_before: np.ndarray  # Without the last row.
+    aside: np.ndarray  # The filters of the other state-space variables, flat. They count in `log_others`.
+
+    @classmethod
+    def of(
+        cls,
+        position: np.ndarray,
+        inputs: tuple[np.ndarray, ...],
+        filters: np.ndarray,
+        others: list[np.ndarray],
+    ) -> Members:
+        """From `Problem.inputs`, and the filters of the variable that is followed and of the `others`."""
+        (log_prior, log_others, parameters), count = inputs, len(position)
+        loglik, *rest = (each[..., -1].sum(axis=1) for each in (filters, *others))
+        aside = np.hstack([np.empty((count, 0)), *(each.reshape(count, -1) for each in others)])
+        return cls(
+            position, log_prior, sum(rest, log_others), parameters, filters, loglik, loglik.copy(), aside
+        )
 
     @property
     def log_posterior(self) -> np.ndarray:

@@ -56,6 +56,9 @@ class Learning:
         self._tracker, kind = Tracker(problem.parameters.tracked), METHODS[settings.method]
         self._approximation = kind(problem, settings.draws) if kind and problem.size else None
 
+    def of(self, problem: Problem) -> Learning:
+        return self if problem is self.problem else Learning(problem, self.settings, self.workers)
+
     def _forgets(self, cloud: Cloud) -> bool:
         return bool(cloud.exact_rows and self._approximation and self._approximation.forgets)
 
@@ -64,6 +67,7 @@ class Learning:
         return self._approximation.reported(cloud, rng) if self._approximation and cloud.exact_rows else cloud
 
     def generator(self, n_rows: int, purpose: int = 0) -> np.random.Generator:
+        n_rows += sum(len(other.rows) for other in self.problem.others)
         return np.random.default_rng([self.settings.seed, n_rows, purpose])
 
     def _mover(self, rows: RowStore, n_rows: int, n_members: int) -> Mover:
@@ -161,7 +165,7 @@ class Learning:
         """The cloud `count` rows on, and their history. That stops short where the ESS falls."""
         problem, members, first, stop = self.problem, cloud.members, cloud.n_rows, cloud.n_rows + count
         engine, window = problem.engine(problem.method), problem.window(problem.method, rows, first, stop)
-        substeps, key = problem.spec.substeps, self.settings.seed
+        substeps, key = problem.spec.substeps, self.settings.seed ^ problem.number
         steps = np.arange(1 + substeps * first, 2 + substeps * stop, substeps)
         batch = FilterBatch(
             engine, window, steps, cloud.n_particles, key, members.parameters, members.filters

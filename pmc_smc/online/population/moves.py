@@ -65,20 +65,34 @@ class Mover:
     n_members: int
 
     @cached_property
-    def _window(self) -> Window:
-        return self.problem.window(self.method, self.rows, 0, self.n_rows)
+    def _windows(self) -> dict[int, Window]:
+        """By the variable's number."""
+        own = {self.problem.number: self.problem.window(self.method, self.rows, 0, self.n_rows)}
+        return own | {p.number: p.window(p.method, rows, 0, len(rows)) for p, rows, _ in self.problem.others}
+
+    def _run(
+        self, problem: Problem, method: Method, n_rows: int, parameters: np.ndarray, n_particles: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Filters from the start, and their log-likelihoods before and after the last row."""
+        engine, window = problem.engine(method), self._windows[problem.number]
+        n_bytes = 8 * len(parameters) * problem.n_series * engine.row_length(n_particles)
+        require_memory(4 * n_bytes, f"A cloud of {len(parameters):,} filters with {n_particles:,} particles")
+        pauses = 1 + problem.spec.substeps * np.array([max(n_rows - 1, 0), n_rows])
+        key = int(self.rng.integers(2**63))
+        return self.workers.run(
+            FilterBatch(engine, window, np.append(0, pauses), n_particles, key, parameters, None)
+        )
 
     def evaluate(self, positions: np.ndarray, n_particles: int) -> Members:
-        """Members at `positions`, each with a new filter run from the start."""
-        problem, engine = self.problem, self.problem.engine(self.method)
-        n_bytes = 8 * len(positions) * problem.n_series * engine.row_length(n_particles)
-        require_memory(4 * n_bytes, f"A cloud of {len(positions):,} filters with {n_particles:,} particles")
-        log_prior, log_others, parameters = problem.inputs(positions)
-        pauses = 1 + problem.spec.substeps * np.array([max(self.n_rows - 1, 0), self.n_rows])
-        key = int(self.rng.integers(2**63))
-        batch = FilterBatch(engine, self._window, np.append(0, pauses), n_particles, key, parameters, None)
-        filters, logliks = self.workers.run(batch)
-        return Members(positions, log_prior, log_others, parameters, filters, *logliks.T[::-1].copy())
+        """Members at `positions`, each with new filters."""
+        inputs = self.problem.inputs(positions)
+        filters, logliks = self._run(self.problem, self.method, self.n_rows, inputs[2], n_particles)
+        others = [
+            self._run(problem, problem.method, len(rows), problem.inputs(positions)[2], count)[0]
+            for problem, rows, count in self.problem.others
+        ]
+        before, after = logliks.T.copy()
+        return replace(Members.of(positions, inputs, filters, others), loglik=after, loglik_before=before)
 
     def start(self, n_particles: int) -> Cloud:
         """Draws of the prior."""

@@ -10,15 +10,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmc_smc.mcmc.kernel.proposals import n_coefficients
 from pmc_smc.online.population.cloud import Cloud, Weights, systematic
 from pmc_smc.online.population.moves import Effort, Moved, Mover
 from pmc_smc.online.population.proposer import Guide, draw_from, fit
 from pmc_smc.online.population.surrogate import surrogate_of
 
 _LEAST_ESS = 0.3
-_CANDIDATES = (4, 8, 16)  # For each member, in each try. A try that fails still improves the mixture.
-_ENOUGH_CANDIDATES = 0.6  # Their ESS, for each member.
+_CANDIDATES = (4, 8, 16)  # For each member. The fewest that cover the posterior are used.
+
+# Candidates cannot show what they have missed, such as a funnel's neck, but the old members can. One counts
+# as missed if a candidate in its place would take this share of all the weight.
+_LARGEST_SHARE, _MOST_MISSED = 0.005, 0.004
+_LEAST_WITNESSES = 0.05  # The ESS that the old members need for that.
 _BLIND_SHARE = 0.05  # Of the members are kept whatever the surrogate says, which bounds the weights.
 
 
@@ -27,20 +30,21 @@ def screened(mover: Mover, guide: Guide, cloud: Cloud, n_particles: int) -> Move
     problem, count, rng = mover.problem, mover.n_members, mover.rng
     if not (surrogate := surrogate_of(cloud.members, guide.shares)):
         return None
+    mixture, weights = fit(guide.positions, guide.shares), cloud.weights
+    if weights.ess_share < _LEAST_WITNESSES:
+        return None
+    log_ratios = cloud.members.log_posterior - weights.log_mean - mixture.logpdf(cloud.members.position)
     for multiple in _CANDIDATES:
-        mixture = fit(guide.positions, guide.shares)
-        candidates = draw_from(mixture, multiple * count, rng)
-        log_prior, log_others, parameters = problem.inputs(candidates)
-        log_proposal = np.concatenate([mixture.logpdf(part) for part in np.split(candidates, 8 * multiple)])
-        guessed = log_prior + log_others + surrogate(candidates, parameters) - log_proposal
-        guesses = Weights.of(np.where(guessed < np.inf, guessed, -np.inf))
-        if guesses.ess_share * multiple >= _ENOUGH_CANDIDATES:
+        if weights.shares[log_ratios > np.log(_LARGEST_SHARE * multiple * count)].sum() < _MOST_MISSED:
             break
-        places, copies = np.unique(systematic(guesses.shares, count, rng), return_counts=True)
-        if len(places) < n_coefficients(problem.size):
-            return None
-        guide = Guide(candidates[places], copies / count)
     else:
+        return None
+    candidates = draw_from(mixture, multiple * count, rng)
+    log_prior, log_others, parameters = problem.inputs(candidates)
+    # In pieces that fit the processor's cache.
+    log_proposal = np.concatenate([mixture.logpdf(part) for part in np.split(candidates, 8 * multiple)])
+    guessed = log_prior + log_others + surrogate(candidates, parameters) - log_proposal
+    if not (guesses := Weights.of(np.where(guessed < np.inf, guessed, -np.inf))).ess_share:
         return None
     chances = _chances((1 - _BLIND_SHARE) * guesses.shares + _BLIND_SHARE / len(candidates), count)
     kept = systematic(chances, count, rng)

@@ -62,6 +62,6 @@ class Surrogate:
 def surrogate_of(members: Members, shares: np.ndarray) -> Surrogate | None:
     """One that fits the weighted members, if it is worth having."""
     shares, size = shares * np.isfinite(members.log_posterior), members.position.shape[1]
-    if size < _FEWEST_PARAMETERS or np.count_nonzero(shares) < n_coefficients(size):
+    if size < _FEWEST_PARAMETERS or members.aside.size or np.count_nonzero(shares) < n_coefficients(size):
         return None
     return surrogate if (surrogate := Surrogate(members, shares)).misfit < _LARGEST_MISFIT else None
