@@ -49,10 +49,11 @@ _SLICED = tuple(sorted(2 * int(source) for source in PER_PARTICLE))
 
 _memory = np.zeros((_MOST_THREADS + 2) * _ROW, np.int64)
 CREW = _memory[-_memory.ctypes.data // 8 % _ROW :]
-_give_way = (
-    ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-)
-CREW[_SIZE], CREW[_YIELD] = 1, ctypes.cast(_give_way, ctypes.c_void_p).value
+if sys.platform == "win32":
+    _give_way = ctypes.windll.kernel32.SwitchToThread
+else:
+    _give_way = ctypes.CDLL(None).sched_yield
+CREW[_SIZE], CREW[_YIELD] = 1, ctypes.cast(_give_way, ctypes.c_void_p).value or 0
 _hired = threading.Lock()
 
 

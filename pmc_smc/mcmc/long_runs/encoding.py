@@ -5,6 +5,7 @@ so a new kind of proposal needs no code here.
 """
 
 import base64
+import functools
 import json
 import sys
 import zlib
@@ -87,6 +88,7 @@ def _built(plain: Any) -> Any:
     raise ValueError("An unknown kind of value.")
 
 
+@functools.cache
 def _own_class(name: str) -> Any:
     """An enum or a frozen dataclass of this package. Nothing is imported to find it."""
     modules = [module for path, module in sys.modules.copy().items() if path.startswith("pmc_smc.")]

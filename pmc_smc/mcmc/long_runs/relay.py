@@ -98,7 +98,7 @@ def build_steps(tree: Tree, model: pm.Model, given: Sequence[BlockedStep]) -> Bl
     return kind([values[name] for name in names], model=model, **({"blocked": True} if names[1:] else {}))
 
 
-def _subclasses(kind: type) -> Iterator[Any]:
+def _subclasses(kind: Any) -> Iterator[Any]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -190,11 +190,11 @@ def _require_same_densities(steps: list[Any], snapshot: Snapshot) -> None:
     chain.settle()
     tolerances = _ROUNDING, _ROUNDING if snapshot.run.platform == PLATFORM else _NOISE
     now = chain.output[0], chain.record["loglik"]
-    for part, *pair, tolerance in zip(
+    for part, found, stored, tolerance in zip(
         ("log prior", "log-likelihood"), now, snapshot.densities, tolerances, strict=True
     ):
-        if not np.isclose(*pair, rtol=1e-12, atol=tolerance):
+        if not np.isclose(found, stored, rtol=1e-12, atol=tolerance):
             raise ValueError(
-                f"Where a chain stopped, the model's {part} is {pair[0]:.6f} but the trace's is "
-                f"{pair[1]:.6f}. {_SAME_MODEL}"
+                f"Where a chain stopped, the model's {part} is {found:.6f} but the trace's is "
+                f"{stored:.6f}. {_SAME_MODEL}"
             )

@@ -100,7 +100,7 @@ class StoredDraws:
 
     def grow(self, length: int, recorded: set[str]) -> None:
         """Make room for `length` draws a chain. Variables that are not `recorded` would have gaps, so go."""
-        self.arrays: dict[str, dict[str, Any]] = {}
+        self.arrays: dict[str, dict[Any, Any]] = {}
         for group in filter(self.tree.children.__contains__, GROWING):
             self.arrays[group] = {}
             for name, old in self.tree[group].data_vars.items():
@@ -154,7 +154,7 @@ class ZarrDraws(StoredDraws):
 
         super().__init__(tree)
         self._root: Any = zarr.open_group(store, mode="r+", use_consolidated=False)
-        self.draws_per_write = self._root["sample_stats/in_warmup"].chunks[1]
+        self.draws_per_write = tree["sample_stats"]["in_warmup"].encoding["chunks"][1]
 
     def grow(self, length: int, recorded: set[str]) -> None:
         import zarr
