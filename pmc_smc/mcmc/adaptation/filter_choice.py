@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.measure import Gauge
 from pmc_smc.filters.tuning import Pilot, first_choice
@@ -21,11 +22,13 @@ def first_choices(chain: Chain, rng: np.random.Generator) -> list[Choice]:
     """The fastest filter whose fit suits the model, which a final pilot will audit, or the most robust."""
     choices = []
     for likelihood in chain.likelihoods:
-        estimator = likelihood.estimator
-        methods = Pilot(Gauge(estimator, [likelihood.inputs(chain.output)], rng)).suitable(
-            estimator.spec.methods()
-        )
+        estimator, inputs = likelihood.estimator, likelihood.inputs(chain.output)
+        methods = Pilot(Gauge(estimator, [inputs], rng)).suitable(estimator.spec.methods())
         method = next((method for method in reversed(methods) if method.kind.follows_anywhere), methods[0])
+        # Far from the posterior a table still finds the data, if most of the series' counts fit in it.
+        for table in (each for each in methods if each.kind.integrates is Integrates.ALL and each != method):
+            own = [first_choice(estimator, table)] * estimator.n_series
+            method = table if np.median(estimator.replicate(inputs, own, 1, rng)) > -np.inf else method
         choices += [first_choice(estimator, method)] * estimator.n_series
     return choices
 
