@@ -145,11 +145,36 @@ def _simulate_regression(rng: np.random.Generator) -> Simulated:
     return truth, path, rng.poisson(np.exp(1 + _DESIGN @ beta + path))
 
 
+def _trend(**options: object) -> None:
+    """The trend is linear Gaussian given its log variance."""
+    volatility, error = pm.LogNormal("volatility", -1, 0.4), pm.LogNormal("error", -0.5, 0.4)
+
+    def move(x):
+        log = pm.Normal.dist(x["log"], volatility)
+        return {"trend": pm.Normal.dist(x["trend"], pt.exp(log / 2)), "log": log}
+
+    smc.StateSpace(
+        "y",
+        initial={"trend": pm.Normal.dist(), "log": pm.Normal.dist(0, 0.5)},
+        transition=move,
+        observation=lambda x: pm.Normal.dist(x["trend"], error),
+        **options,
+    )
+
+
+def _simulate_trend(rng: np.random.Generator) -> Simulated:
+    volatility, error = rng.lognormal(-1, 0.4), rng.lognormal(-0.5, 0.4)
+    logs = _path(rng.normal(0, 0.5), lambda log: rng.normal(log, volatility))
+    path = rng.normal() + rng.normal(0, np.exp(logs / 2)).cumsum()
+    return {"volatility": volatility, "error": error}, path, rng.normal(path, error)
+
+
 CASES = {
     "lgss": Case(_lgss, _simulate_lgss),
     "volatility": Case(_volatility, _simulate_volatility),
     "ricker": Case(_ricker, _simulate_ricker),
     "shocks": Case(_shocks, _simulate_shocks),
+    "trend": Case(_trend, _simulate_trend, {"y_state_dim": "trend"}),
     "regression": Case(_regression, _simulate_regression),
     "sir": Case(_sir, _simulate_sir, {"y_state_dim": "I"}),
 }

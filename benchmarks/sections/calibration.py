@@ -12,6 +12,7 @@ _RUNS = {
     "ricker": ("Ricker", "default_sampler", "ricker"),
     "shocks": ("Student-t moves, counts", "default_sampler", "shocks"),
     "sir": ("SIR", "default_sampler", "sir"),
+    "trend": ("Trend with volatility, integrated out", "default_sampler", "trend"),
     "regression": ("Counts, 50 parameters, hierarchical prior", "default_sampler", "regression"),
     "reestimating": ("LGSS, wrong sampler", "reestimating_sampler", "lgss"),
 }

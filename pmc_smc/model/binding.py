@@ -64,7 +64,8 @@ class Binding:
         is_point_mass = distribution.owner and isinstance(distribution.owner.op, RNGConsumerOp)
         if not (find_rng_nodes([distribution]) or is_point_mass):
             raise ValueError(
-                "it returns a value, not a distribution. Return one such as pm.Normal.dist(x, 1.0)"
+                "it returns a value, not a distribution. Return one such as pm.Normal.dist(x, 1.0), "
+                "or pm.Normal.dist(x, 0) for no noise"
             )
         placeholder = distribution.type()
         try:
