@@ -75,8 +75,15 @@ def _extended(
     index: pd.Index | None,
     is_forecast: bool,
 ) -> tuple[Problem, RowStore]:
-    reader, count, given = problem.reader, len(observed), named_values(covariates)
+    reader, count = problem.reader, len(observed)
     if times is None and index is None and not (problem.spec.timed or "labels" in past):
+        if (
+            covariates is None and not problem.spec.description.covariates
+        ):  # A plain stream, with nothing to read.
+            steps = np.arange(len(past) + 1.0, len(past) + count + 1)
+            return problem, past.extended(
+                {"observed": observed, "covariates": np.empty((count, 1, 0)), "times": steps}
+            )
         timeline = Timeline(None, len(past), None, length=count, first=len(past))  # Nothing to check.
     else:
         timeline = reader.following(timeline_of(problem, past), count, times, index)
@@ -88,7 +95,7 @@ def _extended(
         if not (is_forecast or moves.all()):
             require_started(timeline, needed, "`y_new`")
             problem.spec.require_exposure(needed.swapaxes(0, 1), grid)
-    require_known(given, [reader])
+    require_known(given := named_values(covariates), [reader])
     new = reader.read_covariates(given, timeline)
     values = {
         name: without_blanks(Labelled(values, timeline.index), name, problem.spec.description, needed, moves)

@@ -33,7 +33,7 @@ def test_several_variables_share_their_parameters(tmp_path):
     assert abs(fitted.filtered_state["b_filtered_mean"] - exact.moments(means[-1], 70)[0]) < 4 / np.sqrt(512)
     assert np.array_equal(tree.observed_data["b"].dropna("time"), B)
     assert list(tree.predictions["b"].dropna("time")["time"]) == [31, 32]
-    gaps = [tree.states[f"{name}_state"].values.ravel() for name in "ab"]
+    gaps = [tree.states[f"{name}_state"].dropna("time").values.ravel() for name in "ab"]
     assert abs(np.corrcoef(*gaps)[0, 1]) < 4 / np.sqrt(512)
 
 

@@ -15,7 +15,7 @@ from pmc_smc.filters.spec import Inputs
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL
 from pmc_smc.online.approximate.methods import METHODS
 from pmc_smc.online.history import Tracker
-from pmc_smc.online.population.cloud import Cloud, Weights, gain, systematic
+from pmc_smc.online.population.cloud import Cloud, Members, Weights, gain, systematic
 from pmc_smc.online.population.cloud_filter import FilterBatch
 from pmc_smc.online.population.filter_choice import CloudFilterChooser
 from pmc_smc.online.population.moves import Effort, Moved, Mover, prior
@@ -173,8 +173,11 @@ class Learning:
         filters, logliks = self.workers.run(batch)
         log_weights, record = self._tracker.follow(cloud, logliks, _LOW_ESS * cloud.drawn_ess)
         before = logliks[:, -2].copy() if count > 1 else members.loglik
-        members = replace(members, filters=filters, loglik=logliks[:, -1].copy(), loglik_before=before)
-        return replace(cloud, members=members, log_weights=log_weights, n_rows=stop), record
+        # `replace` would take a tenth of the time of an update by one row.
+        members = Members(
+            **vars(members) | {"filters": filters, "loglik": logliks[:, -1].copy(), "loglik_before": before}
+        )
+        return Cloud(**vars(cloud) | {"members": members, "log_weights": log_weights, "n_rows": stop}), record
 
     def _renewed(self, state: State, after: Cloud) -> Moved:
         """`after` is one row on from the state's cloud, and its ESS is low or that row is a surprise."""
