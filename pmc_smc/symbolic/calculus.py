@@ -140,9 +140,9 @@ def _shares(node: Expr, weight: Expr) -> Iterable[tuple[Expr, Expr]]:
     if node.op in _FLAT or node.op.startswith("draw_"):
         return ()
     if node.op in _PARTIALS:
-        partials = map(as_expr, _PARTIALS[node.op](node, *node.args))
+        partials = list(map(as_expr, _PARTIALS[node.op](node, *node.args)))
     else:
-        partials = (_difference_quotient(node, i) for i in range(len(node.args)))
+        partials = [_difference_quotient(node, i) for i in range(len(node.args))]
     return (
         (arg, finite_or(weight * partial, 0) if partial.sources else weight * partial)
         for arg, partial in zip(node.args, partials, strict=True)

@@ -14,7 +14,7 @@ That pass leaves out F's second derivatives, so the gradient is rough for a stro
 """
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,7 +28,7 @@ from pmc_smc.symbolic.calculus import jacobian, pullback
 from pmc_smc.symbolic.expr import Expr, Source, finite_or, leaf, log, total
 from pmc_smc.symbolic.matrices import as_array, dot, elementwise, factorise, identity, inverse, product
 
-type Seeded = list[tuple[object, object]]  # Arrays of expressions, each with the weights of its entries.
+type Seeded = Sequence[tuple[object, object]]  # Arrays of expressions, each with the weights of its entries.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.multivariate import ZeroSumNormalRV
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
@@ -31,8 +32,12 @@ def find_children(model: pm.Model, moved: Sequence[Variable]) -> list[Child]:
         node = model.values_to_rvs[value].owner
         if isinstance(node.op, RandomVariable) and node.op.name in _FAMILIES:
             location, scale = node.op.dist_params(node)[-2:]
-            if not set(ancestors([scale])).isdisjoint(model.free_RVs):
-                children.append(Child(value, *model.replace_rvs_by_values([location, scale])))
+        elif isinstance(node.op, ZeroSumNormalRV):  # Its unconstrained entries are independent normals.
+            location, scale = pt.zeros(()), node.op.dist_params(node)[0]
+        else:
+            continue
+        if not set(ancestors([scale])).isdisjoint(model.free_RVs):
+            children.append(Child(value, *model.replace_rvs_by_values([location, scale])))
     parents = set(ancestors([part for child in children for part in (child.location, child.scale)]))
     return [child for child in children if child.value not in parents]
 

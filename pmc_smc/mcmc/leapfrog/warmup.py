@@ -33,7 +33,7 @@ class LeapfrogWarmup:
     kernel: Kernel  # Of one block.
     slowest: float = np.inf  # The autocorrelation time, in sweeps.
     _accepted_moves: float = 1.0  # In that time.
-    _skew: Skew = UNSKEWED  # No one skew would suit several modes.
+    _skew: Skew = UNSKEWED  # No one skew suits several modes, or a target that other steps change.
 
     def plan(self) -> Stage[float]:
         """Gives rough nanoseconds for an effective draw: infinity if the approximation is given up."""
@@ -41,12 +41,13 @@ class LeapfrogWarmup:
         if not modes:
             return np.inf
         masses = np.array([mode.height + np.linalg.slogdet(mode.steps)[1] for mode in modes])
-        self._precisions, basins, masses = surface.precisions, [], masses - masses.max()
+        self._precisions, basins, masses = surface.precisions, list[Basin](), masses - masses.max()
         # The largest comes last, so that the chain is left there, with the filter that suits it.
-        for index in (kept := np.argsort(masses)[np.sort(masses) > -Scheduling.negligible]):
-            basin = yield from self._fit(
-                self._enter(surface, modes[index]), index == kept[-1], len(kept) == 1
-            )
+        kept = np.argsort(masses)[np.sort(masses) > -Scheduling.negligible]
+        has_one_shape = len(kept) == 1 and not surface.target.context
+        for index in kept:
+            basin = self._enter(surface, modes[index])
+            basin = yield from self._fit(basin, is_largest=index == kept[-1], has_one_shape=has_one_shape)
             basins.insert(0, replace(basin, share=float(np.exp(Scheduling.share_power * masses[index]))))
         self._use(*basins)
         if len(basins) > 1:
@@ -81,7 +82,7 @@ class LeapfrogWarmup:
         self.kernel = self.filters.choose_roughly(self.kernel, points)
         return basin
 
-    def _fit(self, basin: Basin, is_largest: bool, is_alone: bool) -> Stage[Basin]:
+    def _fit(self, basin: Basin, is_largest: bool, has_one_shape: bool) -> Stage[Basin]:
         chain, piloted, earlier = self.runner.chain, None, np.empty((2, 0, len(basin.centre)))
         for done, sweeps in enumerate(Scheduling.rounds):
             states, trials = yield from self.runner.run(self.kernel, sweeps)
@@ -103,7 +104,7 @@ class LeapfrogWarmup:
             )
             seen, earlier = np.concatenate([earlier, latest], axis=1), latest
             with np.errstate(all="ignore"):
-                self._skew = Skew.fit(*seen) if is_alone and not is_last else self._skew
+                self._skew = Skew.fit(*seen) if has_one_shape and not is_last else self._skew
             self._use(basin := refit_metric(basin, *self._skew.enter(*seen)))
             if is_hopeless:
                 break
