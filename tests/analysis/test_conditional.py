@@ -79,7 +79,7 @@ def test_sweeps_remove_the_bias_of_three_particles(case, monkeypatch):
 
     def check(sweeps):
         monkeypatch.setattr(conditional, "_SWEEPS", sweeps)
-        draws = [next(paths.draw(inputs, rng))[:, every::every].copy() for _ in range(600)]
+        draws = [next(paths.draw(inputs, rng))[every - 1 :: every].T.copy() for _ in range(600)]
         assert_moments(np.array(draws), mean, variance)
 
     check(40)

@@ -110,6 +110,7 @@ def test_named_integer_states_without_a_density_over_substeps():
             transition=transition,
             observation=lambda x: pm.Poisson.dist(x["out"] + 0.5),
             substeps=2,
+            filter="bootstrap",
             observed=y,
         )
     trace, weights = weighted_seeds(model, {})
