@@ -19,7 +19,7 @@ from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.loop.chain_records import BLOCK, Task
 from pmc_smc.mcmc.panel.conditionals import Conditionals, Gaussians
 from pmc_smc.mcmc.panel.partition import Partition
-from pmc_smc.mcmc.panel.proposals import CORRELATIONS, Leaps, SharedProposal, step
+from pmc_smc.mcmc.panel.proposals import CORRELATIONS, FittedSteps, Leaps, step
 from pmc_smc.mcmc.target import Target
 
 
@@ -28,7 +28,8 @@ class PanelKernel(Kernel):
     """Its one block is that of the shared parameters."""
 
     partition: Partition
-    proposals: tuple[SharedProposal, ...] = ()  # Each move takes one at random.
+    shared_steps: tuple[FittedSteps, ...] = ()  # Each move takes one at random.
+    own_steps: tuple[FittedSteps, ...] = ()  # Likewise, or else a step on the conditionals.
     conditionals: Conditionals | None = None  # None if no group has parameters of its own.
     leaps: Leaps | None = None
 
@@ -46,6 +47,21 @@ class State:
         volume = self.gaussians.log_volumes.sum() if self.gaussians else 0.0
         height = self.output[0] + self.logliks.sum() + volume
         return float(height) if height < np.inf else -np.inf
+
+
+class Tally:
+    """Each group's acceptances of each kind of step."""
+
+    def __init__(self, n_kinds: int, n_groups: int) -> None:
+        self._tried, self._accepted = np.zeros((n_kinds, 1)), np.zeros((n_kinds, n_groups))
+
+    def add(self, kind: int | np.integer, accepted: bool | np.ndarray) -> None:
+        self._tried[kind] += 1
+        self._accepted[kind] += accepted
+
+    @property
+    def rates(self) -> np.ndarray:
+        return self._accepted / np.maximum(self._tried, 1)
 
 
 class PanelChain(Chain):
@@ -67,6 +83,8 @@ class PanelChain(Chain):
             return super().load(kernel, task)
         self.kernel, self.panel, self.partition = kernel, kernel, kernel.partition
         self.blocks, self._rejections = np.zeros(1, BLOCK), np.zeros(kernel.partition.count, int)
+        self.shared_tally = Tally(len(kernel.shared_steps), 1)
+        self.own_tally = Tally(len(kernel.own_steps) + 1, kernel.partition.count)
         groups = kernel.partition.units
         self._renewal = 1 / np.bincount(groups)[groups]  # About one series of a group in each move.
         self._unit_of_seed = np.repeat(np.arange(len(groups)), self.units["n_seeds"])
@@ -76,12 +94,11 @@ class PanelChain(Chain):
     def run(self, sweeps: int, rng: np.random.Generator) -> None:
         if not isinstance(self.kernel, PanelKernel):
             return super().run(sweeps, rng)
-        (block,), proposals = self.kernel.blocks, self.kernel.proposals
         with np.errstate(all="ignore"):
             for _ in range(sweeps):
                 self.move_groups(rng)
-                for _ in range(block.repeats * bool(proposals)):
-                    self._move_shared(proposals[rng.integers(len(proposals))], rng)
+                for _ in range(self.kernel.blocks[0].repeats * bool(self.kernel.shared_steps)):
+                    self._move_shared(rng)
 
     @property
     def theta(self) -> np.ndarray:
@@ -139,13 +156,14 @@ class PanelChain(Chain):
         logliks = self.logliks(output, self.seeds) if is_possible else np.full(len(self.units), -np.inf)
         return State(position, output, logliks, after)
 
-    def _move_shared(self, proposal: SharedProposal, rng: np.random.Generator) -> None:
-        (theta, log_ratio), counts, accepted = proposal.propose(self.theta, rng), self.blocks[0], False
-        if np.isfinite(theta).all():
+    def _move_shared(self, rng: np.random.Generator) -> None:
+        kind, counts, accepted = rng.integers(len(self.panel.shared_steps)), self.blocks[0], False
+        (theta,), (log_ratio,) = self.panel.shared_steps[kind].propose(self.theta[None], rng)
+        if log_ratio > -np.inf:
             proposed = self.carried(theta)
             if accepted := np.log(rng.random()) < proposed.height - self.state.height + log_ratio:
                 self.take(proposed)
-        counts["independent_accepted"] += accepted
+        self.shared_tally.add(kind, accepted)
         counts["rejections"] = 0 if accepted else counts["rejections"] + 1
         self._count(accepted, counts["rejections"])
 
@@ -159,8 +177,9 @@ class PanelChain(Chain):
         held, partition, log_ratios = self.state, self.partition, np.zeros(self.partition.count)
         is_renewed = (rng.random(len(self.units)) < self._renewal)[self._unit_of_seed]
         seeds, proposed = np.where(is_renewed, self.fresh_seeds(rng), self.seeds), held
+        kind = rng.integers(len(self.panel.own_steps) + 1)
         if held.gaussians:
-            own, log_ratios[: len(partition.own)] = self._propose_own(held.gaussians, rng)
+            own, log_ratios[: len(partition.own)] = self._propose_own(kind, held.gaussians, rng)
             proposed = replace(held, position=(new := self.placed(own=own)), output=self.target.function(new))
             log_ratios += self.log_priors(proposed.output) - self.log_priors(held.output)
         logliks = self.logliks(proposed.output, seeds)
@@ -175,6 +194,7 @@ class PanelChain(Chain):
         is_taken = accepted[partition.units]
         self.take(replace(merged, logliks=np.where(is_taken, logliks, held.logliks)))
         np.copyto(self.seeds, seeds, where=is_taken[self._unit_of_seed])
+        self.own_tally.add(kind, accepted)
         self._rejections = np.where(accepted, 0, self._rejections + 1)
         self._count(accepted.mean(), self._rejections.max())
 
@@ -187,9 +207,14 @@ class PanelChain(Chain):
         is_same = np.all((output[1:] == expected[1:]) | (np.isnan(output[1:]) & np.isnan(expected[1:])))
         return replace(held, position=position, output=output) if is_same else None
 
-    def _propose_own(self, gaussians: Gaussians, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _propose_own(
+        self, kind: np.integer, gaussians: Gaussians, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
         old = self.position[self.partition.own]
-        new, log_ratios = step(old, gaussians, CORRELATIONS[0], rng)
+        if kind < len(self.panel.own_steps):
+            new, log_ratios = self.panel.own_steps[kind].propose(old, rng)
+        else:
+            new, log_ratios = step(old, gaussians, CORRELATIONS[0], rng)
         if leaps := self.panel.leaps:
             groups = leaps.choose(rng)
             new[groups], log_ratios[groups] = leaps.propose(groups, old[groups], rng)

@@ -21,7 +21,7 @@ import numpy as np
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 
 _REACH = np.sqrt(3)  # In sds: the three-point Gauss-Hermite rule, which fits the bulk and not just the peak.
-_WIDEST = 4.0  # A new sd over the old one, where the log density is flat or convex.
+_WIDEST = 4.0  # A new sd over the old one, where the log density is flat.
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,21 @@ class Gaussians:
         """Just enough points to fix a quadratic, the mean first, each as (group, parameter)."""
         return [self.colour(point) for point in _design(self.means.shape[1])[0]]
 
-    def through(self, heights: np.ndarray) -> Gaussians:
-        """The Gaussians with these log densities at `design`, as (point, group), where they are finite."""
+    def through(self, heights: np.ndarray, narrowest: float = 0.0) -> Gaussians:
+        """The Gaussians with these log densities at `design`, as (point, group), where they are finite.
+
+        Their sds are at least `narrowest` times these ones'.
+        """
         size, is_finite = self.means.shape[1], np.isfinite(heights).all(axis=0)
         points, solver = _design(size)
         heights = np.where(is_finite, heights, -0.5 * (points**2).sum(axis=1)[:, None])
         slopes, products = np.split((heights - heights[0]).T @ solver.T, [size], axis=1)
         precisions, axes = np.linalg.eigh(products.reshape(-1, size, size))
-        sds = np.maximum(precisions, _WIDEST**-2)[:, None] ** -0.5
+        # A steep wall shows as large curvatures of both signs, and calls for a narrower Gaussian.
+        variances = 1 / np.maximum(np.abs(precisions), _WIDEST**-2)
+        means = self.colour(np.matvec(axes, variances * np.matvec(axes.mT, slopes)))
+        sds = np.maximum(np.sqrt(variances), narrowest)[:, None]
         root, inverse = (axes * sds) @ axes.mT, (axes / sds) @ axes.mT  # Symmetric, so smooth in the heights.
-        means = self.colour(np.matvec(root, np.matvec(root, slopes)))
         return Gaussians(
             means, self.roots @ root, inverse @ self.inverses, self.log_volumes + np.log(sds).sum(axis=(1, 2))
         )
@@ -72,9 +77,9 @@ def _design(size: int) -> tuple[np.ndarray, np.ndarray]:
     return points, np.linalg.pinv(np.hstack([points, -0.5 * products]))
 
 
-def natural_scale(rates: np.ndarray, theta: np.ndarray) -> Reparameterisation:
+def natural_scale(rates: np.ndarray, points: np.ndarray) -> Reparameterisation:
     """The one that undoes PyMC's transforms, from the `rates` of a target's."""
-    return Reparameterisation(np.where(rates > 0, 1.0, rates)).usable_at(theta[None])
+    return Reparameterisation(np.where(rates > 0, 1.0, rates)).usable_at(points)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ SETTLED_MOVE, SETTLED_SCALE = 1.0, 0.7  # Newton's method ends: in sds, and in t
 _SETTLED_SHARE = 0.995  # Of the groups. Noise keeps a few from ever settling.
 _MOST_STEPS = 30
 _FIRST_SD = 0.3  # Newton's steps soon correct it.
+_NARROWEST = 0.3  # Of an sd, after one step. A far point on a steep wall overstates the curvature.
 _FIRST_RADIUS, _RADIUS_GROWTH = 3.0, 3.0  # Of a trust region, in sds.
 _AXIS_STEP, _LARGEST_LOG_STEP = 1.5, 1.5  # For interpolating along theta: in sds, and on a transformed scale.
 _MOVES_TO_SETTLE = 2  # After a fit. Each is nearly an independent draw.
@@ -50,18 +51,20 @@ class OwnFitter:
         radii, is_settled = np.full(count, _FIRST_RADIUS), np.zeros(count, bool)
         for _ in range(most_steps):
             heights = np.array([tops, *map(self._heights, fits.design()[1:])])
-            new, is_blocked = fits.through(heights), ~np.isfinite(heights).all(axis=0)
+            new, is_blocked = fits.through(heights, _NARROWEST), ~np.isfinite(heights).all(axis=0)
             steps = new.means - fits.means
             lengths = np.linalg.norm(np.matvec(new.inverses, steps), axis=1) + 1e-12
             means = fits.means + steps * np.minimum(1, radii / lengths)[:, None]
             # The centre of the bulk may lie a little below the peak.
             is_up = (reached := self._heights(means)) > tops - SETTLED_MOVE**2 / 2
             radii = np.where(is_up, radii * _RADIUS_GROWTH, np.minimum(radii, lengths) / _RADIUS_GROWTH)
-            is_alike = np.abs(new.log_volumes - fits.log_volumes) < SETTLED_SCALE * size
-            is_settled |= is_alike & (lengths < SETTLED_MOVE * np.sqrt(size)) & ~is_blocked
             roots = new.roots / np.where(is_blocked & (tops > -np.inf), _RADIUS_GROWTH, 1)[:, None, None]
+            is_alike = np.abs(new.log_volumes - fits.log_volumes) < SETTLED_SCALE * np.sqrt(size)
+            is_up &= ~is_settled
+            roots = np.where(is_settled[:, None, None], fits.roots, roots)
             fits = Gaussians.of(np.where(is_up[:, None], means, fits.means), roots)
             tops = np.where(is_up, reached, tops)
+            is_settled |= is_alike & (lengths < SETTLED_MOVE * np.sqrt(size)) & ~is_blocked
             if np.mean(is_settled | (tops == -np.inf)) >= _SETTLED_SHARE:
                 break
         return fits, tops
@@ -126,7 +129,7 @@ class OwnFitter:
         table = np.array(logliks)
         if leaps:  # What would carry a group along in one mode would throw it out of another.
             table[..., leaps.has_modes] = np.nan
-        conditionals = Conditionals.interpolating(reference, natural_scale(rates, theta), thetas, table)
+        conditionals = Conditionals.interpolating(reference, natural_scale(rates, thetas), thetas, table)
         chain.load(replace(chain.panel, conditionals=conditionals, leaps=leaps))
         self._gather(reference)
         for _ in range(_MOVES_TO_SETTLE):

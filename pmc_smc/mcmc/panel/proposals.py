@@ -16,16 +16,16 @@ from scipy.special import logit
 
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.loop.reparameterisation import EXPIT
-from pmc_smc.mcmc.panel.conditionals import Gaussians
+from pmc_smc.mcmc.panel.conditionals import Gaussians, natural_scale
 
-CORRELATIONS = (-0.4, 0.2, 0.6, 0.85, 0.95, 0.99)  # The first leaves squares nearly independent too.
+CORRELATIONS = np.array([-0.4, 0.2, 0.6, 0.85, 0.95, 0.99])  # The first leaves squares nearly independent.
 _LEAST_DEGREES, _DEGREES_PER_PARAMETER = (
     4,
     2,
 )  # A few degrees would miss a Gaussian's shell in many dimensions.
 _WALKS, _WALK_LENGTHS = 0.05, (0.3, 2.4)  # A share of the moves, to leave a tail; and the range of their sds.
-_LEAPS, _LEAPS_AMONG_MODES = 0.03, 0.8  # Shares of a group's moves, if it has one mode and if it has several.
-_ACCEPTANCE_BOUNDS = (0.08, 0.25, 0.55)  # Shared steps get two rungs shorter, one, stay, or get one longer.
+_LEAPS, _LEAPS_AMONG_MODES = 0.03, 0.5  # Shares of a group's moves, if it has one mode and if it has several.
+_ACCEPTANCE_BOUNDS = (0.08, 0.25, 0.55)  # Steps get two rungs shorter, one, stay, or get one longer.
 _WORTH = 20  # Draws for each coordinate that a fit counts as, if all its proposals are accepted.
 
 
@@ -39,7 +39,7 @@ def _log_student(white: np.ndarray) -> np.ndarray:
 
 
 def step(
-    old: np.ndarray, gaussians: Gaussians, correlation: float, rng: np.random.Generator
+    old: np.ndarray, gaussians: Gaussians, correlation: float | np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """A proposal for each row of `old`, and its log proposal ratio."""
     (count, size), white, normals = old.shape, gaussians.whiten(old), rng.standard_normal(old.shape)
@@ -52,39 +52,49 @@ def step(
 
 
 @dataclass(frozen=True)
-class SharedProposal:
-    """A `step` of the shared parameters, on the scale `reparam`."""
+class FittedSteps:
+    """A `step` for each group, or for the shared parameters as one group, that learns from a chain's states."""
 
-    fit: Gaussians  # Of one group.
-    reparam: Reparameterisation
-    rung: int = 0  # Of `CORRELATIONS`.
+    fit: Gaussians
+    reparam: Reparameterisation  # The scale on which they are Gaussian.
+    rungs: np.ndarray  # Each group's place in `CORRELATIONS`.
 
     @classmethod
-    def around(cls, mean: np.ndarray, root: np.ndarray, reparam: Reparameterisation) -> SharedProposal:
-        mean, root = reparam.enter(mean, root)
-        return cls(Gaussians.of(mean[None], root[None]), reparam)
+    def on_two_scales(cls, first: Gaussians, rates: np.ndarray) -> tuple[FittedSteps, ...]:
+        """A spread near zero has a long tail in logs, and one with no clear bound on its natural scale."""
+        steps = []
+        for reparam in [Reparameterisation(0 * rates), natural_scale(rates, first.means)][: 1 + rates.any()]:
+            means, slopes = reparam(first.means)
+            fit = Gaussians.of(means, np.exp(slopes)[..., None] * first.roots)
+            steps.append(cls(fit, reparam, np.zeros(len(means), int)))
+        return tuple(steps)
 
-    @property
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and a square root of the covariance, in the chain's coordinates."""
-        return self.reparam.leave(self.fit.means[0], self.fit.roots[0])
-
-    def propose(self, old: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-        """A point, which is not finite if it fell out of range, and the log proposal ratio."""
-        before, slopes = self.reparam(old[None])
-        (after,), (log_ratio,) = step(before, self.fit, CORRELATIONS[self.rung], rng)
-        rates = self.reparam.rates
+    def propose(self, old: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """As `step`. A group whose proposal falls out of range stays, with a ratio of zero."""
+        (before, slopes), rates = self.reparam(old), self.reparam.rates
+        after, log_ratios = step(before, self.fit, CORRELATIONS[self.rungs], rng)
         new = np.where(rates > 0, np.log(after) / rates, np.where(rates == EXPIT, logit(after), after))
-        return new, log_ratio + slopes.sum() - self.reparam(new[None])[1].sum()
+        log_ratios += (slopes - self.reparam(new)[1]).sum(axis=1)
+        is_inside = np.isfinite(new).all(axis=1)
+        return np.where(is_inside[:, None], new, old), np.where(is_inside, log_ratios, -np.inf)
 
-    def refitted(self, states: np.ndarray, ess: float, acceptance: float) -> SharedProposal:
-        """From states that are worth `ess` independent draws. A fit of high acceptance changes little."""
-        (count, size), points, old = states.shape, self.reparam(states)[0], self.fit[0]
-        share, centre = ess / (ess + (1 + _WORTH * acceptance**2) * size), points.mean(axis=0)
-        rows = np.vstack([np.sqrt(share / count) * (points - centre), np.sqrt(1 - share) * old.roots.T])
-        mean, root = old.means + share * (centre - old.means), np.linalg.qr(rows, mode="r").T
-        rung = np.clip(self.rung + 2 - np.digitize(acceptance, _ACCEPTANCE_BOUNDS), 0, len(CORRELATIONS) - 1)
-        return SharedProposal(Gaussians.of(mean[None], root[None]), self.reparam, int(rung))
+    def refitted(self, states: np.ndarray, ess: float, acceptances: np.ndarray) -> FittedSteps:
+        """From `ess` independent draws' worth of states, as (state, group, parameter).
+
+        A fit whose long steps were often accepted changes little.
+        """
+        (count, _, size), old = states.shape, self.fit
+        points = self.reparam(states.reshape(-1, size))[0].reshape(states.shape)
+        worths = (1 + _WORTH * acceptances**2 * (self.rungs == 0)) * size
+        shares, centres = (ess / (ess + worths))[:, None, None], points.mean(axis=0)
+        rows = [
+            np.sqrt(shares / count) * (points - centres).swapaxes(0, 1),
+            np.sqrt(1 - shares) * old.roots.mT,
+        ]
+        means = old.means + shares[..., 0] * (centres - old.means)
+        fit = Gaussians.of(means, np.linalg.qr(np.hstack(rows), mode="r").mT)
+        rungs = self.rungs + 2 - np.digitize(acceptances, _ACCEPTANCE_BOUNDS)
+        return FittedSteps(fit, self.reparam, np.clip(rungs, 0, len(CORRELATIONS) - 1))
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,16 @@ from pmc_smc.mcmc.panel.own_fitting import SETTLED_MOVE, SETTLED_SCALE, OwnFitte
 
 _POINTS_PER_COEFFICIENT, _SPARE_POINTS = 1.7, 12
 _MOST_STEPS, _OWN_STEPS = 40, 3  # The second is after each of the first.
-_USUAL_STEP, _HEATING = 2.0, (1 / 16, 9.0)  # In tempered sds; and the most that a temperature changes by.
+_AFTER_FAILURE = 0.7  # The largest share of its width that the next quadratic keeps.
+_HEATING = (1 / 16, 9.0)  # The most that the temperature changes by in a step.
 
 
 def climb_shared(chain: PanelChain, root: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Gives a square root of the covariance at the mode, from the guess `root`."""
     size, temperature, plain = len(root), 1.0, Reparameterisation(np.zeros(len(root)))
+    usual = SETTLED_MOVE * (
+        1 + np.sqrt(size) / 2
+    )  # In sds. Redrawing the own parameters moves the mode so far.
     count = int(_POINTS_PER_COEFFICIENT * n_coefficients(size)) + _SPARE_POINTS
     for _ in range(_MOST_STEPS * bool(size)):
         wide = root * np.sqrt(temperature)
@@ -34,15 +38,19 @@ def climb_shared(chain: PanelChain, root: np.ndarray, rng: np.random.Generator) 
             best = chain.carried(points[np.argmax(heights)])
         if best.height > chain.state.height - noise:
             chain.take(best)
+        axes, stretches, _ = np.linalg.svd(np.linalg.solve(wide, fitted))
+        if has_failed:  # The quadratic spans too much to be believed, least of all where it is flat.
+            fitted = wide @ axes * np.minimum(stretches, _AFTER_FAILURE)
         length = np.linalg.norm(np.linalg.solve(fitted, chain.theta - theta))
-        stretch = np.abs(np.log(np.linalg.svdvals(np.linalg.solve(wide, fitted)))).max()
+        stretch = np.sqrt(np.mean(np.log(stretches) ** 2))
         root, is_cold = fitted / np.sqrt(temperature), temperature < 2 * noise
         if (
             is_cold
             and not has_failed
             and length < SETTLED_MOVE * (1 + np.sqrt(size) / 2)
-            and stretch < SETTLED_SCALE
+            and stretch < SETTLED_SCALE / 2
         ):
             break
-        temperature = max(noise, temperature * np.clip((length / _USUAL_STEP) ** 4, *_HEATING))
+        heating = np.clip((length / usual) ** 4, *_HEATING)
+        temperature = max(noise, temperature * (min(heating, 1) if has_failed else heating))
     return root

@@ -22,14 +22,13 @@ from pmc_smc.mcmc.adaptation.stages import Stage, run_through
 from pmc_smc.mcmc.adaptation.warmup import Warmup
 from pmc_smc.mcmc.kernel.blocks import ALL_SEEDS, Block, Kernel, find_kernel, joint_kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
-from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.panel.chain import PanelChain, PanelKernel
-from pmc_smc.mcmc.panel.conditionals import natural_scale
+from pmc_smc.mcmc.panel.conditionals import Gaussians
 from pmc_smc.mcmc.panel.filter_choice import PanelFilterChooser
 from pmc_smc.mcmc.panel.own_fitting import OwnFitter
 from pmc_smc.mcmc.panel.partition import find_partition
-from pmc_smc.mcmc.panel.proposals import SharedProposal
+from pmc_smc.mcmc.panel.proposals import FittedSteps
 from pmc_smc.mcmc.panel.shared_fitting import climb_shared
 
 _MOST_SHARED = 64  # A quadratic in so many coordinates takes 3,600 passes to fit.
@@ -41,7 +40,9 @@ _GROUPS_SCANNED, _MINOR = (
 )  # A scanned group's mode may go unknown if it lies so many nats below another.
 _PILOT_POINTS, _ROUGH_POINTS = 16, 6
 _ROUNDS, _TIMES_IN_LAST_ROUND = (64, 160, 320, 640, 1280), 25  # Sweeps, and autocorrelation times.
-_GROUPS_WATCHED, _MOST_COLUMNS = 16, 0.85  # The second is a quantile: the largest time is mostly chance.
+_GROUPS_WATCHED, _MOST_COLUMNS = 16, 0.9  # The second is a quantile: the largest time is mostly chance.
+_MOVES_PER_COORDINATE = 30  # In the last round. A shorter one may not have met its slowest direction.
+_MOST_FITTED = 200  # States of each group.
 _MOST_REPEATS, _MOST_SWEEPS = 4, 30
 _THINNING = 0.7  # In autocorrelation times. With less, one of thousands of R-hats would be high by chance.
 
@@ -117,51 +118,88 @@ class PanelWarmup(Warmup):
             for mode in modes
         )
 
-    def _observe(self, sweeps: int, coordinates: np.ndarray) -> Stage[tuple[np.ndarray, list[np.ndarray]]]:
-        """Run the chain, and give these coordinates after each sweep, and the target's output at a few."""
-        chain, points, outputs = self.chain, list[np.ndarray](), list[np.ndarray]()
-        while len(points) < sweeps:
-            for _ in range(min(sweeps - len(points), (yield sweeps - len(points)))):
+    def _observe(self, sweeps: int) -> Stage[tuple[np.ndarray, list[np.ndarray]]]:
+        """Run the chain, and give its position after each sweep, and the target's output after a few."""
+        chain, outputs, done = self.chain, list[np.ndarray](), 0
+        points = np.empty((sweeps, chain.target.size))
+        while done < sweeps:
+            for _ in range(min(sweeps - done, (yield sweeps - done))):
                 chain.run(1, self.rng)
-                points.append(chain.position[coordinates])
-                if len(points) % (sweeps // _PILOT_POINTS) == 0:
+                points[done] = chain.position[: chain.target.size]
+                if (done := done + 1) % (sweeps // _PILOT_POINTS) == 0:
                     outputs.append(chain.output.copy())
                 self.sweeps_done += 1
-        return np.array(points), outputs
+        return points, outputs
+
+    def _first_steps(self, root: np.ndarray) -> PanelKernel:
+        chain, kernel, rates = self.chain, self.chain.panel, self.chain.target.reparam.rates
+        if len(root):
+            first = Gaussians.of(chain.theta[None], root[None])
+            kernel = replace(
+                kernel, shared_steps=FittedSteps.on_two_scales(first, rates[kernel.partition.shared])
+            )
+        if kernel.conditionals:
+            steps = FittedSteps.on_two_scales(kernel.conditionals.reference, rates[kernel.partition.own[0]])
+            kernel = replace(kernel, own_steps=steps)
+        return kernel
 
     def _fit_proposals(self, root: np.ndarray) -> Stage[Kernel | None]:
         """None if the groups prove not to be independent."""
-        chain, size, (block,) = self.chain, len(root), self.chain.panel.blocks
-        # A spread near zero has a long tail in logs, and one with no clear upper bound on its natural scale.
-        rates = chain.target.reparam.rates[block.coordinates]
-        scales = (Reparameterisation(0 * rates), natural_scale(rates, chain.theta)) if size else ()
-        proposals = tuple(SharedProposal.around(chain.theta, root, scale) for scale in scales)
-        watched = np.append(block.coordinates, self.rng.permutation(chain.partition.own)[:_GROUPS_WATCHED])
-        seen = np.empty((0, size))
+        chain, partition = self.chain, self.chain.partition
         self._chooser.choose_for_moves([chain.output.copy()] * _ROUGH_POINTS, root, final=False)
+        chain.load(self._first_steps(root))
+        watched = partition.own[:_GROUPS_WATCHED].ravel()
         for done, sweeps in enumerate(_ROUNDS):
-            chain.load(replace(chain.panel, blocks=(block,), proposals=proposals))
-            points, outputs = yield from self._observe(sweeps, watched)
+            points, outputs = yield from self._observe(sweeps)
             if chain.is_entangled:
                 return None
-            shared, own = map(_typical_time, np.split(points, [size], axis=1))
-            acceptance = chain.blocks[0]["independent_accepted"] / (sweeps * block.repeats)
-            seen = np.vstack([seen[-sweeps // 2 :], points[:, :size]])
-            proposals = tuple(each.refitted(seen, len(seen) / shared, acceptance) for each in proposals)
-            if done and (sweeps > _TIMES_IN_LAST_ROUND * max(shared, own) or sweeps == _ROUNDS[-1]):
+            shared, own = _slow_time(points[:, partition.shared]), _slow_time(points[:, watched])
+            kernel, (block,) = chain.panel, chain.panel.blocks
+            own_rates = chain.own_tally.rates[:, : len(partition.own)]
+            watched = partition.own[np.argsort(own_rates.sum(axis=0))[:_GROUPS_WATCHED]].ravel()
+            kernel = replace(
+                kernel,
+                shared_steps=_refitted(
+                    kernel.shared_steps, points, partition.shared[None], shared, chain.shared_tally.rates
+                ),
+                own_steps=_refitted(
+                    kernel.own_steps,
+                    points[:: 1 + sweeps // _MOST_FITTED],
+                    partition.own,
+                    own / (1 + sweeps // _MOST_FITTED),
+                    own_rates,
+                ),
+            )
+            needed = max(
+                _TIMES_IN_LAST_ROUND * max(shared, own), _MOVES_PER_COORDINATE * len(root) / block.repeats
+            )
+            if done and (sweeps > needed or sweeps == _ROUNDS[-1]):
                 break
-            if proposals:  # What is fitted from here on must serve the whole posterior.
-                centre, root = proposals[-1].moments
+            repeats = np.clip(np.sqrt(block.repeats * shared / own).round(), 1, _MOST_REPEATS) if done else 1
+            chain.load(replace(kernel, blocks=(replace(block, repeats=int(repeats)),)))
+            if len(root):  # What is fitted from here on must serve the whole posterior.
+                natural = kernel.shared_steps[-1]
+                centre, root = natural.reparam.leave(natural.fit.means[0], natural.fit.roots[0])
                 if np.isfinite((centred := chain.carried(centre)).height):
                     chain.take(centred)
-            if done:
-                repeats = np.clip(np.sqrt(block.repeats * shared / own).round(), 1, _MOST_REPEATS)
-                block = replace(block, repeats=int(repeats))
-            else:
+            if not done:
                 self._chooser.choose_for_moves(outputs, root, final=True)
-            self._own.fit(np.linalg.norm(root, axis=1), explores=bool(done))
-        sweeps = min(int(np.ceil(_THINNING * max(shared, own))), _MOST_SWEEPS)
-        return replace(chain.panel, proposals=proposals, sweeps_per_draw=sweeps)
+            self._own.fit(np.linalg.norm(root, axis=1), explores=done == 1)
+        return replace(kernel, sweeps_per_draw=min(int(np.ceil(_THINNING * max(shared, own))), _MOST_SWEEPS))
+
+
+def _refitted(
+    steps: tuple[FittedSteps, ...],
+    points: np.ndarray,
+    coordinates: np.ndarray,
+    time: float,
+    rates: np.ndarray,
+) -> tuple[FittedSteps, ...]:
+    """`time` is the points' autocorrelation time."""
+    pairs = zip(steps, rates, strict=False)
+    return tuple(
+        each.refitted(points[:, coordinates], len(points) / max(time, 1), own) for each, own in pairs
+    )
 
 
 def _quietly[Result](stage: Stage[Result]) -> Stage[Result]:
@@ -176,7 +214,7 @@ def _quietly[Result](stage: Stage[Result]) -> Stage[Result]:
         return finished.value
 
 
-def _typical_time(points: np.ndarray) -> float:
+def _slow_time(points: np.ndarray) -> float:
     """An autocorrelation time that few columns exceed, in their values or their distances from the mean."""
     columns = np.hstack([points, np.abs(points - points.mean(axis=0))]).T
     times = [autocorrelation_time(column[:, None]) for column in columns]
