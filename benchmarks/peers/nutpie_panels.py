@@ -22,11 +22,10 @@ def sample(n_series: int, form: str, states: str, budget: dict) -> dict:
             pm.Potential("moves", pm.logp(pm.Normal.dist(means, sigma), x).sum())
         else:
             lags = np.arange(y.shape[1]) - np.arange(y.shape[1])[:, None]
-            responses = (lags >= 0) * sigma * phi ** np.maximum(lags, 1) + 0.0
-            responses = pt.switch(lags == 0, sigma, responses)
+            responses = sigma * ((lags == 0) + (lags > 0) * phi ** np.maximum(lags, 1))
             log_rate = level + pm.Normal("shocks", shape=y.shape) @ responses
         pm.Poisson("y", pt.exp(log_rate), observed=y)
     compiled = nutpie.compile_pymc_model(model, var_names=panel_cases.FORMS[form])
     options = {"chains": 1, "cores": 1, "seed": 1, "progress_bar": False, "save_warmup": False}
     trace, seconds = timed(lambda: nutpie.sample(compiled, **options, **budget))
-    return {"draws": draws_of(trace, panel_cases.FORMS[form]), "call_seconds": seconds}
+    return {"draws": draws_of(trace, panel_cases.FORMS[form]), "loop_seconds": seconds}

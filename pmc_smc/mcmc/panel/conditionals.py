@@ -12,7 +12,7 @@ and is evaluated afresh for each theta. The likelihood's part is interpolated al
 Slopes regressed on a chain's states would not do: their errors add up over the groups.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -108,6 +108,10 @@ class Conditionals:
             terms = np.concatenate([ahead - bends * up, bends], axis=-1)
         terms[~np.isfinite(terms)] = 0
         return cls(reference, reparam, natural[0], np.concatenate([logliks[0, ..., None], terms], axis=-1))
+
+    def holding(self, groups: np.ndarray) -> Conditionals:
+        """The same, but these groups keep their reference whatever theta is, and so are not carried."""
+        return replace(self, coefficients=np.where(groups[:, None], np.nan, self.coefficients))
 
     def at(self, theta: np.ndarray, log_priors: np.ndarray) -> Gaussians:
         """`log_priors` are at the reference's design, as (point, group)."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.mcmc.panel.chain import PanelChain
+from pmc_smc.mcmc.panel.chain import PanelChain, State
 from pmc_smc.mcmc.panel.conditionals import Conditionals, Gaussians, natural_scale
 from pmc_smc.mcmc.panel.proposals import Leaps
 
@@ -23,6 +23,7 @@ _MOVES_TO_SETTLE = 2  # After a fit. Each is nearly an independent draw.
 _DRAWN_STARTS, _START_SPREAD = 3, 2.0  # Besides mirror images; and their sd over that of the groups.
 _APART = 3.0  # Sds between two modes. A heavy tail reaches a nearer one.
 _NEGLIGIBLE, _SHARE_POWER = 9.0, 0.7  # Nats below the largest mass; small modes are proposed more often.
+_PROBES, _THROWN = 3, 4.0  # Pairs of steps in theta, and the ratio of squared changes that tells.
 _WIDE_SHARE = 0.1  # Of the leaps of a group that has several modes.
 
 
@@ -42,8 +43,8 @@ class OwnFitter:
         logliks = partition.totals(chain.logliks(output, chain.seeds), partition.units)
         return chain.log_priors(output)[: len(own)], logliks[: len(own)]
 
-    def _heights(self, own: np.ndarray) -> np.ndarray:
-        return np.fmax(np.add(*self._evaluate(own)), -np.inf)
+    def _heights(self, own: np.ndarray, theta: np.ndarray | None = None) -> np.ndarray:
+        return np.fmax(np.add(*self._evaluate(own, theta)), -np.inf)
 
     def _climb(self, fits: Gaussians, most_steps: int) -> tuple[Gaussians, np.ndarray]:
         """The Gaussians at the nearest modes, and the heights there."""
@@ -126,14 +127,37 @@ class OwnFitter:
         for other in thetas[1:]:
             is_idle = np.array_equal(chain.target.function(chain.placed(other))[inputs], chain.output[inputs])
             logliks.append(logliks[0] if is_idle else [self._evaluate(own, other)[1] for own in design])
-        table = np.array(logliks)
+        conditionals = Conditionals.interpolating(
+            reference, natural_scale(rates, thetas), thetas, np.array(logliks)
+        )
         if leaps:  # What would carry a group along in one mode would throw it out of another.
-            table[..., leaps.has_modes] = np.nan
-        conditionals = Conditionals.interpolating(reference, natural_scale(rates, thetas), thetas, table)
+            conditionals = conditionals.holding(leaps.has_modes)
         chain.load(replace(chain.panel, conditionals=conditionals, leaps=leaps))
         self._gather(reference)
         for _ in range(_MOVES_TO_SETTLE):
             chain.move_groups(self.rng)
+        if steps.any():
+            chain.load(replace(chain.panel, conditionals=conditionals.holding(self._thrown(steps))))
+
+    def _thrown(self, steps: np.ndarray) -> np.ndarray:
+        """The groups whose densities change far more if they are carried along with theta than if they stay.
+
+        One whose Gaussian is a poor fit can make more of a move's variance than all the others together.
+        """
+        chain, count, changes = self.chain, len(self._own), []
+
+        def heights(state: State) -> np.ndarray:
+            assert state.gaussians
+            logliks = chain.partition.totals(state.logliks, chain.partition.units)
+            return (chain.log_priors(state.output) + logliks)[:count] + state.gaussians.log_volumes
+
+        for signs in self.rng.choice([-1.0, 1.0], (_PROBES, len(steps))):
+            chain.move_groups(self.rng)
+            before = np.array([heights(chain.state), self._heights(self._own)])
+            for theta in chain.theta + np.outer([1, -1], signs @ steps):
+                changes.append([heights(chain.carried(theta)), self._heights(self._own, theta)] - before)
+        carried, stayed = np.nan_to_num(np.square(changes).mean(axis=0), nan=np.inf)
+        return carried > _THROWN * (stayed + np.median(carried))
 
     def _gather(self, fits: Gaussians) -> None:
         """Redraw the groups that lie far outside their Gaussians, and so might be slow to come back."""
