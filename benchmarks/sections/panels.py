@@ -60,13 +60,14 @@ def _rates(runs: dict[str, dict]) -> Iterator[list]:
 
 
 _GROWTH = f"""
-Poisson counts with an autoregressive log rate, {ROWS} rows a series, one chain with default settings. CPU seconds
-of each phase, and the peak memory that the fit adds. Build includes compiling, and Trace the convergence checks.
-States and Forecast are for 10 draws. The largest fits make {FEW_DRAWS} draws, and the others {DRAWS:,}.
+Poisson counts with an autoregressive log rate, {ROWS} rows a series, one chain with default settings. CPU
+seconds of each phase, and the peak memory that the fit adds. Build includes compiling, and Trace the
+convergence checks. States and Forecast are for 10 draws. The largest fits make {FEW_DRAWS} draws, and the
+others {DRAWS:,}.
 """
 _RATES = f"""
-Smallest bulk ESS per CPU second at {COMPARED:,} series, over the shared parameters and every series' level. Warm-up is
-counted and compiling is not. Both make {DRAWS:,} draws, and nutpie samples the states.
+Smallest bulk ESS per CPU second at {COMPARED:,} series, over the shared parameters and every series' level.
+Warm-up is counted and compiling is not. Both make {DRAWS:,} draws, and nutpie samples the states.
 """
 
 

@@ -53,7 +53,7 @@ def step(
 
 @dataclass(frozen=True)
 class FittedSteps:
-    """A `step` for each group, or for the shared parameters as one group, that learns from a chain's states."""
+    """A `step` for each group, or for the shared parameters as one, that learns from a chain's states."""
 
     fit: Gaussians
     reparam: Reparameterisation  # The scale on which they are Gaussian.

@@ -15,25 +15,24 @@ from pmc_smc.mcmc.panel.own_fitting import SETTLED_MOVE, SETTLED_SCALE, OwnFitte
 _POINTS_PER_COEFFICIENT, _SPARE_POINTS = 1.7, 12
 _MOST_STEPS, _OWN_STEPS = 40, 3  # The second is after each of the first.
 _AFTER_FAILURE = 0.7  # The largest share of its width that the next quadratic keeps.
+_NO_MOVE = 0.5  # In sds.
 _HEATING = (1 / 16, 9.0)  # The most that the temperature changes by in a step.
 
 
 def climb_shared(chain: PanelChain, root: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Gives a square root of the covariance at the mode, from the guess `root`."""
     size, temperature, plain = len(root), 1.0, Reparameterisation(np.zeros(len(root)))
-    usual = SETTLED_MOVE * (
-        1 + np.sqrt(size) / 2
-    )  # In sds. Redrawing the own parameters moves the mode so far.
+    usual = SETTLED_MOVE * (1 + np.sqrt(size) / 2)  # In sds. Moving the groups shifts the mode so far.
     count = int(_POINTS_PER_COEFFICIENT * n_coefficients(size)) + _SPARE_POINTS
+    earlier = chain.theta
     for _ in range(_MOST_STEPS * bool(size)):
         wide = root * np.sqrt(temperature)
         OwnFitter(chain, rng).fit(np.linalg.norm(wide, axis=1), _OWN_STEPS)
         points = (theta := chain.theta) + rng.standard_normal((count, size)) @ wide.T
         noise = max(1.0, np.sqrt(seed_noises(chain, points[0], rng).sum()))
         heights = np.array([chain.carried(point).height for point in points])
-        mean, fitted = fit_quadratic(
-            points, heights / temperature, Mixture.single(theta, wide), plain
-        ).overall()
+        quadratic = fit_quadratic(points, heights / temperature, Mixture.single(theta, wide), plain)
+        mean, fitted = quadratic.overall()
         if has_failed := (best := chain.carried(mean)).height <= heights.max() - noise:
             best = chain.carried(points[np.argmax(heights)])
         if best.height > chain.state.height - noise:
@@ -41,15 +40,14 @@ def climb_shared(chain: PanelChain, root: np.ndarray, rng: np.random.Generator) 
         axes, stretches, _ = np.linalg.svd(np.linalg.solve(wide, fitted))
         if has_failed:  # The quadratic spans too much to be believed, least of all where it is flat.
             fitted = wide @ axes * np.minimum(stretches, _AFTER_FAILURE)
-        length = np.linalg.norm(np.linalg.solve(fitted, chain.theta - theta))
+        moves = np.column_stack([chain.theta - theta, theta - earlier])
+        (latest, before), earlier = np.linalg.solve(fitted, moves).T, theta
+        length = np.linalg.norm(latest)
+        # Where the groups hold theta back, it creeps on by steps that are short but alike.
+        has_arrived = length < usual and (latest @ before < 0 or length < _NO_MOVE)
         stretch = np.sqrt(np.mean(np.log(stretches) ** 2))
         root, is_cold = fitted / np.sqrt(temperature), temperature < 2 * noise
-        if (
-            is_cold
-            and not has_failed
-            and length < SETTLED_MOVE * (1 + np.sqrt(size) / 2)
-            and stretch < SETTLED_SCALE / 2
-        ):
+        if is_cold and has_arrived and not has_failed and stretch < SETTLED_SCALE / 2:
             break
         heating = np.clip((length / usual) ** 4, *_HEATING)
         temperature = max(noise, temperature * (min(heating, 1) if has_failed else heating))
