@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
-from pymc.initial_point import make_initial_point_expression
 from pytensor.graph.basic import Variable
 
 from pmc_smc.model.flat_function import FlatFunction
 from pmc_smc.model.graphs import as_tensor, shape_of
 from pmc_smc.variables.terms import flat_function, is_seed
 
+_ROUNDED = 0.02  # Probabilities that were rounded for a start may miss a sum of one by this much.
 _NUDGE = 1e-6  # For central differences, whose error is then about 1e-10.
 
 
@@ -74,38 +74,25 @@ class Coordinates:
 
     def positions(self, given: Sequence[Mapping[str, Any]]) -> np.ndarray:
         """Of points on the user's scale. Variables that a point leaves out have their initial values."""
-        names = [rv.name for rv in self.rvs]
-        found = []
+        transforms, defaults = self.model.rvs_to_transforms, self.named(self.entries(self.initial))
+        free = [transforms[rv].forward(rv, *rv.owner.inputs) if transforms[rv] else rv for rv in self.rvs]
+        forward, found = flat_function(self.rvs, self._shapes, free), []
         for point in given:
-            if unknown := [name for name in point if name not in names]:
+            if unknown := [name for name in point if name not in defaults]:
                 raise ValueError(
-                    f"A start gives {unknown}, which are not free variables. Choose from {names}."
+                    f"A start gives {unknown}, which are not free variables. Choose from {list(defaults)}."
                 )
-            for name, shape in zip(names, self._shapes, strict=True):
-                if name in point and np.shape(point[name]) not in (shape, ()):
-                    raise ValueError(f"A start gives {name!r} shape {np.shape(point[name])}. Give {shape}.")
-            found.append(self._position(point))
-            if not np.isfinite(found[-1]).all():
+            parts = []
+            for (name, value), shape in zip((defaults | dict(point)).items(), self._shapes, strict=True):
+                if np.shape(value) not in (shape, ()):
+                    raise ValueError(f"A start gives {name!r} shape {np.shape(value)}. Give {shape}.")
+                parts.append(np.broadcast_to(np.asarray(value, float), shape))
+            found.append(forward(entries := np.concatenate(parts, axis=None)))
+            if not (np.isfinite(found[-1]).all() and np.allclose(self.entries(found[-1]), entries, _ROUNDED)):
                 raise ValueError(
                     f"The start {dict(point)} is not inside the priors' support. Move it inside."
                 )
         return np.array(found)
-
-    def _position(self, point: Mapping[str, Any]) -> np.ndarray:
-        shapes = dict(zip(self.rvs, self._shapes, strict=True))
-        given = {
-            rv: np.broadcast_to(np.asarray(point[rv.name], rv.dtype), shape).copy()
-            for rv, shape in shapes.items()
-            if rv.name in point
-        }
-        values = make_initial_point_expression(
-            free_rvs=self.rvs,
-            rvs_to_transforms=self.model.rvs_to_transforms,
-            initval_strategies=self.model.rvs_to_initial_values | given,
-            return_transformed=True,
-        )
-        with np.errstate(all="ignore"):
-            return np.concatenate(pm.draw(values, random_seed=0, mode="FAST_COMPILE"), axis=None, dtype=float)
 
 
 def labels_of(name: str, shape: tuple[int, ...], model: pm.Model | None = None) -> list[str]:

@@ -21,6 +21,7 @@ _PAIRS, _ROUND_COST = (
     5e8,
 )  # The fewest in a round, and more to average noise, for so many nanoseconds.
 _POOLED_ROUNDS, _MOST_ROUNDS = 4, 24
+_MOST_CONFIRMING = 2  # Further rounds that must find no slope.
 _FLATTEST = 0.25  # So the spread at most doubles in a round.
 _CLOSE_ENOUGH = 1e-4  # A gain in log-likelihood.
 _SURE_CURVATURE = 0.02  # Its relative error. A standard error's is half of that.
@@ -57,6 +58,7 @@ def finish(surface: Surface, peak: Peak, noise: float, rough: bool = False) -> P
     root = narrowed(peak.root, widest)
     n_pairs = max(_PAIRS_PER_COORDINATE * size, affordable if is_precise else _PAIRS[0])
     points, heights = np.empty((0, len(position))), np.empty(0)
+    n_level = 0
     for _ in range(_MOST_ROUNDS):
         offsets = radius * _design(n_pairs, size, surface.rng) @ root.T
         fresh = position + np.vstack([offsets, -offsets])
@@ -83,7 +85,11 @@ def finish(surface: Surface, peak: Peak, noise: float, rough: bool = False) -> P
         position = position + step
         peak = Peak(position, root, by_chance * min(1, noise / fit.scatter) ** 2)
         is_level = gain < _CLOSE_ENOUGH + by_chance * (1 + 3 * np.sqrt(2 / size))
-        if is_level and (rough or _knows_curvature(fit, change, len(points) / len(fresh))):
+        n_level = n_level + 1 if is_level else 0
+        # Noise hides a gentle ridge until the points have spread along it, which takes some rounds.
+        if n_level > min(2 * noise, _MOST_CONFIRMING) and (
+            rough or _knows_curvature(fit, change, len(points) / len(fresh))
+        ):
             return peak
     return replace(peak, is_settled=False)
 

@@ -16,7 +16,7 @@ from pmc_smc.optimize.objective import Objective
 from pmc_smc.optimize.search import N_STAGES, Route, Search, Starts, require_starts
 
 DEFAULT_STARTS = 20  # They miss a peak that a quarter of all starts reach in one call of 300.
-_MEASURING_RUNS = 40
+_MEASURING_RUNS, _MOST_GROWTH = 24, 4
 _TIED = 0.9  # Entries that change this much, beside the one that changes most, are named with it.
 _MOST_NAMED = 8
 
@@ -91,7 +91,10 @@ def require_options(prior: bool, starts: Starts) -> None:
 
 def measure(objective: Objective, position: np.ndarray, peak: Peak) -> tuple[float, float]:
     """The height at a peak, and its error as an estimate of the height at the very top."""
-    height, error = objective.measure(position, _MEASURING_RUNS)
+    with objective.trying_filters():
+        if (noise := objective.noise(position)) > 1:  # The mean of such likelihoods would rest on a few runs.
+            objective.quieten(min(noise**2, _MOST_GROWTH))
+        height, error = objective.measure(position, _MEASURING_RUNS)
     return height, float(np.hypot(error, peak.shortfall))
 
 

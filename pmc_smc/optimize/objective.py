@@ -8,7 +8,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.traversal import explicit_graph_inputs
-from scipy.special import logsumexp
 
 from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.measure import Gauge
@@ -23,6 +22,7 @@ from pmc_smc.variables.terms import find_terms
 
 _CALL_COST = 1e5  # Nanoseconds that Python adds to a height.
 _REPEATS = 12  # Runs that measure the noise.
+_FAILING = 25.0  # The variance ascribed to a filter that sometimes loses every particle.
 _ROUGH_POINTS, _FINAL_POINTS = 4, 8  # At which a pilot measures the filters.
 
 
@@ -92,14 +92,17 @@ class Objective:
     def noise(self, position: np.ndarray) -> float:
         """The sd of a height."""
         _, estimates = self._parts(position, _REPEATS)
-        return float(np.sqrt(np.nan_to_num(estimates.var(axis=0, ddof=1), nan=np.inf).sum() / self._runs))
+        variances = (estimates - estimates[0]).var(axis=0, ddof=1)  # Equal runs give exactly zero.
+        return float(np.sqrt(np.nan_to_num(variances, nan=_FAILING).sum() / self._runs))
 
     def measure(self, position: np.ndarray, repeats: int) -> tuple[float, float]:
         """A height from many runs, averaged as likelihoods, which are unbiased, and its standard error."""
         known, estimates = self._parts(position, runs := repeats * self._runs)
-        means = logsumexp(estimates, axis=0) - np.log(runs) if estimates.size else np.empty(0)
-        variances = np.exp(estimates - means).var(axis=0, ddof=1) / runs
-        return float(known + means.sum()), float(np.sqrt(variances.sum()))
+        if not np.isfinite(height := known + (highest := estimates.max(axis=0)).sum()):
+            return -np.inf, 0.0
+        ratios = np.exp(estimates - highest)
+        variances = ratios.var(axis=0, ddof=1) / ratios.mean(axis=0) ** 2 / runs
+        return float(height + np.log(ratios.mean(axis=0)).sum()), float(np.sqrt(variances.sum()))
 
     def cost(self) -> float:
         """Rough nanoseconds for a height."""

@@ -28,6 +28,7 @@ from pmc_smc.optimize.surface import Section
 
 _MOST_RIVALS, _DISTINCT = 3, 0.1  # Other peaks to climb from, and the gap in height that tells two apart.
 _MOST_REFINEMENTS, _MET = 5, 2e-3  # Further values that locate an end, and a gap in height that ends them.
+_MOST_AXES, _WEAK = 4, 1e-9  # Coordinates that may set the quantity, and a pull too weak to count.
 _NOISIER = 2.0  # Than at the top. The filters are then chosen again.
 _AT_THE_END = 1e-3  # Of the span of the values: this near to the end of its range, a value stands for it.
 
@@ -36,7 +37,7 @@ _AT_THE_END = 1e-3  # Of the span of the values: this near to the end of its ran
 class _Point:
     value: float
     position: np.ndarray  # All the coordinates.
-    root: np.ndarray  # Of the covariance of those that are free.
+    root: np.ndarray  # Of their covariance, given the value.
     height: float
     error: float
 
@@ -149,12 +150,12 @@ class _Profiler:
     ) -> None:
         self._search, self._quantity, self._full = search, quantity, search.surface(peak.position)
         normal = slopes(quantity, peak.position)
-        self._axis = int(np.argmax(np.abs(normal) * self._full.widths))
+        pulls = np.abs(normal) * self._full.widths
+        self._axes = [axis for axis in np.argsort(-pulls)[:_MOST_AXES] if pulls[axis] >= _WEAK * pulls.max()]
         # Given the quantity, the others have the covariance that is left by regressing on it.
         along = normal @ peak.root
-        turned = peak.root @ np.linalg.qr(along[:, None], mode="complete")[0]
+        root = peak.root @ np.linalg.qr(along[:, None], mode="complete")[0][:, 1:]
         self._regression = np.nan_to_num(peak.root @ along / (along @ along))
-        root = np.delete(turned[:, 1:], self._axis, axis=0)
         value, (height, error) = quantity(peak.position), measure(search.objective, peak.position, peak)
         self.points = {value: _Point(value, peak.position, root, height, error)}
         self._rivals, last = [], np.inf
@@ -167,7 +168,14 @@ class _Profiler:
         return max(self.points.values(), key=lambda point: point.height - BY_CHANCE * point.error)
 
     def _section(self, value: float, guess: np.ndarray) -> Section:
-        return Section(self._full, self._quantity, value, self._axis, guess)
+        """Several coordinates may set the quantity, and some cannot reach the value or only at great cost."""
+
+        def merit(section: Section) -> tuple[bool, float]:
+            start = guess[section.kept]
+            return not np.isnan(section.whole(start)).any(), section.heights(start[None])[0]
+
+        sections = [Section(self._full, self._quantity, value, axis, guess) for axis in self._axes]
+        return max(sections, key=merit) if sections[1:] else sections[0]
 
     def require_reachable(self, name: str, values: np.ndarray) -> None:
         for value in values:
@@ -186,14 +194,18 @@ class _Profiler:
             peak = Peak(position, covariance_root(section, position))
         else:
             guesses = (near.position + np.outer([0, value - near.value], self._regression))[:, section.kept]
-            peak = Peak(guesses[np.argmax(section.heights(guesses))], near.root)
+            peak = Peak(guesses[np.argmax(section.heights(guesses))], near.root[section.kept])
         with objective.trying_filters():
             if (noise := objective.noise(whole := section.whole(peak.position))) > _NOISIER * search.noise:
                 objective.choose_roughly(whole)
                 noise = search.suit_noise(whole)
             peak = finish(section, peak, noise, rough=True)
             whole = section.whole(peak.position)
-            self.points[value] = _Point(value, whole, peak.root, *measure(objective, whole, peak))
+            root = np.zeros((len(whole), len(whole) - 1))
+            root[section.kept] = peak.root
+            normal = slopes(self._quantity, whole)
+            root[~section.kept] = np.nan_to_num(-normal @ root / normal[~section.kept])
+            self.points[value] = _Point(value, whole, root, *measure(objective, whole, peak))
         return self.points[value]
 
     def end(self, side: int, depth: float) -> float | None:
@@ -221,7 +233,7 @@ class _Profiler:
 
     def limit(self, side: int) -> float:
         """The end of the quantity's range."""
-        far = np.tile(self.top.position, (2, 1))
-        far[:, self._axis] = -np.inf, np.inf
+        far = np.tile(self.top.position, (2 * len(self._axes), 1))
+        far[np.arange(len(far)), np.repeat(self._axes, 2)] = np.resize([-np.inf, np.inf], len(far))
         limit = side * np.max([side * self._quantity(position) for position in far])
         return side * np.inf if np.isnan(limit) else limit

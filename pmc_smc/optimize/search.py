@@ -35,15 +35,11 @@ _HEAT = 3e9  # Nanoseconds by the cost model. After each, the slower half drops 
 _CHEAP_HEIGHT = 2e6  # Nanoseconds. A race begins on the plainest filter if a better one costs more.
 _CALLS_IN_A_CLIMB = 50  # Of the approximation, and four more for each coordinate.
 _MOST_EVOLVED = 30  # Coordinates. Evolution needs runs in proportion to their square.
-_MOST_UPGRADES, _HIDES_A_SLOPE = (
-    4,
-    3.0,
-)  # The leader runs again, on more particles, while its noise has this sd.
+_MOST_UPGRADES = 4
+_HIDES_A_SLOPE = 3.0  # The leader of a race runs again, on more particles, while its noise has this sd.
 _QUIET, _COSTLY_HEIGHT = 0.03, 1.5e7  # An sd that is low enough, and the nanoseconds that it may cost.
-_BEARABLE, _LARGEST_GROWTH = (
-    1.2,
-    8,
-)  # An sd to be reached at any cost, by so many times the particles at once.
+_BEARABLE = 2.0  # An sd to be reached at any cost. On London measles a quadratic's misfit is about as large.
+_LARGEST_GROWTH = 4  # Of the particles at once, since a large noise is poorly measured.
 _SURELY = 3.0  # Standard errors.
 N_STAGES = 3
 _height = attrgetter("height")

@@ -6,6 +6,7 @@ import warnings
 import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
+import pymc.dims as pmd
 import pytensor
 import pytensor.tensor as pt
 import pytest
@@ -81,7 +82,7 @@ def test_linear_model(options):
 
 def test_without_an_approximation_and_with_a_fixed_count(monkeypatch):
     monkeypatch.setattr(Objective, "has_approximation", False)
-    model = autoregression(filter="adapted", n_particles=64)
+    model = autoregression(filter="twisted", n_particles=16)
     result = smc.maximize(model=model, starts=[{"phi": -0.9, "sigma": 3.0}], **QUIET)
     assert_matches(result, *reference(loglik, [0.5, 1.0]))
 
@@ -107,6 +108,26 @@ def test_a_panel_with_other_data():
 
     assert_matches(result, *reference(total, [0.5, 0.5, 1.0]))
     assert list(result.covariance) == ["phi[north]", "phi[south]", "sigma"]
+
+
+def test_a_start_for_a_variable_with_dims():
+    with pm.Model(coords={"part": ["state"]}):
+        sigma = pmd.HalfNormal("sigma", 1, dims="part")
+        smc.LGSS("y", 0.6, sigma.values[0], 0.5, observed=Y, filter="auto")
+        result = smc.maximize(starts={"sigma": [2.0]}, **QUIET)
+    assert_matches(result, *reference(lambda sigma: loglik(0.6, sigma), [1.0]))
+
+
+def test_a_profile_down_to_a_bound_that_is_another_parameter():
+    with pm.Model():
+        sigma = pm.HalfNormal("sigma")
+        smc.LGSS("y", pm.Uniform("phi", 0, sigma), sigma, 0.5, observed=Y, filter="auto")
+        result = smc.profile("phi", [0, 0.95], starts=1, **QUIET)
+    expected = [
+        -optimize.minimize_scalar(lambda s, phi=phi: -loglik(phi, s), bounds=(phi, 3)).fun
+        for phi in (0, 0.95)
+    ]
+    np.testing.assert_allclose(result["loglik"], expected, atol=0.01)
 
 
 def test_a_boundary_is_reported():
