@@ -1,9 +1,15 @@
 """`SMC2`: its speed on W2, and how well it knows its error."""
 
 import pickle
+import tempfile
 import time
+import warnings
+from pathlib import Path
 
 import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from scipy.signal import lfilter
 from statsmodels.datasets import nile
 
 import pmc_smc as smc
@@ -18,6 +24,62 @@ from pmc_smc.variables.terms import find_terms
 def _started(y: np.ndarray, **options) -> smc.SMC2:
     """A learner that has taken in one row, and so has compiled."""
     return smc.SMC2(build("volatility", y[:1]), progressbar=False, **{"random_seed": 0} | options)
+
+
+def _noisy_ar1(phi: float, length: int, rng: np.random.Generator) -> np.ndarray:
+    return lfilter([1], [1, -phi], rng.normal(size=length)) + 0.5 * rng.normal(size=length)
+
+
+def _hierarchy(length: int, filter: str, is_centred: bool = False) -> pm.Model:
+    """Fourteen series, each with its own persistence: sixteen parameters."""
+    rng = np.random.default_rng(0)
+    y = np.array([_noisy_ar1(phi, length, rng) for phi in np.tanh(rng.normal(0.7, 0.3, 14))])
+    with pm.Model() as model:
+        mean, sd = pm.Normal("mean"), pm.HalfNormal("sd", 0.5)
+        effects = pm.Normal("z", mean, sd, shape=14) if is_centred else mean + sd * pm.Normal("z", shape=14)
+        smc.LGSS("y", pt.tanh(effects), 1.0, 0.5, observed=y, shape=y.shape, filter=filter)
+    return model
+
+
+def hierarchy(length: int, draws: int, filter: str) -> dict:
+    options = {"cores": 1, "random_seed": 0, "progressbar": False}
+    smc.SMC2(_hierarchy(2, filter), draws=64, **options)
+    model = _hierarchy(length, filter)
+    learner, seconds = timed(lambda: smc.SMC2(model, draws=draws, **options))
+    sweeps = learner.history["sweeps"].values
+    return {
+        "rows": length,
+        "seconds": seconds,
+        "renewals": int(np.count_nonzero(sweeps)),
+        "sweeps": int(sweeps.sum()),
+    }
+
+
+def stream(method: str, filter: str, stops: list[int], draws: int) -> dict:
+    """The time so far, the size of a checkpoint and the posterior, at each of the `stops`."""
+    y = _noisy_ar1(0.8, 100_000, np.random.default_rng(0))
+    with pm.Model() as model:
+        sigma_v, sigma_e = (pt.sqrt(pm.InverseGamma(name, 2, 1)) for name in ("q", "r"))
+        smc.LGSS("y", pm.Normal("phi"), sigma_v, sigma_e, observed=y[:1], filter=filter)
+    learner = smc.SMC2(model, method=method, draws=draws, cores=1, random_seed=0, progressbar=False)
+    seconds, records = 0.0, []
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for stop in stops:
+            seconds += timed(lambda stop=stop: learner.update(y[learner.n_observations : stop]))[1]
+            learner.save(path := Path(folder, "learner.nc"))
+            posterior = learner.idata.posterior.to_dataset().to_dataarray()
+            records.append(
+                {
+                    "rows": stop,
+                    "seconds": seconds,
+                    "bytes": path.stat().st_size,
+                    "means": posterior.mean(["chain", "draw"]).values.tolist(),
+                    "sds": posterior.std(["chain", "draw"]).values.tolist(),
+                    "warned": any("lost the posterior" in str(each.message) for each in caught),
+                }
+            )
+    return {"stops": records}
 
 
 def evidence(length: int, draws: int, runs: int) -> dict:
@@ -39,8 +101,11 @@ def evidence(length: int, draws: int, runs: int) -> dict:
 
 def error(model: str, data: str, length: int, draws: int, seeds: int) -> dict:
     """The spread of the log evidence between seeds, and the claimed error, as root mean squares over rows."""
-    y = nile.load().data["volume"].to_numpy() if data == "nile" else WORKLOADS[data].load()
-    built = build(model, y[:length])
+    if model == "hierarchy":
+        built = _hierarchy(length, "exact", is_centred=data == "centred")
+    else:
+        y = nile.load().data["volume"].to_numpy() if data == "nile" else WORKLOADS[data].load()
+        built = build(model, y[:length])
     histories = [
         smc.SMC2(built, draws=draws, random_seed=seed, cores=1, progressbar=False).history
         for seed in range(seeds)

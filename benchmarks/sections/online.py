@@ -2,6 +2,8 @@
 
 import statistics
 
+import numpy as np
+
 from benchmarks.harness.markdown import paragraphs, speedup, table
 from benchmarks.harness.measurement import PRODUCT, Measurement, Results
 from benchmarks.harness.process import PARTICLES_PYTHON
@@ -19,7 +21,18 @@ _ERRORS = {
     "error_bootstrap": ("Ricker, held to the bootstrap filter", "ricker_bootstrap", "w3", 100, 24),
     "error_influenza": ("Influenza", "influenza", "influenza", 14, 24),
     "error_nile": ("Nile, vague prior", "vague_level", "nile", 100, 150),
+    "error_hierarchy": ("Hierarchy of 16 parameters", "hierarchy", "plain", 20, 24),
 }
+_STOPS = [2_000, 10_000, 20_000, 100_000]
+# The method, the filter, the draws and how many of the stops. The first gives the exact posterior.
+_STREAMS = {
+    "stream_exact": ("smc2", "exact", 2000, 4),
+    "stream_exact_variational": ("variational", "exact", 2000, 4),
+    "stream_particles": ("smc2", "adapted", 512, 1),
+    "stream_variational": ("variational", "adapted", 512, 4),
+    "stream_learning": ("particle-learning", "adapted", 512, 4),
+}
+_HIERARCHIES = {"hierarchy_particles": "adapted", "hierarchy_exact": "auto"}
 
 
 def measurements(quick: bool) -> list[Measurement]:
@@ -43,6 +56,24 @@ def measurements(quick: bool) -> list[Measurement]:
             )
             for name, (_, model, data, length, seeds) in _ERRORS.items()
         ),
+        *(
+            Measurement(
+                name,
+                f"{_OWN}:stream",
+                {"method": method, "filter": filter, "stops": _STOPS[:count], "draws": draws}
+                | ({"stops": [100, 300], "draws": 64} if quick else {}),
+                expected_seconds=40,
+            )
+            for name, (method, filter, draws, count) in _STREAMS.items()
+        ),
+        *(
+            Measurement(
+                name,
+                f"{_OWN}:hierarchy",
+                {"length": 5 if quick else 100, "draws": stream["draws"], "filter": filter},
+            )
+            for name, filter in _HIERARCHIES.items()
+        ),
     ]
 
 
@@ -55,6 +86,12 @@ _ERROR = f"""
 The spread of the log evidence between seeds, with its standard error, against the error that SMC2 claims, at
 `draws={_ERROR_DRAWS}`. Each is a root mean square over all the rows.
 """
+_STREAM = """
+A noisy autoregression with three parameters, on one core. The default is 2,000 draws. The time for a row is
+since the line above. The errors are the largest of the three against SMC2 on the exact filter: of a mean in
+posterior sds, and of an sd as a share. SMC2 with particles stops early: its time grows with the rows squared.
+"""
+_HIERARCHY = "SMC2 on 14 series whose persistences share a prior, which makes 16 parameters, on one core."
 _UPDATE = """
 One `update` that needs no move, on one core, against the bare filter loop on as many particles; and 500
 rows of W2 on two threads against one, by the wall clock.
@@ -101,6 +138,43 @@ def _error_table(runs: dict[str, dict]) -> str:
     return table(["Model", "Rows", "Seeds", "True sd", "Claimed", "Ratio"], rows)
 
 
+def _stream_table(runs: dict[str, dict]) -> str:
+    exact, rows = {stop["rows"]: stop for stop in runs.get("stream_exact", {}).get("stops", [])}, []
+    for name, (method, filter, draws, _) in _STREAMS.items():
+        before = {"rows": 0, "seconds": 0.0}
+        for stop in runs.get(name, {}).get("stops", []):
+            errors = [None, None]
+            if name != "stream_exact" and (truth := exact.get(stop["rows"])):
+                gaps = np.subtract(stop["means"], truth["means"]), np.subtract(stop["sds"], truth["sds"])
+                errors = [f"{np.abs(gap / truth['sds']).max():.2f}" for gap in gaps]
+            each = 1e6 * (stop["seconds"] - before["seconds"]) / (stop["rows"] - before["rows"])
+            figures = [stop["rows"], stop["seconds"], each, stop["bytes"] / 1e6]
+            rows.append([method, filter, draws, *figures, *errors, "yes" if stop["warned"] else "no"])
+            before = stop
+    header = [
+        "Method",
+        "Filter",
+        "Draws",
+        "Rows",
+        "Seconds",
+        "A row, us",
+        "Checkpoint, MB",
+        "Mean off",
+        "sd off",
+        "Warned",
+    ]
+    return table(header, rows)
+
+
+def _hierarchy_table(runs: dict[str, dict]) -> str:
+    rows = [
+        [filter, *(run[key] for key in ("rows", "seconds", "renewals", "sweeps"))]
+        for name, filter in _HIERARCHIES.items()
+        if (run := runs.get(name))
+    ]
+    return table(["Filter", "Rows", "Seconds", "Renewals", "Sweeps"], rows)
+
+
 def render(results: Results) -> str:
     runs, rows, traffic = results["online"], [], []
     if update := runs.get("update"):
@@ -118,6 +192,10 @@ def render(results: Results) -> str:
         _evidence_table(runs),
         _ERROR,
         _error_table(runs),
+        _STREAM,
+        _stream_table(runs),
+        _HIERARCHY,
+        _hierarchy_table(runs),
         _UPDATE,
         table(["Measure", "First", "Second", "Ratio"], rows),
         _TRAFFIC,

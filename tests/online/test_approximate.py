@@ -12,6 +12,7 @@ import pmc_smc as smc
 from pmc_smc.machine.sampler import Sampler
 from pmc_smc.online import table
 from pmc_smc.online.approximate.approximation import Approximation
+from pmc_smc.online.approximate.variational import Variational
 from pmc_smc.online.problem import Problem, terms_of
 from pmc_smc.symbolic.expr import Source
 from tests.online.grids import Exact, ar1_model, ar1_series, learner, midpoints, scalar_kalman
@@ -34,7 +35,7 @@ def test_the_posterior_is_close_to_the_exact_one(method, filter):
     draws = fitted.idata.posterior
     assert draws.attrs["approximate"]
     assert "approximate" in repr(fitted)
-    assert fitted.history["sweeps"][512:].sum() == 0
+    assert fitted.history["sweeps"][512:].max() <= (method == "variational")
     assert abs(fitted.log_evidence - exact.log_evidence(1000)) < 4 * fitted.log_evidence_error
     for name, values in exact.values.items():
         mean, sd = exact.moments(values, 1000)
@@ -46,6 +47,7 @@ def test_the_posterior_is_close_to_the_exact_one(method, filter):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_long_stream_forgets_rows_and_still_resumes(method, monkeypatch, tmp_path):
     monkeypatch.setattr(table, "KEPT_ROWS", 32)
+    monkeypatch.setattr(Variational, "refitted_rows", 64)
     monkeypatch.setattr(Approximation, "exact_rows", 64)
     y = pd.Series(ar1_series(600), pd.date_range("2024", periods=600))
     whole = learner(ar1_model(y), method=method, draws=256)

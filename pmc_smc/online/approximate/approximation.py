@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from pmc_smc.online.population.cloud import Cloud
+from pmc_smc.online.population.moves import Mover
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import RowStore
 
@@ -37,6 +38,13 @@ class Approximation(ABC):
     @abstractmethod
     def renewed(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
         """A cloud with even weights, in place of one whose ESS has fallen."""
+
+    def next_refit(self, cloud: Cloud) -> int | None:
+        """The rows at which it is next corrected by one run over them all, if ever."""
+        return None
+
+    def refitted(self, cloud: Cloud, mover: Mover) -> Cloud:
+        return cloud
 
     def reported(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
         """The cloud that `draws` are taken from."""

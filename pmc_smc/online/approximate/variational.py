@@ -8,12 +8,16 @@ the rows. When the ESS falls, a quadratic is fitted to what those rows added to 
 The least-squares coefficients estimate the gradient and the Hessian averaged over q, so this is one
 natural-gradient step on the variational bound (Salimans and Knowles 2013). It needs no derivatives, and works
 on any filter. New members are then placed, each with the filter of the nearest old one.
+
+A quadratic that was fitted while q was wide is poor where q ends up. So for the first few thousand rows the
+filters are now and then run from the start, and the step is taken on the whole log posterior.
 """
 
 import math
 from dataclasses import replace
 
 import numpy as np
+from scipy import stats
 from scipy.spatial.distance import cdist
 
 from pmc_smc.machine.limits import require_memory
@@ -21,8 +25,10 @@ from pmc_smc.mcmc.kernel.proposals import n_coefficients
 from pmc_smc.online.approximate.approximation import Approximation
 from pmc_smc.online.population.cloud import Cloud, resampled
 from pmc_smc.online.population.cloud_weights import GROUPS
+from pmc_smc.online.population.moves import Mover
 from pmc_smc.online.population.proposer import moments
 from pmc_smc.online.population.quadratic import Quadratic
+from pmc_smc.online.table import KEPT_ROWS
 
 _DRAWS_PER_MEMBER, _MEMBERS_PER_COEFFICIENT = 16, 6
 _MORE_PARTICLES = 4  # Than SMC2 had. The fit averages a filter's noise away, but not its bias.
@@ -32,12 +38,14 @@ _MORE_PARTICLES = 4  # Than SMC2 had. The fit averages a filter's noise away, bu
 _CLOSE_ENOUGH, _ALLOWED_PER_DIMENSION = 0.3, 0.03
 _MOST_EXACT_ROWS = 1_024
 
+_GROWTH_BETWEEN_REFITS = 1.25  # Together they cost five runs. At 1.7, a volatility model's sds were 40% off.
 _FARTHEST_STEP = 4.0  # In the old sds. The members reach about three.
 _LEAST_PRECISION = 0.25  # As a share of the old one. New rows seldom take any away.
 
 
 class Variational(Approximation):
     title = "The variational method"
+    refitted_rows = 2 * KEPT_ROWS  # So many are always kept.
 
     def take_over(self, cloud: Cloud, rng: np.random.Generator) -> Cloud | None:
         problem, weights = self.problem, cloud.weights
@@ -51,6 +59,7 @@ class Variational(Approximation):
             self.warn("it is far from Gaussian. Give the model parameters that the data identify, or use")
         terms = n_coefficients(problem.size)
         count = max(self.draws / _DRAWS_PER_MEMBER, _MEMBERS_PER_COEFFICIENT * terms)
+        count *= 1 + problem.spec.belief.is_noisy  # Noise needs more of them to average it.
         require_memory(int(24 * count * terms), f"A Gaussian fitted to {problem.size} parameters")
         cloud = replace(cloud, banked_variance=cloud.evidence_error**2)
         cloud = self._placed(cloud, mean, root, GROUPS * math.ceil(count / GROUPS), weights.log_mean, rng)
@@ -63,6 +72,21 @@ class Variational(Approximation):
         count = len(cloud.log_weights)
         cloud = replace(cloud, banked_variance=cloud.banked_variance + misfit / count)
         return self._placed(cloud, mean, root, count, log_evidence, rng)
+
+    def next_refit(self, cloud: Cloud) -> int | None:
+        due = math.ceil(_GROWTH_BETWEEN_REFITS * max(cloud.started_at, cloud.exact_rows))
+        return due if due <= self.refitted_rows else None
+
+    def refitted(self, cloud: Cloud, mover: Mover) -> Cloud:
+        cloud = replace(self.renewed(cloud, mover.rng), started_at=cloud.n_rows)
+        members = mover.evaluate(positions := cloud.members.position, cloud.n_particles)
+        mean, root = moments(positions, np.ones(len(positions)))
+        log_q = stats.multivariate_normal.logpdf(positions, mean, stats.Covariance.from_cholesky(root))
+        if not np.isfinite(log_weights := members.log_posterior - log_q).any():
+            return cloud
+        return self.renewed(
+            replace(cloud, members=members, log_weights=log_weights, banked_variance=0.0), mover.rng
+        )
 
     def reported(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
         mean, root, log_evidence, *_ = _updated(cloud)

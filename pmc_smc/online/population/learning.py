@@ -14,7 +14,7 @@ from pmc_smc.filters.simulation.strays import POINTS_CHECKED, may_stray, require
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL
 from pmc_smc.online.approximate.methods import METHODS
-from pmc_smc.online.history import Tracker
+from pmc_smc.online.history import STATISTICS, Tracker
 from pmc_smc.online.population.cloud import Cloud, Members, Weights, gain, systematic
 from pmc_smc.online.population.cloud_filter import FilterBatch
 from pmc_smc.online.population.filter_choice import CloudFilterChooser
@@ -29,7 +29,7 @@ from pmc_smc.online.workers import Workers
 _LOW_ESS = 0.5
 _SURPRISING_LOSS = 16.0  # Of log evidence in a row. A filter that has lost the state soon loses more.
 _UNCHECKED_ROWS = 15  # A stream begins at the prior, whose far parameters may stray until data rule them out.
-_TAKING_OVER = 4  # A purpose of random numbers, after those of `reports.py`.
+_STOPPING = 4  # A purpose of random numbers, apart from those of `reports.py`.
 _MOST_ROWS_AT_ONCE, _MOST_VALUES_AT_ONCE = 256, 2**20
 
 
@@ -94,7 +94,7 @@ class Learning:
         while (first := cloud.n_rows) < len(rows):
             # Several rows at once save calls, but those past a fall in the ESS are wasted.
             count = min(len(rows) - first, 1 + calm // 4, self._most_rows(cloud)) if calm else 1
-            due = self._next_take_over(cloud)
+            due = self._next_stop(cloud)
             count = min(count, due - first) if due else count
             ahead, record = self._advanced(cloud, rows, count)
             kept = self._before_a_surprise(cloud, history, record["figures"][:, 0])
@@ -106,7 +106,8 @@ class Learning:
                 record = self._tracker.renewal(ahead, effort)
             cloud, history = ahead, history.extended(record)
             if cloud.n_rows == due:
-                cloud = self._taken_over(cloud, rows)
+                history["figures"][-1, STATISTICS.index("sweeps")] += bool(cloud.exact_rows)
+                cloud = self._at_stop(State(cloud, rows, history))
             history = history.thinned() if self._forgets(cloud) else history
             advance(cloud.n_rows - first)
         # The check runs over all the rows, so it waits until they have grown. A report makes it too.
@@ -115,16 +116,23 @@ class Learning:
             self.require_valid_draws(cloud, rows, now)
         return State(cloud, rows.thinned() if self._forgets(cloud) else rows, history)
 
-    def _next_take_over(self, cloud: Cloud) -> int | None:
-        """The rows at which an approximate method is next asked to take over."""
-        if cloud.exact_rows or not self._approximation:
+    def _next_stop(self, cloud: Cloud) -> int | None:
+        """The rows at which an approximate method is next asked to take over, or is refitted."""
+        if not self._approximation:
             return None
+        if cloud.exact_rows:
+            return self._approximation.next_refit(cloud)
         return max(self._approximation.exact_rows, 2 ** cloud.n_rows.bit_length())
 
-    def _taken_over(self, cloud: Cloud, rows: RowStore) -> Cloud:
+    def _at_stop(self, state: State) -> Cloud:
         assert self._approximation is not None
+        cloud, rows, rng = state.cloud, state.rows, self.generator(state.cloud.n_rows, _STOPPING)
+        if cloud.exact_rows:
+            self._approximation.watch(cloud, state.history)
+            mover = self._mover(rows, cloud.n_rows, len(cloud.log_weights))
+            return self._approximation.refitted(cloud, replace(mover, rng=rng))
         self.require_valid_draws(cloud, rows, cloud.n_rows)
-        carried = self._approximation.take_over(cloud, self.generator(cloud.n_rows, _TAKING_OVER))
+        carried = self._approximation.take_over(cloud, rng)
         return replace(carried, exact_rows=cloud.n_rows) if carried else cloud
 
     def require_valid_draws(self, cloud: Cloud, rows: RowStore, n_rows: int) -> None:
