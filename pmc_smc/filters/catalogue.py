@@ -61,7 +61,7 @@ class Filter:
 _ON_POINTS = ("adapted", "defensive", "surviving", "bootstrap", "linearised", "hedged", "tilted", "twisted")
 _ALL = (*_ON_POINTS, "marginal", "marginal-hedged", "marginal-twisted", "counted")
 _SMALL_COUNT = 128  # A table's first bound. Its work follows the mass, so spare room is cheap.
-_LARGEST_EXACT_STEP = 20_000  # Operations, which take some seconds to compile.
+_LARGEST_EXACT_STEP = 30_000  # Operations, which take some seconds to compile.
 
 
 # From the most robust to the fastest.

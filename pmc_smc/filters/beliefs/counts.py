@@ -30,7 +30,7 @@ class _TableProgram(Program):
     @cached_property
     def addresses(self) -> dict[str, int]:
         kernel = native(move_table, CALL_SIGNATURE).address
-        return Program.addresses.func(self) | {"start": kernel, "move": kernel}
+        return super().addresses | {"start": kernel, "move": kernel}
 
     def cost(self, name: str) -> float:
         return _CONVOLUTIONS + super().cost("emission") if name == "move" else super().cost(name)

@@ -33,6 +33,8 @@ _LARGEST_STEP = 8_000  # Operations. A larger update costs each particle as much
 class PartialBelief(Belief):
     """A point for the sampled states, and after it an exact belief in the others. Raises `Unsuitable`."""
 
+    n_sampled: int
+
     def __init__(self, model: Description) -> None:
         if not (split := find_split(model)):
             raise Unsuitable("needs some states that are linear Gaussian or finite given the others")

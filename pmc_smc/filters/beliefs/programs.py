@@ -79,7 +79,7 @@ def exact_update(model: Description, system: LinearSystem | FiniteSystem, may_po
         if may_pool and size == 1 < n_observed and ZERO not in list(system.R.diagonal()):
             readings[0], log_weight = _pooled(readings[0])
         readings = [readings[0].part(np.array([i])) for i in range(len(readings[0].seen))]
-    innovations = []
+    innovations = list[tuple]()
     for reading in readings:
         mean, covariance, residual, spread, _ = _updated(mean, covariance, reading)
         log_weight = log_weight + normal_logpdf(residual, spread, reading.seen)

@@ -61,6 +61,8 @@ def _reachable(model: Description) -> Chain:
         chances = defaultdict(list)
         for value, chance in _outcomes(random, ONE, budget):
             chances[value].append(chance)
+            if len(chances) > _MOST_VALUES:
+                raise _NotFinite
         return {value: total(terms) for value, terms in chances.items()}
 
     first, rows = law(model.initial), dict[Value, dict[Value, Expr]]()

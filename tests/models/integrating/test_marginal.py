@@ -182,14 +182,11 @@ def test_points_cannot_match_an_observation_with_no_noise():
         switching_trend(0.0, filter="bootstrap")
 
 
-@pytest.mark.parametrize(
-    ("name", "followed"),
-    [("marginal", 8), ("marginal-twisted", 8), ("marginal-twisted", 0), ("marginal-hedged", 8)],
-)
-def test_a_level_under_drifting_volatility(name, followed, monkeypatch):
-    """The move reads the old variance, and the observation the new. A second series has a row less."""
-    monkeypatch.setattr(partial_twist, "_MOST_FOLLOWED", followed)
-    y = np.array([[0.3, 2.9, -1.0], [1.2, np.nan, 0.8]])
+PANEL = np.array([[0.3, 2.9, -1.0], [1.2, np.nan, 0.8]])
+
+
+def drifting_volatility(**options):
+    """The move reads the old variance, and the observation the new."""
 
     def move(x):
         return {
@@ -197,27 +194,55 @@ def test_a_level_under_drifting_volatility(name, followed, monkeypatch):
             "v": pm.LogNormal.dist(pt.log(x["v"]), 0.6),
         }
 
-    with pm.Model():
+    with pm.Model() as model:
         smc.StateSpace(
             "y",
             initial={"level": pm.Normal.dist(), "v": pm.LogNormal.dist(0, 0.6)},
             transition=move,
             observation=lambda x: pm.Normal.dist(x["level"], 0.5 * pt.sqrt(x["v"])),
-            observed=y,
+            observed=PANEL,
+            **options,
         )
-        estimates = smc.estimate_loglik({}, filter=name, n_particles=16, replicates=2000, random_seed=3)
-    nodes, weights = np.polynomial.hermite_e.hermegauss(12)
+    return model
+
+
+def volatility_answer(series):
+    """By quadrature: the log-likelihood, and by row the smoothed level, its square, and the variance."""
+    (nodes, weights), seen = np.polynomial.hermite_e.hermegauss(12), ~np.isnan(series)
     grid = np.array(list(itertools.product(range(12), repeat=4)))
-    variances, exact = np.exp(0.6 * nodes[grid].cumsum(axis=1)), 0.0
-    covariances = (1 + variances[:, :3].cumsum(axis=1))[:, np.minimum.outer(range(3), range(3))]
-    covariances += 0.25 * variances[:, 1:, None] * np.eye(3)
-    for series, seen in zip(y, ~np.isnan(y), strict=True):
-        blocks, values = covariances[:, seen][:, :, seen], series[seen]
-        densities = np.exp(-0.5 * np.linalg.inv(blocks) @ values @ values) / np.sqrt(
-            np.linalg.det(2 * np.pi * blocks)
-        )
-        exact += np.log((weights / weights.sum())[grid].prod(axis=1) @ densities)
-    assert_unbiased(estimates, exact)
+    variances = np.exp(0.6 * nodes[grid].cumsum(axis=1))
+    prior = (1 + variances[:, :3].cumsum(axis=1))[:, np.minimum.outer(range(3), range(3))]
+    precision = np.linalg.inv((prior + 0.25 * variances[:, 1:, None] * np.eye(3))[:, seen][:, :, seen])
+    densities = (
+        np.exp(-0.5 * precision @ series[seen] @ series[seen]) * np.linalg.det(precision / (2 * np.pi)) ** 0.5
+    )
+    masses, gains = (weights / weights.sum())[grid].prod(axis=1) * densities, prior[:, :, seen] @ precision
+    levels = gains @ series[seen]
+    squares = levels**2 + np.diagonal(prior - gains @ prior[:, seen], axis1=1, axis2=2)
+    return np.log(masses.sum()), np.average([levels, squares, variances[:, 1:]], axis=1, weights=masses)
+
+
+@pytest.mark.parametrize(
+    ("name", "followed"),
+    [("marginal", 8), ("marginal-twisted", 8), ("marginal-twisted", 0), ("marginal-hedged", 8)],
+)
+def test_a_level_under_drifting_volatility(name, followed, monkeypatch):
+    monkeypatch.setattr(partial_twist, "_MOST_FOLLOWED", followed)
+    model = drifting_volatility(filter=name, n_particles=16)
+    estimates = smc.estimate_loglik({}, replicates=2000, model=model, random_seed=3)
+    assert_unbiased(estimates, sum(volatility_answer(series)[0] for series in PANEL))
+
+
+def test_replayed_paths_under_drifting_volatility():
+    model = drifting_volatility(filter="marginal-twisted", n_particles=8)
+    trace = pm.sample(
+        1000, chains=1, model=model, step=smc.PMH(model=model, iterations=20), random_seed=7, quiet=True
+    )
+    paths = (
+        smc.sample_states(trace, model=model, random_seed=7, progressbar=False).states["y_state"].values[0]
+    )
+    for series, (levels, variances) in zip(PANEL, paths.transpose(1, 3, 0, 2), strict=True):
+        assert_mean(np.stack([levels, levels**2, variances], axis=1), volatility_answer(series)[1])
 
 
 def test_a_regime_beside_a_state_that_is_not_gaussian():
