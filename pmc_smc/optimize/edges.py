@@ -81,7 +81,7 @@ def split_ridges(surface: Surface, peak: Peak, noise: float) -> tuple[np.ndarray
     precisions = np.linalg.norm(np.linalg.pinv(peak.root, rtol=0), axis=0)
     _, inflations, turn = np.linalg.svd(precisions[:, None] * peak.root, full_matrices=False)
     root, is_flat = peak.root @ turn.T, np.zeros(len(inflations), bool)
-    for column in np.flatnonzero(inflations > _INFLATED):
+    for column in np.flatnonzero(inflations > _INFLATED).tolist():
         is_flat[column] = _is_flat(surface, peak.position, root, column, noise)
         if column + 1 - is_flat.sum() == _MOST_IN_VAIN:
             break

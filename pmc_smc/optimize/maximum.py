@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -148,7 +149,8 @@ def _report(search: Search, edges: Edges, routes: list[Route]) -> Maximum:
         own.named(np.sqrt(covariance.diagonal())),
         starts,
         pd.DataFrame(covariance, own.labels, own.labels),
-        *([own.labels[entry] for entry in np.flatnonzero(marked)] for marked in (on_boundary, on_ridge)),
+        list(compress(own.labels, on_boundary)),
+        list(compress(own.labels, on_ridge)),
         peak.is_settled,
     )
 

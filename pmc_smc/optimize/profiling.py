@@ -158,7 +158,7 @@ class _Profiler:
         self._regression = np.nan_to_num(peak.root @ along / (along @ along))
         value, (height, error) = quantity(peak.position), measure(search.objective, peak.position, peak)
         self.points = {value: _Point(value, peak.position, root, height, error)}
-        self._rivals, last = [], np.inf
+        self._rivals, last = list[np.ndarray](), np.inf
         for route in sorted(routes, key=lambda route: -route.height):
             if route.height < last - _DISTINCT and len(self._rivals) <= _MOST_RIVALS:
                 self._rivals, last = [*self._rivals, route.top], route.height

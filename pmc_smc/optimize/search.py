@@ -95,8 +95,8 @@ class Search:
             # often has all components of a mixture alike, so that any of them can be parted from the others.
             tops = np.array([routes[0].top, max(routes, key=_height).top])
             tops = np.where(own.is_transformed & (np.abs(tops - own.initial) > _STRANDED), own.initial, tops)
-            reaches = enumerate(np.geomspace(1, _NEAREST_TO_A_TOP, n_later))
-            routes += self._explore(np.array([self._draw(tops[i % 2], reach) for i, reach in reaches]))
+            later = enumerate(np.geomspace(1, _NEAREST_TO_A_TOP, n_later))
+            routes += self._explore(np.array([self._draw(tops[i % 2], reach) for i, reach in later]))
         advance(1)
         if (best := max(routes, key=_height)).height == -np.inf:
             raise ValueError(
