@@ -24,6 +24,7 @@ _POOLED_ROUNDS, _MOST_ROUNDS = 4, 24
 _MOST_CONFIRMING = 2  # Further rounds that must find no slope.
 _FLATTEST = 0.25  # So the spread at most doubles in a round.
 _CLOSE_ENOUGH = 1e-4  # A gain in log-likelihood.
+_UNSEEN = 0.1  # A gain of this share of the noise is less than the error of the height that is reported.
 _SURE_CURVATURE = 0.02  # Its relative error. A standard error's is half of that.
 _SETTLED_SHAPE = 1.5  # The largest factor by which a round may still change the spread.
 _TOO_DEEP, _MOST_PAIRS = (
@@ -84,7 +85,7 @@ def finish(surface: Surface, peak: Peak, noise: float, rough: bool = False) -> P
             step *= _STRIDES[np.argmax(surface.heights(position + _STRIDES[:, None] * step))]
         position = position + step
         peak = Peak(position, root, by_chance * min(1, noise / fit.scatter) ** 2)
-        is_level = gain < _CLOSE_ENOUGH + by_chance * (1 + 3 * np.sqrt(2 / size))
+        is_level = gain < _CLOSE_ENOUGH + _UNSEEN * noise + by_chance * (1 + 3 * np.sqrt(2 / size))
         n_level = n_level + 1 if is_level else 0
         # Noise hides a gentle ridge until the points have spread along it, which takes some rounds.
         if n_level > min(2 * noise, _MOST_CONFIRMING) and (
