@@ -164,7 +164,8 @@ class Separation:
                     (node,) = substitute([node], {table: _as_choices(table) for table in tables})
                     return self._known_choice(node)
                 condition = inner.args[0]
-                return condition, *(substitute([node], {condition: case})[0] for case in (ONE, ZERO))
+                usual, other = (substitute([node], {condition: case})[0] for case in (ONE, ZERO))
+                return condition, usual, other
         return None
 
     def _by_cases(self, node: Expr) -> Terms:

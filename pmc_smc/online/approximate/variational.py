@@ -33,9 +33,9 @@ from pmc_smc.online.table import KEPT_ROWS
 _DRAWS_PER_MEMBER, _MEMBERS_PER_COEFFICIENT = 16, 6
 _MORE_PARTICLES = 4  # Than SMC2 had. The fit averages a filter's noise away, but not its bias.
 
-# The divergence of q from the posterior, in nats, is measured with half the variance of the filters'
-# log-likelihood added, which SMC2 keeps below 0.6. Two modes that lie six sds apart have 0.46.
+# For the divergence of q from the posterior, in nats. Two modes that lie six sds apart have 0.46.
 _CLOSE_ENOUGH, _ALLOWED_PER_DIMENSION = 0.3, 0.03
+_FROM_NOISE = 0.3  # Its measure gains half the variance of the log-likelihood, which SMC2 keeps below 0.6.
 _MOST_EXACT_ROWS = 1_024
 
 _GROWTH_BETWEEN_REFITS = 1.25  # Together they cost five runs. At 1.7, a volatility model's sds were 40% off.
@@ -53,6 +53,7 @@ class Variational(Approximation):
         live = weights.shares > 0
         entropy = problem.size / 2 * math.log(2 * math.pi * math.e) + np.log(root.diagonal()).sum()
         divergence = weights.shares[live] @ cloud.members.log_posterior[live] - weights.log_mean + entropy
+        divergence -= _FROM_NOISE * problem.spec.belief.is_noisy
         if divergence > _CLOSE_ENOUGH + _ALLOWED_PER_DIMENSION * problem.size:
             if cloud.n_rows < _MOST_EXACT_ROWS:
                 return None

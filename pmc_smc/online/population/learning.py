@@ -6,6 +6,7 @@ rows were batched, and whether the run was saved between two of them, cannot cha
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -185,7 +186,8 @@ class Learning:
         members = Members(
             **vars(members) | {"filters": filters, "loglik": logliks[:, -1].copy(), "loglik_before": before}
         )
-        return Cloud(**vars(cloud) | {"members": members, "log_weights": log_weights, "n_rows": stop}), record
+        changes: dict[str, Any] = {"members": members, "log_weights": log_weights, "n_rows": stop}
+        return Cloud(**vars(cloud) | changes), record
 
     def _renewed(self, state: State, after: Cloud) -> Moved:
         """`after` is one row on from the state's cloud, and its ESS is low or that row is a surprise."""
