@@ -32,7 +32,11 @@ _STREAMS = {
     "stream_variational": ("variational", "adapted", 512, 4),
     "stream_learning": ("particle-learning", "adapted", 512, 4),
 }
-_HIERARCHIES = {"hierarchy_particles": "adapted", "hierarchy_exact": "auto"}
+_HIERARCHIES = {
+    "hierarchy_short": ("adapted", 40),
+    "hierarchy_long": ("adapted", 100),
+    "hierarchy_exact": ("auto", 100),
+}
 
 
 def measurements(quick: bool) -> list[Measurement]:
@@ -70,9 +74,9 @@ def measurements(quick: bool) -> list[Measurement]:
             Measurement(
                 name,
                 f"{_OWN}:hierarchy",
-                {"length": 5 if quick else 100, "draws": stream["draws"], "filter": filter},
+                {"length": 5 if quick else length, "draws": stream["draws"], "filter": filter},
             )
-            for name, filter in _HIERARCHIES.items()
+            for name, (filter, length) in _HIERARCHIES.items()
         ),
     ]
 
@@ -169,7 +173,7 @@ def _stream_table(runs: dict[str, dict]) -> str:
 def _hierarchy_table(runs: dict[str, dict]) -> str:
     rows = [
         [filter, *(run[key] for key in ("rows", "seconds", "renewals", "sweeps"))]
-        for name, filter in _HIERARCHIES.items()
+        for name, (filter, _) in _HIERARCHIES.items()
         if (run := runs.get(name))
     ]
     return table(["Filter", "Rows", "Seconds", "Renewals", "Sweeps"], rows)

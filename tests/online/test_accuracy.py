@@ -167,7 +167,7 @@ def test_draws_state_and_forecast_integrate_the_parameters_out(filter):
 
 
 def test_filtering_at_fixed_parameters_never_runs_a_filter_again():
-    y, fitted = ar1_series(400), learner(model_of(**random_walk(), steps=1))
+    y, fitted = ar1_series(400), learner(model_of(**random_walk(), steps=1), n_particles=512)
     exact = oracles.lgss(y, 1.0, 1.0, 1.0)
     for first in range(0, 400, 100):
         state = fitted.update(y[first : first + 100]).filtered_state
