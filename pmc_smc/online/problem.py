@@ -54,6 +54,16 @@ def terms_of(model: pm.Model | None) -> list[Term]:
     return [(Term if rv in model.observed_RVs else _Unobserved)(model, rv) for rv in series]
 
 
+def _require_points(spec: Spec) -> None:
+    try:
+        spec.require_suitable()
+    except ValueError as reason:
+        raise NotImplementedError(
+            "Particle learning samples every state, which a diffuse start or an observation without noise "
+            'rules out. Use method="variational" or "smc2".'
+        ) from reason
+
+
 class Track(NamedTuple):
     """A state-space variable that waits while another takes in rows. See `tracks.py`."""
 
@@ -106,6 +116,8 @@ class Problem:
         # Fitted filters cannot take in one row at a time.
         if all(each.kind.fits or (needs_statistics and each.kind.integrates) for each in spec.methods()):
             spec = replace(spec, options=replace(spec.options, filter="auto"))
+        if needs_statistics:
+            _require_points(spec)
         given = [*values[:count], *self.covariates.variables]
         self._inputs = self.parameters.compile([*self.parameters.log_densities(), *given], n_densities=2)
         self._owners = self._owners_of(description, given) if needs_statistics else None
@@ -126,8 +138,6 @@ class Problem:
 
     def _owners_of(self, description: Description, given: list[Variable]) -> dict[Expr, list[str]]:
         """The names of the free variables behind each parameter leaf that has any."""
-        if description.exact_only:
-            raise NotImplementedError(f"Particle learning cannot take {description.exact_only}.")
         owners: dict[Expr, list[str]] = {}
         for known, value in zip(description.parameters, given, strict=True):
             used = set(ancestors([value], blockers=self.model.basic_RVs))

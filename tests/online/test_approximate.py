@@ -143,3 +143,8 @@ def test_a_model_without_statistics_is_refused_by_name(part, change):
     model = _model(lambda a, b: _counts(a, b) | {part: change(a, b)})
     with pytest.raises(NotImplementedError, match=f"`{part}` has none for 'a'\\. Use"):
         learner(model, method="particle-learning")
+
+
+def test_particle_learning_refuses_a_diffuse_start():
+    with pytest.raises(NotImplementedError, match="samples every state"):
+        learner(ar1_model(ar1_series(5), x0=pm.Flat.dist()), method="particle-learning")
