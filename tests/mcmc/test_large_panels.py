@@ -87,6 +87,16 @@ def test_each_series_has_two_modes_of_unequal_mass():
     assert (idata.sample_stats.pmh_iterations < COUNT).all()  # The series did not move one by one.
 
 
+def test_a_shared_parameter_with_two_modes():
+    y = levels_data(np.full(COUNT, 1.0))
+    with pm.Model() as model:
+        panel(y, pt.full(COUNT, pm.Normal("root", 0.5, 1) ** 2))
+    roots = np.linspace(-1.5, 1.5, 3001)
+    logliks = lgss_loglik(y.T[..., None] - roots**2, PHI, 0.6, NOISE).sum(axis=0)
+    exact = moments({"root": roots}, logliks + stats.norm(0.5, 1).logpdf(roots))
+    assert_matches(sample(model, draws=500, chains=1), exact, least_ess=100)
+
+
 def test_what_belongs_to_a_group():
     y, sites = levels_data(np.zeros(COUNT)), np.random.default_rng(0).permutation(COUNT) % 12
     with pm.Model() as model:

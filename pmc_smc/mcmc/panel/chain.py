@@ -19,7 +19,8 @@ from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.loop.chain_records import BLOCK, Task
 from pmc_smc.mcmc.panel.conditionals import Conditionals, Gaussians
 from pmc_smc.mcmc.panel.partition import Partition
-from pmc_smc.mcmc.panel.proposals import CORRELATIONS, FittedSteps, Leaps, step
+from pmc_smc.mcmc.panel.proposals import FittedSteps, Leaps, step
+from pmc_smc.mcmc.settings.panel import GroupSteps
 from pmc_smc.mcmc.target import Target
 
 
@@ -214,7 +215,7 @@ class PanelChain(Chain):
         if kind < len(self.panel.own_steps):
             new, log_ratios = self.panel.own_steps[kind].propose(old, rng)
         else:
-            new, log_ratios = step(old, gaussians, CORRELATIONS[0], rng)
+            new, log_ratios = step(old, gaussians, GroupSteps.correlations[0], rng)
         if leaps := self.panel.leaps:
             groups = leaps.choose(rng)
             new[groups], log_ratios[groups] = leaps.propose(groups, old[groups], rng)

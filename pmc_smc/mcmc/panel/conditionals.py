@@ -19,9 +19,7 @@ from typing import Any
 import numpy as np
 
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
-
-_REACH = np.sqrt(3)  # In sds: the three-point Gauss-Hermite rule, which fits the bulk and not just the peak.
-_WIDEST = 4.0  # A new sd over the old one, where the log density is flat.
+from pmc_smc.mcmc.settings.panel import Carrying
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Gaussians:
         slopes, products = np.split((heights - heights[0]).T @ solver.T, [size], axis=1)
         precisions, axes = np.linalg.eigh(products.reshape(-1, size, size))
         # A steep wall shows as large curvatures of both signs, and calls for a narrower Gaussian.
-        variances = 1 / np.maximum(np.abs(precisions), _WIDEST**-2)
+        variances = 1 / np.maximum(np.abs(precisions), Carrying.widest**-2)
         means = self.colour(np.matvec(axes, variances * np.matvec(axes.mT, slopes)))
         sds = np.maximum(np.sqrt(variances), narrowest)[:, None]
         root, inverse = (axes * sds) @ axes.mT, (axes / sds) @ axes.mT  # Symmetric, so smooth in the heights.
@@ -72,7 +70,9 @@ class Gaussians:
 def _design(size: int) -> tuple[np.ndarray, np.ndarray]:
     """Points, and the matrix that takes heights there, less the first, to the slope and the precision."""
     axes, (first, second) = np.eye(size), np.triu_indices(size, 1)
-    points = _REACH * np.vstack([np.zeros(size), axes, -axes, (axes[first] + axes[second]) / np.sqrt(2)])
+    points = Carrying.reach * np.vstack(
+        [np.zeros(size), axes, -axes, (axes[first] + axes[second]) / np.sqrt(2)]
+    )
     products = (points[:, :, None] * points[:, None]).reshape(len(points), -1)
     return points, np.linalg.pinv(np.hstack([points, -0.5 * products]))
 

@@ -15,15 +15,8 @@ from pmc_smc.filters.measure import Gauge
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.filters.tuning import Pilot
 from pmc_smc.mcmc.panel.chain import PanelChain
+from pmc_smc.mcmc.settings.panel import Tiers
 from pmc_smc.mcmc.starting import find_start
-
-_PILOTED, _TIER_GROWTH = 8, 12  # Series of a tier, and the ratio of one tier's end to the last one's.
-_FIRST_LOAD = 3.0  # See `Gauge`. It keeps each series' own noise well below what would reject its moves.
-_LOAD_GROWTH, _MOST_CHOICES = (2, 6), 5  # The first is squared, since a count grows as about its root.
-_NOISE_POINTS = 3
-_RANKING_RUNS, _REFEREE_PARTICLES = 4, 64
-_LARGEST_GAP = 10.0  # Between two estimates of one series. A larger one says no more.
-_TOLERABLE = 1.0  # A variance in an acceptance ratio, which then accepts 6 in 10 of a perfect proposal.
 
 
 @dataclass
@@ -33,7 +26,7 @@ class PanelFilterChooser:
     _fewest: dict[tuple[int, int], dict[str, float]] = field(default_factory=dict)  # See `Pilot.fewest`.
 
     def __post_init__(self) -> None:
-        self._loads = np.full(len(self.chain.likelihoods), _FIRST_LOAD)
+        self._loads = np.full(len(self.chain.likelihoods), Tiers.first_load)
 
     def choose(self, outputs: list[np.ndarray], final: bool) -> None:
         """Restart the chain on filters that suit each series alone, at these outputs of the target."""
@@ -43,10 +36,12 @@ class PanelFilterChooser:
         ):
             estimator, points = likelihood.estimator, list(map(likelihood.inputs, outputs))
             ranked, own = self._ranked(estimator, points[-1], own), list(own)
-            ends = _PILOTED * _TIER_GROWTH ** np.arange(np.log(len(own) / _PILOTED) / np.log(_TIER_GROWTH))
+            ends = Tiers.piloted * Tiers.tier_growth ** np.arange(
+                np.log(len(own) / Tiers.piloted) / np.log(Tiers.tier_growth)
+            )
             spec, methods = estimator.spec, estimator.spec.methods()
             for tier, members in enumerate(np.split(ranked, ends.astype(int))):
-                few = members[:_PILOTED]
+                few = members[: Tiers.piloted]
                 gauge = Gauge(
                     estimator.of_series(few),
                     [_of_series(p, few) for p in points],
@@ -66,8 +61,8 @@ class PanelFilterChooser:
 
     def _ranked(self, estimator: Estimator, inputs: Inputs, choices: list[Choice]) -> np.ndarray:
         """The series from the hardest: by noise for each particle, and by any height that a referee finds."""
-        referee = [Choice(estimator.spec.referee(fitted=True), _REFEREE_PARTICLES)] * len(choices)
-        own = estimator.replicate(inputs, choices, _RANKING_RUNS, self.rng)
+        referee = [Choice(estimator.spec.referee(fitted=True), Tiers.referee_particles)] * len(choices)
+        own = estimator.replicate(inputs, choices, Tiers.ranking_runs, self.rng)
         found = estimator.replicate(inputs, referee, 2, self.rng).min(axis=0)
         with np.errstate(invalid="ignore"):
             noise = own.var(axis=0) + 2 * np.maximum(found - own.max(axis=0), 0)
@@ -76,21 +71,23 @@ class PanelFilterChooser:
     def choose_for_moves(self, outputs: list[np.ndarray], root: np.ndarray, final: bool) -> None:
         """As `choose`, until moves of theta are quiet too. `root` is a square root of its covariance."""
         chain = self.chain
-        for _ in range(_MOST_CHOICES):
+        for _ in range(Tiers.most_choices):
             self.choose(outputs, final)
-            steps = np.sqrt(2) * self.rng.standard_normal((_NOISE_POINTS, len(root))) @ root.T
+            steps = np.sqrt(2) * self.rng.standard_normal((Tiers.noise_points, len(root))) @ root.T
             noises = np.mean([seed_noises(chain, chain.theta + step, self.rng) for step in steps], axis=0)
             noises[[bool(own.estimator.spec.n_particles) for own in chain.likelihoods]] = 0
-            if noises.sum() < _TOLERABLE:
+            if noises.sum() < Tiers.tolerable:
                 return
-            self._loads[np.argmax(noises)] *= np.clip(noises.sum() / _TOLERABLE, *_LOAD_GROWTH) ** 2
+            self._loads[np.argmax(noises)] *= np.clip(noises.sum() / Tiers.tolerable, *Tiers.load_growth) ** 2
 
 
 def seed_noises(chain: PanelChain, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """For each state-space variable, the variance that its seeds add to a move to `theta`."""
     there, seeds = chain.carried(theta), chain.fresh_seeds(rng)
     again = chain.logliks(there.output, seeds) - chain.logliks(chain.output, seeds)
-    gaps = np.nan_to_num(there.logliks - chain.units["loglik"] - again).clip(-_LARGEST_GAP, _LARGEST_GAP)
+    gaps = np.nan_to_num(there.logliks - chain.units["loglik"] - again).clip(
+        -Tiers.largest_gap, Tiers.largest_gap
+    )
     return np.array([own @ own / 2 for own in chain.by_term(gaps)])
 
 

@@ -11,20 +11,7 @@ import numpy as np
 from pmc_smc.mcmc.panel.chain import PanelChain, State
 from pmc_smc.mcmc.panel.conditionals import Conditionals, Gaussians, natural_scale
 from pmc_smc.mcmc.panel.proposals import Leaps
-
-SETTLED_MOVE, SETTLED_SCALE = 1.0, 0.7  # Newton's method ends: in sds, and in the log of an sd.
-_SETTLED_SHARE = 0.995  # Of the groups. Noise keeps a few from ever settling.
-_MOST_STEPS = 30
-_FIRST_SD = 0.3  # Newton's steps soon correct it.
-_NARROWEST = 0.3  # Of an sd, after one step. A far point on a steep wall overstates the curvature.
-_FIRST_RADIUS, _RADIUS_GROWTH = 3.0, 3.0  # Of a trust region, in sds.
-_AXIS_STEP, _LARGEST_LOG_STEP = 1.5, 1.5  # For interpolating along theta: in sds, and on a transformed scale.
-_MOVES_TO_SETTLE = 2  # After a fit. Each is nearly an independent draw.
-_DRAWN_STARTS, _START_SPREAD = 3, 2.0  # Besides mirror images; and their sd over that of the groups.
-_APART = 3.0  # Sds between two modes. A heavy tail reaches a nearer one.
-_NEGLIGIBLE, _SHARE_POWER = 9.0, 0.7  # Nats below the largest mass; small modes are proposed more often.
-_PROBES, _THROWN = 3, 4.0  # Pairs of steps in theta, and the ratio of squared changes that tells.
-_WIDE_SHARE = 0.1  # Of the leaps of a group that has several modes.
+from pmc_smc.mcmc.settings.panel import OwnClimb
 
 
 @dataclass
@@ -49,24 +36,28 @@ class OwnFitter:
     def _climb(self, fits: Gaussians, most_steps: int) -> tuple[Gaussians, np.ndarray]:
         """The Gaussians at the nearest modes, and the heights there."""
         (count, size), tops = fits.means.shape, self._heights(fits.means)
-        radii, is_settled = np.full(count, _FIRST_RADIUS), np.zeros(count, bool)
+        radii, is_settled = np.full(count, OwnClimb.first_radius), np.zeros(count, bool)
         for _ in range(most_steps):
             heights = np.array([tops, *map(self._heights, fits.design()[1:])])
-            new, is_blocked = fits.through(heights, _NARROWEST), ~np.isfinite(heights).all(axis=0)
+            new, is_blocked = fits.through(heights, OwnClimb.narrowest), ~np.isfinite(heights).all(axis=0)
             steps = new.means - fits.means
             lengths = np.linalg.norm(np.matvec(new.inverses, steps), axis=1) + 1e-12
             means = fits.means + steps * np.minimum(1, radii / lengths)[:, None]
             # The centre of the bulk may lie a little below the peak.
-            is_up = (reached := self._heights(means)) > tops - SETTLED_MOVE**2 / 2
-            radii = np.where(is_up, radii * _RADIUS_GROWTH, np.minimum(radii, lengths) / _RADIUS_GROWTH)
-            roots = new.roots / np.where(is_blocked & (tops > -np.inf), _RADIUS_GROWTH, 1)[:, None, None]
-            is_alike = np.abs(new.log_volumes - fits.log_volumes) < SETTLED_SCALE * np.sqrt(size)
+            is_up = (reached := self._heights(means)) > tops - OwnClimb.settled_move**2 / 2
+            radii = np.where(
+                is_up, radii * OwnClimb.radius_growth, np.minimum(radii, lengths) / OwnClimb.radius_growth
+            )
+            roots = (
+                new.roots / np.where(is_blocked & (tops > -np.inf), OwnClimb.radius_growth, 1)[:, None, None]
+            )
+            is_alike = np.abs(new.log_volumes - fits.log_volumes) < OwnClimb.settled_scale * np.sqrt(size)
             is_up &= ~is_settled
             roots = np.where(is_settled[:, None, None], fits.roots, roots)
             fits = Gaussians.of(np.where(is_up[:, None], means, fits.means), roots)
             tops = np.where(is_up, reached, tops)
-            is_settled |= is_alike & (lengths < SETTLED_MOVE * np.sqrt(size)) & ~is_blocked
-            if np.mean(is_settled | (tops == -np.inf)) >= _SETTLED_SHARE:
+            is_settled |= is_alike & (lengths < OwnClimb.settled_move * np.sqrt(size)) & ~is_blocked
+            if np.mean(is_settled | (tops == -np.inf)) >= OwnClimb.settled_share:
                 break
         return fits, tops
 
@@ -74,21 +65,21 @@ class OwnFitter:
         """From the last fit, or from where the chain is if that is higher."""
         own, (count, size) = self._own, self.chain.partition.own.shape
         fits = self.chain.state.gaussians or Gaussians.of(
-            own, np.tile(_FIRST_SD * np.eye(size), (count, 1, 1))
+            own, np.tile(OwnClimb.first_sd * np.eye(size), (count, 1, 1))
         )
         is_higher = self._heights(own) > self._heights(fits.means) + size
         return self._climb(replace(fits, means=np.where(is_higher[:, None], own, fits.means)), most_steps)
 
     def _all_modes(self) -> tuple[Gaussians, Leaps]:
         """Each group's largest mode, and leaps to them all. It climbs from mirror images and from draws."""
-        first, tops = self._nearest_modes(_MOST_STEPS)
+        first, tops = self._nearest_modes(OwnClimb.most_steps)
         (count, size), wide = first.means.shape, _pooled(first)
         signs = np.unique(np.vstack([-np.ones(size), 1 - 2 * np.eye(size)]), axis=0)
         starts = [Gaussians.of(first.means * sign, first.roots * sign[:, None]) for sign in signs]
-        for normals in self.rng.standard_normal((_DRAWN_STARTS, count, size)):
-            starts.append(replace(first, means=wide.colour(_START_SPREAD * normals)))
+        for normals in self.rng.standard_normal((OwnClimb.drawn_starts, count, size)):
+            starts.append(replace(first, means=wide.colour(OwnClimb.start_spread * normals)))
         fits, heights = zip(
-            (first, tops), *(self._climb(start, _MOST_STEPS) for start in starts), strict=True
+            (first, tops), *(self._climb(start, OwnClimb.most_steps) for start in starts), strict=True
         )
         found = Gaussians.of(
             np.stack([fit.means for fit in fits], 1), np.stack([fit.roots for fit in fits], 1)
@@ -99,11 +90,13 @@ class OwnFitter:
         masses += found.log_volumes
         for k in range(1, len(fits)):
             ways = found[:, :k].whiten(found.means[:, k, None]), found[:, k, None].whiten(found.means[:, :k])
-            masses[(np.linalg.norm(ways, axis=-1) < _APART).any(axis=(0, 2)), k] = -np.inf
+            masses[(np.linalg.norm(ways, axis=-1) < OwnClimb.apart).any(axis=(0, 2)), k] = -np.inf
         below = np.nan_to_num(masses.max(axis=1, keepdims=True) - masses, nan=np.inf)
-        shares = np.exp(-_SHARE_POWER * below) * (below < _NEGLIGIBLE)
+        shares = np.exp(-OwnClimb.share_power * below) * (below < OwnClimb.negligible)
         has_modes = np.count_nonzero(shares, axis=1) > 1
-        weights = np.column_stack([shares * has_modes[:, None], _WIDE_SHARE * shares.sum(axis=1) + 1e-9])
+        weights = np.column_stack(
+            [shares * has_modes[:, None], OwnClimb.wide_share * shares.sum(axis=1) + 1e-9]
+        )
         means = np.hstack([found.means, np.tile(wide.means, (count, 1, 1))])
         roots = np.hstack([found.roots, np.tile(wide.roots, (count, 1, 1, 1))])
         used, weights = weights.any(axis=0), weights / weights.sum(axis=1, keepdims=True)
@@ -111,7 +104,7 @@ class OwnFitter:
         return found[groups[:, 0], np.argmin(below, axis=1)], leaps
 
     def fit(
-        self, sds: np.ndarray | float = 0.0, most_steps: int = _MOST_STEPS, explores: bool = False
+        self, sds: np.ndarray | float = 0.0, most_steps: int = OwnClimb.most_steps, explores: bool = False
     ) -> None:
         """Fit the groups' Gaussians, and how they vary over these `sds` of theta. Then move the groups."""
         chain = self.chain
@@ -121,7 +114,9 @@ class OwnFitter:
             self._all_modes() if explores else (self._nearest_modes(most_steps)[0], chain.panel.leaps)
         )
         theta, rates = chain.theta, chain.target.reparam.rates[chain.partition.shared]
-        steps = np.diag(np.minimum(_AXIS_STEP * sds, np.where(rates, _LARGEST_LOG_STEP, np.inf)))
+        steps = np.diag(
+            np.minimum(OwnClimb.axis_step * sds, np.where(rates, OwnClimb.largest_log_step, np.inf))
+        )
         thetas, design = theta + np.vstack([0 * theta, steps, -steps]), reference.design()
         inputs, logliks = slice(1, chain.target.terms.start), [[self._evaluate(own)[1] for own in design]]
         for other in thetas[1:]:
@@ -134,7 +129,7 @@ class OwnFitter:
             conditionals = conditionals.holding(leaps.has_modes)
         chain.load(replace(chain.panel, conditionals=conditionals, leaps=leaps))
         self._gather(reference)
-        for _ in range(_MOVES_TO_SETTLE):
+        for _ in range(OwnClimb.moves_to_settle):
             chain.move_groups(self.rng)
         if steps.any():
             chain.load(replace(chain.panel, conditionals=conditionals.holding(self._thrown(steps))))
@@ -151,20 +146,20 @@ class OwnFitter:
             logliks = chain.partition.totals(state.logliks, chain.partition.units)
             return (chain.log_priors(state.output) + logliks)[:count] + state.gaussians.log_volumes
 
-        for signs in self.rng.choice([-1.0, 1.0], (_PROBES, len(steps))):
+        for signs in self.rng.choice([-1.0, 1.0], (OwnClimb.probes, len(steps))):
             chain.move_groups(self.rng)
             before = np.array([heights(chain.state), self._heights(self._own)])
             for theta in chain.theta + np.outer([1, -1], signs @ steps):
                 changes.append([heights(chain.carried(theta)), self._heights(self._own, theta)] - before)
         carried, stayed = np.nan_to_num(np.square(changes).mean(axis=0), nan=np.inf)
-        return carried > _THROWN * (stayed + np.median(carried))
+        return carried > OwnClimb.thrown * (stayed + np.median(carried))
 
     def _gather(self, fits: Gaussians) -> None:
         """Redraw the groups that lie far outside their Gaussians, and so might be slow to come back."""
         chain, own = self.chain, self._own
         drawn = fits.colour(self.rng.standard_normal(own.shape))
-        is_far = np.linalg.norm(fits.whiten(own), axis=1) > _APART + np.sqrt(own.shape[1])
-        is_better = is_far & (self._heights(drawn) > self._heights(own) + _NEGLIGIBLE / 2)
+        is_far = np.linalg.norm(fits.whiten(own), axis=1) > OwnClimb.apart + np.sqrt(own.shape[1])
+        is_better = is_far & (self._heights(drawn) > self._heights(own) + OwnClimb.negligible / 2)
         output = chain.target.function(position := chain.placed(own=np.where(is_better[:, None], drawn, own)))
         logliks = chain.logliks(output, chain.seeds)
         if np.isfinite(

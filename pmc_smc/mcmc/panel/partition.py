@@ -13,11 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmc_smc.mcmc.settings.panel import Grouping
 from pmc_smc.mcmc.target import Target
 
 _NOBODY = -1
-_FEWEST_GROUPS = 8  # With fewer, their parameters mix as well among the shared ones.
-_CHANGES = (2.0, -2.0)  # Times 1 + |value|: far enough each way to cross a kink, such as max(a, 0).
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def find_partition(target: Target, position: np.ndarray) -> Partition:
     base = position.copy()
     base[: target.size] += 1e-3 * np.cos(np.arange(target.size))  # At zero a product hides its factors.
     places = [target.places[variable.name] for variable in target.moved]
-    lengths = {length for place in places for length in place.shape if length >= _FEWEST_GROUPS}
+    lengths = {length for place in places for length in place.shape if length >= Grouping.fewest_groups}
     n_outputs, before = (
         len(target.function(base)),
         _reached(target, np.zeros(len(target.function(base)), bool)),
@@ -77,7 +76,7 @@ def _owners(target: Target, base: np.ndarray, own: np.ndarray) -> np.ndarray | N
 
     def reached(coordinates: np.ndarray) -> np.ndarray:
         changed = np.zeros(len(before), bool)
-        for change in _CHANGES:
+        for change in Grouping.changes:
             point, unequal = base.copy(), 1 + np.cos(coordinates) / 4  # Equal changes could cancel.
             point[coordinates] += change * unequal * (1 + np.abs(base[coordinates]))
             changed |= target.function(point) != before

@@ -17,20 +17,11 @@ from scipy.special import logit
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.loop.reparameterisation import EXPIT
 from pmc_smc.mcmc.panel.conditionals import Gaussians, natural_scale
-
-CORRELATIONS = np.array([-0.4, 0.2, 0.6, 0.85, 0.95, 0.99])  # The first leaves squares nearly independent.
-_LEAST_DEGREES, _DEGREES_PER_PARAMETER = (
-    4,
-    2,
-)  # A few degrees would miss a Gaussian's shell in many dimensions.
-_WALKS, _WALK_LENGTHS = 0.05, (0.3, 2.4)  # A share of the moves, to leave a tail; and the range of their sds.
-_LEAPS, _LEAPS_AMONG_MODES = 0.03, 0.5  # Shares of a group's moves, if it has one mode and if it has several.
-_ACCEPTANCE_BOUNDS = (0.08, 0.25, 0.55)  # Steps get two rungs shorter, one, stay, or get one longer.
-_WORTH = 20  # Draws for each coordinate that a fit counts as, if all its proposals are accepted.
+from pmc_smc.mcmc.settings.panel import GroupSteps
 
 
 def _degrees(size: int) -> int:
-    return _LEAST_DEGREES + _DEGREES_PER_PARAMETER * size
+    return GroupSteps.least_degrees + GroupSteps.degrees_per_parameter * size
 
 
 def _log_student(white: np.ndarray) -> np.ndarray:
@@ -44,8 +35,8 @@ def step(
     """A proposal for each row of `old`, and its log proposal ratio."""
     (count, size), white, normals = old.shape, gaussians.whiten(old), rng.standard_normal(old.shape)
     variances = (_degrees(size) + np.vecdot(white, white)) / rng.chisquare(_degrees(size) + size, count)
-    is_walk = rng.random(count) < _WALKS
-    walks = rng.uniform(*_WALK_LENGTHS, count) / np.sqrt(size)
+    is_walk = rng.random(count) < GroupSteps.walks
+    walks = rng.uniform(*GroupSteps.walk_lengths, count) / np.sqrt(size)
     lengths = np.where(is_walk, walks, np.sqrt((1 - correlation**2) * variances))
     new = np.where(is_walk, 1, correlation)[:, None] * white + lengths[:, None] * normals
     return gaussians.colour(new), np.where(is_walk, 0, _log_student(white) - _log_student(new))
@@ -57,7 +48,7 @@ class FittedSteps:
 
     fit: Gaussians
     reparam: Reparameterisation  # The scale on which they are Gaussian.
-    rungs: np.ndarray  # Each group's place in `CORRELATIONS`.
+    rungs: np.ndarray  # Each group's place in `GroupSteps.correlations`.
 
     @classmethod
     def on_two_scales(cls, first: Gaussians, rates: np.ndarray) -> tuple[FittedSteps, ...]:
@@ -72,7 +63,7 @@ class FittedSteps:
     def propose(self, old: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """As `step`. A group whose proposal falls out of range stays, with a ratio of zero."""
         (before, slopes), rates = self.reparam(old), self.reparam.rates
-        after, log_ratios = step(before, self.fit, CORRELATIONS[self.rungs], rng)
+        after, log_ratios = step(before, self.fit, GroupSteps.correlations[self.rungs], rng)
         new = np.where(rates > 0, np.log(after) / rates, np.where(rates == EXPIT, logit(after), after))
         log_ratios += (slopes - self.reparam(new)[1]).sum(axis=1)
         is_inside = np.isfinite(new).all(axis=1)
@@ -85,7 +76,7 @@ class FittedSteps:
         """
         (count, _, size), old = states.shape, self.fit
         points = self.reparam(states.reshape(-1, size))[0].reshape(states.shape)
-        worths = (1 + _WORTH * acceptances**2 * (self.rungs == 0)) * size
+        worths = (1 + GroupSteps.worth * acceptances**2 * (self.rungs == 0)) * size
         shares, centres = (ess / (ess + worths))[:, None, None], points.mean(axis=0)
         rows = [
             np.sqrt(shares / count) * (points - centres).swapaxes(0, 1),
@@ -93,8 +84,8 @@ class FittedSteps:
         ]
         means = old.means + shares[..., 0] * (centres - old.means)
         fit = Gaussians.of(means, np.linalg.qr(np.hstack(rows), mode="r").mT)
-        rungs = self.rungs + 2 - np.digitize(acceptances, _ACCEPTANCE_BOUNDS)
-        return FittedSteps(fit, self.reparam, np.clip(rungs, 0, len(CORRELATIONS) - 1))
+        rungs = self.rungs + 2 - np.digitize(acceptances, GroupSteps.acceptance_bounds)
+        return FittedSteps(fit, self.reparam, np.clip(rungs, 0, len(GroupSteps.correlations) - 1))
 
 
 @dataclass(frozen=True)
@@ -112,7 +103,7 @@ class Leaps:
 
     def choose(self, rng: np.random.Generator) -> np.ndarray:
         """The groups that leap in this move."""
-        shares = np.where(self.has_modes, _LEAPS_AMONG_MODES, _LEAPS)
+        shares = np.where(self.has_modes, GroupSteps.leaps_among_modes, GroupSteps.leaps)
         return np.flatnonzero(rng.random(len(shares)) < shares)
 
     def propose(

@@ -10,24 +10,21 @@ from pmc_smc.mcmc.kernel.proposals import Mixture, fit_quadratic, n_coefficients
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.panel.chain import PanelChain
 from pmc_smc.mcmc.panel.filter_choice import seed_noises
-from pmc_smc.mcmc.panel.own_fitting import SETTLED_MOVE, SETTLED_SCALE, OwnFitter
-
-_POINTS_PER_COEFFICIENT, _SPARE_POINTS = 1.7, 12
-_MOST_STEPS, _OWN_STEPS = 40, 3  # The second is after each of the first.
-_AFTER_FAILURE = 0.7  # The largest share of its width that the next quadratic keeps.
-_NO_MOVE = 0.5  # In sds.
-_HEATING = (1 / 16, 9.0)  # The most that the temperature changes by in a step.
+from pmc_smc.mcmc.panel.own_fitting import OwnFitter
+from pmc_smc.mcmc.settings.panel import OwnClimb, SharedClimb
 
 
 def climb_shared(chain: PanelChain, root: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Gives a square root of the covariance at the mode, from the guess `root`."""
     size, temperature, plain = len(root), 1.0, Reparameterisation(np.zeros(len(root)))
-    usual = SETTLED_MOVE * (1 + np.sqrt(size) / 2)  # In sds. Moving the groups shifts the mode so far.
-    count = int(_POINTS_PER_COEFFICIENT * n_coefficients(size)) + _SPARE_POINTS
+    usual = OwnClimb.settled_move * (
+        1 + np.sqrt(size) / 2
+    )  # In sds. Moving the groups shifts the mode so far.
+    count = int(SharedClimb.points_per_coefficient * n_coefficients(size)) + SharedClimb.spare_points
     earlier = chain.theta
-    for _ in range(_MOST_STEPS * bool(size)):
+    for _ in range(SharedClimb.most_steps * bool(size)):
         wide = root * np.sqrt(temperature)
-        OwnFitter(chain, rng).fit(np.linalg.norm(wide, axis=1), _OWN_STEPS)
+        OwnFitter(chain, rng).fit(np.linalg.norm(wide, axis=1), SharedClimb.own_steps)
         points = (theta := chain.theta) + rng.standard_normal((count, size)) @ wide.T
         noise = max(1.0, np.sqrt(seed_noises(chain, points[0], rng).sum()))
         heights = np.array([chain.carried(point).height for point in points])
@@ -39,16 +36,16 @@ def climb_shared(chain: PanelChain, root: np.ndarray, rng: np.random.Generator) 
             chain.take(best)
         axes, stretches, _ = np.linalg.svd(np.linalg.solve(wide, fitted))
         if has_failed:  # The quadratic spans too much to be believed, least of all where it is flat.
-            fitted = wide @ axes * np.minimum(stretches, _AFTER_FAILURE)
+            fitted = wide @ axes * np.minimum(stretches, SharedClimb.after_failure)
         moves = np.column_stack([chain.theta - theta, theta - earlier])
         (latest, before), earlier = np.linalg.solve(fitted, moves).T, theta
         length = np.linalg.norm(latest)
         # Where the groups hold theta back, it creeps on by steps that are short but alike.
-        has_arrived = length < usual and (latest @ before < 0 or length < _NO_MOVE)
+        has_arrived = length < usual and (latest @ before < 0 or length < SharedClimb.no_move)
         stretch = np.sqrt(np.mean(np.log(stretches) ** 2))
         root, is_cold = fitted / np.sqrt(temperature), temperature < 2 * noise
-        if is_cold and has_arrived and not has_failed and stretch < SETTLED_SCALE / 2:
+        if is_cold and has_arrived and not has_failed and stretch < OwnClimb.settled_scale / 2:
             break
-        heating = np.clip((length / usual) ** 4, *_HEATING)
+        heating = np.clip((length / usual) ** 4, *SharedClimb.heating)
         temperature = max(noise, temperature * (min(heating, 1) if has_failed else heating))
     return root

@@ -30,21 +30,7 @@ from pmc_smc.mcmc.panel.own_fitting import OwnFitter
 from pmc_smc.mcmc.panel.partition import find_partition
 from pmc_smc.mcmc.panel.proposals import FittedSteps
 from pmc_smc.mcmc.panel.shared_fitting import climb_shared
-
-_MOST_SHARED = 64  # A quadratic in so many coordinates takes 3,600 passes to fit.
-_MOST_SEARCHES, _SAME_MODE = 3, 10.0  # The second is a distance from a peak, in radii of its bulk.
-_WINDOWS_AT_THE_TOP = 2
-_GROUPS_SCANNED, _MINOR = (
-    8,
-    3.0,
-)  # A scanned group's mode may go unknown if it lies so many nats below another.
-_PILOT_POINTS, _ROUGH_POINTS = 16, 6
-_ROUNDS, _TIMES_IN_LAST_ROUND = (64, 160, 320, 640, 1280), 25  # Sweeps, and autocorrelation times.
-_GROUPS_WATCHED, _MOST_COLUMNS = 16, 0.9  # The second is a quantile: the largest time is mostly chance.
-_MOVES_PER_COORDINATE = 30  # In the last round. A shorter one may not have met its slowest direction.
-_MOST_FITTED = 200  # States of each group.
-_MOST_REPEATS, _MOST_SWEEPS = 4, 30
-_THINNING = 0.7  # In autocorrelation times. With less, one of thousands of R-hats would be high by chance.
+from pmc_smc.mcmc.settings.panel import PanelPlan
 
 
 class PanelWarmup(Warmup):
@@ -55,7 +41,7 @@ class PanelWarmup(Warmup):
         if self.fits_proposals:
             partition = find_partition(chain.target, chain.position)
             first = self._only(partition.shared, range(len(chain.units)))
-            if len(partition.shared) <= _MOST_SHARED:
+            if len(partition.shared) <= PanelPlan.most_shared:
                 held = replace(first.blocks[0], seeds_refreshed=0)
                 chain.load(PanelKernel((held,), first.shared, first.shear, partition=partition))
                 self._chooser, self._own = PanelFilterChooser(chain, self.rng), OwnFitter(chain, self.rng)
@@ -66,7 +52,7 @@ class PanelWarmup(Warmup):
         return (yield from super().plan(kernel))
 
     def expected_sweeps(self, kernel: Kernel) -> int:
-        return sum(_ROUNDS[:3])
+        return sum(PanelPlan.rounds[:3])
 
     def _only(self, coordinates: np.ndarray, units: range, root: np.ndarray | None = None) -> Kernel:
         """A kernel for the search, which moves these coordinates and holds the others."""
@@ -82,8 +68,8 @@ class PanelWarmup(Warmup):
             search = Search(self, first)
             search.on_first_rows()
             root = (yield from search.climb()).kernel.blocks[0].proposal.root / STEP_IN_SDS
-        for _ in range(_MOST_SEARCHES):
-            self._chooser.choose([chain.output.copy()] * _ROUGH_POINTS, final=False)
+        for _ in range(PanelPlan.most_searches):
+            self._chooser.choose([chain.output.copy()] * PanelPlan.rough_points, final=False)
             chain.load(chain.panel)
             self._own.fit()
             if not len(root := climb_shared(chain, root, self.rng)):
@@ -91,19 +77,19 @@ class PanelWarmup(Warmup):
             theta, found = chain.theta, self._search(self._only(block.coordinates, block.units, root))
             if len(found.modes) > 1 or (found.rugged and chain.partition.own.size):
                 return None
-            if found.modes[0].distances(theta) < _SAME_MODE:
+            if found.modes[0].distances(theta) < PanelPlan.same_mode:
                 break
             root = found.modes[0].root
         chain.load(chain.panel)
         self._own.fit(explores=True)
-        scanned = self.rng.permutation(len(chain.partition.own))[:_GROUPS_SCANNED]
+        scanned = self.rng.permutation(len(chain.partition.own))[: PanelPlan.groups_scanned]
         if any(map(self._has_unknown_mode, scanned)):
             return None
         chain.load(chain.panel)
         return climb_shared(chain, root, self.rng)
 
     def _search(self, kernel: Kernel) -> Explorer:
-        climbed = run_through(climb(self, kernel, _WINDOWS_AT_THE_TOP))
+        climbed = run_through(climb(self, kernel, PanelPlan.windows_at_the_top))
         return Search(self, kernel).explore(climbed).explorers[0]
 
     def _has_unknown_mode(self, group: int) -> bool:
@@ -114,7 +100,8 @@ class PanelWarmup(Warmup):
         known = np.vstack([largest.means, kernel.leaps.means[group, :-1]])
         modes = self._search(self._only(partition.own[group], range(unit, unit + 1), largest.roots)).modes
         return any(
-            mode.log_mass > modes[0].log_mass - _MINOR and mode.distances(known).min() > _SAME_MODE / 2
+            mode.log_mass > modes[0].log_mass - PanelPlan.minor
+            and mode.distances(known).min() > PanelPlan.same_mode / 2
             for mode in modes
         )
 
@@ -126,7 +113,7 @@ class PanelWarmup(Warmup):
             for _ in range(min(sweeps - done, (yield sweeps - done))):
                 chain.run(1, self.rng)
                 points[done] = chain.position[: chain.target.size]
-                if (done := done + 1) % (sweeps // _PILOT_POINTS) == 0:
+                if (done := done + 1) % (sweeps // PanelPlan.pilot_points) == 0:
                     outputs.append(chain.output.copy())
                 self.sweeps_done += 1
         return points, outputs
@@ -146,37 +133,25 @@ class PanelWarmup(Warmup):
     def _fit_proposals(self, root: np.ndarray) -> Stage[Kernel | None]:
         """None if the groups prove not to be independent."""
         chain, partition = self.chain, self.chain.partition
-        self._chooser.choose_for_moves([chain.output.copy()] * _ROUGH_POINTS, root, final=False)
+        self._chooser.choose_for_moves([chain.output.copy()] * PanelPlan.rough_points, root, final=False)
         chain.load(self._first_steps(root))
-        watched = partition.own[:_GROUPS_WATCHED].ravel()
-        for done, sweeps in enumerate(_ROUNDS):
+        watched = partition.own[: PanelPlan.groups_watched].ravel()
+        for done, sweeps in enumerate(PanelPlan.rounds):
             points, outputs = yield from self._observe(sweeps)
             if chain.is_entangled:
                 return None
             shared, own = _slow_time(points[:, partition.shared]), _slow_time(points[:, watched])
-            kernel, (block,) = chain.panel, chain.panel.blocks
-            own_rates = chain.own_tally.rates[:, : len(partition.own)]
-            watched = partition.own[np.argsort(own_rates.sum(axis=0))[:_GROUPS_WATCHED]].ravel()
-            kernel = replace(
-                kernel,
-                shared_steps=_refitted(
-                    kernel.shared_steps, points, partition.shared[None], shared, chain.shared_tally.rates
-                ),
-                own_steps=_refitted(
-                    kernel.own_steps,
-                    points[:: 1 + sweeps // _MOST_FITTED],
-                    partition.own,
-                    own / (1 + sweeps // _MOST_FITTED),
-                    own_rates,
-                ),
-            )
+            kernel, (block,) = self._refitted(points, shared, own), chain.panel.blocks
+            rates = chain.own_tally.rates[:, : len(partition.own)].sum(axis=0)
+            watched = partition.own[np.argsort(rates)[: PanelPlan.groups_watched]].ravel()
             needed = max(
-                _TIMES_IN_LAST_ROUND * max(shared, own), _MOVES_PER_COORDINATE * len(root) / block.repeats
+                PanelPlan.times_in_last_round * max(shared, own),
+                PanelPlan.moves_per_coordinate * len(root) / block.repeats,
             )
-            if done and (sweeps > needed or sweeps == _ROUNDS[-1]):
+            if done and (sweeps > needed or sweeps == PanelPlan.rounds[-1]):
                 break
-            repeats = np.clip(np.sqrt(block.repeats * shared / own).round(), 1, _MOST_REPEATS) if done else 1
-            chain.load(replace(kernel, blocks=(replace(block, repeats=int(repeats)),)))
+            repeats = min(round(np.sqrt(block.repeats * shared / own)), PanelPlan.most_repeats) if done else 1
+            chain.load(replace(kernel, blocks=(replace(block, repeats=max(repeats, 1)),)))
             if len(root):  # What is fitted from here on must serve the whole posterior.
                 natural = kernel.shared_steps[-1]
                 centre, root = natural.reparam.leave(natural.fit.means[0], natural.fit.roots[0])
@@ -185,21 +160,20 @@ class PanelWarmup(Warmup):
             if not done:
                 self._chooser.choose_for_moves(outputs, root, final=True)
             self._own.fit(np.linalg.norm(root, axis=1), explores=done == 1)
-        return replace(kernel, sweeps_per_draw=min(int(np.ceil(_THINNING * max(shared, own))), _MOST_SWEEPS))
+        sweeps = min(round(PanelPlan.thinning * max(shared, own)), PanelPlan.most_sweeps)
+        return replace(kernel, sweeps_per_draw=max(sweeps, 1))
 
-
-def _refitted(
-    steps: tuple[FittedSteps, ...],
-    points: np.ndarray,
-    coordinates: np.ndarray,
-    time: float,
-    rates: np.ndarray,
-) -> tuple[FittedSteps, ...]:
-    """`time` is the points' autocorrelation time."""
-    pairs = zip(steps, rates, strict=False)
-    return tuple(
-        each.refitted(points[:, coordinates], len(points) / max(time, 1), own) for each, own in pairs
-    )
+    def _refitted(self, points: np.ndarray, shared_time: float, own_time: float) -> PanelKernel:
+        """From a round's positions and their autocorrelation times."""
+        chain, kernel, partition = self.chain, self.chain.panel, self.chain.partition
+        thetas, ess = points[:, partition.shared[None]], len(points) / shared_time
+        pairs = zip(kernel.shared_steps, chain.shared_tally.rates, strict=True)
+        shared = tuple(steps.refitted(thetas, ess, rates) for steps, rates in pairs)
+        states = points[:: 1 + len(points) // PanelPlan.most_fitted, partition.own]
+        ess = min(len(states), len(points) / own_time)
+        pairs = zip(kernel.own_steps, chain.own_tally.rates[:, : len(partition.own)], strict=False)
+        own = tuple(steps.refitted(states, ess, rates) for steps, rates in pairs)
+        return replace(kernel, shared_steps=shared, own_steps=own)
 
 
 def _quietly[Result](stage: Stage[Result]) -> Stage[Result]:
@@ -218,4 +192,4 @@ def _slow_time(points: np.ndarray) -> float:
     """An autocorrelation time that few columns exceed, in their values or their distances from the mean."""
     columns = np.hstack([points, np.abs(points - points.mean(axis=0))]).T
     times = [autocorrelation_time(column[:, None]) for column in columns]
-    return float(np.quantile(times, _MOST_COLUMNS)) if times else 1.0
+    return float(np.quantile(times, PanelPlan.most_columns)) if times else 1.0
