@@ -33,13 +33,15 @@ def step(
     old: np.ndarray, gaussians: Gaussians, correlation: float | np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """A proposal for each row of `old`, and its log proposal ratio."""
-    (count, size), white, normals = old.shape, gaussians.whiten(old), rng.standard_normal(old.shape)
+    (count, size), normals = old.shape, rng.standard_normal(old.shape)
+    stretches = np.where(rng.random((count, 1)) < GroupSteps.stretched, GroupSteps.stretch, 1)
+    white = gaussians.whiten(old) / stretches
     variances = (_degrees(size) + np.vecdot(white, white)) / rng.chisquare(_degrees(size) + size, count)
     is_walk = rng.random(count) < GroupSteps.walks
     walks = rng.uniform(*GroupSteps.walk_lengths, count) / np.sqrt(size)
     lengths = np.where(is_walk, walks, np.sqrt((1 - correlation**2) * variances))
     new = np.where(is_walk, 1, correlation)[:, None] * white + lengths[:, None] * normals
-    return gaussians.colour(new), np.where(is_walk, 0, _log_student(white) - _log_student(new))
+    return gaussians.colour(stretches * new), np.where(is_walk, 0, _log_student(white) - _log_student(new))
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class GroupSteps:
     least_degrees, degrees_per_parameter = 4, 2
     # A share of the moves, to leave a tail; and the range of their sds.
     walks, walk_lengths = 0.05, (0.3, 2.4)
+    # A share of the moves that take the Gaussian to be so much wider, for a tail that warm-up has not seen.
+    stretched, stretch = 0.15, 2.0
     # Shares of a group's moves, if it has one mode and if it has several.
     leaps, leaps_among_modes = 0.03, 0.5
     acceptance_bounds = (0.08, 0.25, 0.55)  # Steps get two rungs shorter, one, stay, or get one longer.
