@@ -69,7 +69,7 @@ class Chain:
         self._set(size=target.size, n_outputs=len(self.output), n_units=len(self.units))
         self._set(evaluate=target.function.address)
         self._is_compiled = bool(target.function.address)
-        self.kernel = joint_kernel(target.size, len(self.units))
+        self.kernel = joint_kernel(0, len(self.units))  # Until one is loaded.
         self.leapfrog: Proposer | None = None
         self._loads: list[int] = []
         self.choices: list[Choice] = []

@@ -275,7 +275,7 @@ class PMH(Step):
         if self.proposal:
             kernel = joint_kernel(self.target.size, len(chain.units)).with_proposals([self.proposal])
         elif self.tune and self.target.is_large_panel:  # Its warm-up finds the blocks far faster.
-            kernel = joint_kernel(self.target.size, len(chain.units))
+            kernel = joint_kernel(0, len(chain.units))
         else:
             kernel = find_kernel(self.target, chain.position, len(chain.units))
         return replace(kernel, sweeps_per_draw=self.iterations or 1)

@@ -20,7 +20,7 @@ from pmc_smc.mcmc.adaptation.exploring import Explorer
 from pmc_smc.mcmc.adaptation.search import Search
 from pmc_smc.mcmc.adaptation.stages import Stage, run_through
 from pmc_smc.mcmc.adaptation.warmup import Warmup
-from pmc_smc.mcmc.kernel.blocks import ALL_SEEDS, Block, Kernel, find_kernel, joint_kernel
+from pmc_smc.mcmc.kernel.blocks import ALL_SEEDS, Block, Kernel, find_kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.mixing import autocorrelation_time
 from pmc_smc.mcmc.panel.chain import PanelChain, PanelKernel
@@ -40,8 +40,8 @@ class PanelWarmup(Warmup):
         chain = self.chain
         if self.fits_proposals:
             partition = find_partition(chain.target, chain.position)
-            first = self._only(partition.shared, range(len(chain.units)))
             if len(partition.shared) <= PanelPlan.most_shared:
+                first = self._only(partition.shared, range(len(chain.units)))
                 held = replace(first.blocks[0], seeds_refreshed=0)
                 chain.load(PanelKernel((held,), first.shared, first.shear, partition=partition))
                 self._chooser, self._own = PanelFilterChooser(chain, self.rng), OwnFitter(chain, self.rng)
@@ -58,7 +58,7 @@ class PanelWarmup(Warmup):
         """A kernel for the search, which moves these coordinates and holds the others."""
         steps = np.eye(len(coordinates)) if root is None else STEP_IN_SDS * root
         block = Block(coordinates, units, ALL_SEEDS, BlockProposal(steps))
-        return joint_kernel(self.chain.target.size, len(units)).alone(block)
+        return Kernel((block,), np.empty(0, np.int64), np.empty((self.chain.target.size, 0)))
 
     def _find_mode(self, first: Kernel) -> Stage[np.ndarray | None]:
         """A square root of theta's covariance at the mode, where the chain is left. None for several."""
