@@ -189,9 +189,10 @@ class PanelChain(Chain):
         merged = held
         if held.gaussians:
             # Both this and the move back must split as the partition says. Then it need not be trusted.
-            merged, mirror = (self._merged(held, proposed, chosen) for chosen in (accepted, ~accepted))
-            if not (merged and mirror):
-                self.is_entangled, merged, accepted[:] = True, held, False
+            if (found := self._merged(held, proposed, accepted)) and self._merged(held, proposed, ~accepted):
+                merged = found
+            else:
+                self.is_entangled, accepted[:] = True, False
         is_taken = accepted[partition.units]
         self.take(replace(merged, logliks=np.where(is_taken, logliks, held.logliks)))
         np.copyto(self.seeds, seeds, where=is_taken[self._unit_of_seed])
