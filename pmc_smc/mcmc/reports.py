@@ -36,7 +36,7 @@ def describe_filters(choices: list[Choice]) -> str:
     counts = sorted({choice.n_particles for choice in choices})
     names = " and ".join(sorted({choice.method.filter for choice in choices}))
     particles = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
-    return f"the {names} filter with {particles} particles"
+    return f"the {names} filter" + f" with {particles} particles" * (counts != [1])
 
 
 def describe_tuning(chain: Chain) -> str:

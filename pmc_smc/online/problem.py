@@ -157,7 +157,9 @@ class Problem:
         self.method = spec.methods()[0]
         # A fitted filter hands its particles over, so they must hold the same numbers.
         methods = [each for each in spec.methods() if each.kind.integrates is self.method.kind.integrates]
-        self.fitted_method = methods[-1] if methods[-1].kind.fits and self._may_fit else None
+        # A cloud is wide at first, so it prefers one that keeps to the data far from the posterior.
+        fitted = [each for each in reversed(methods) if each.kind.fits and self._may_fit]
+        self.fitted_method = max(fitted, key=lambda each: each.kind.follows_anywhere, default=None)
         self.statistics = None if self._owners is None else Statistics(spec.description, self._owners)
         self.engine = functools.cache(self._engine)
 
