@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +9,14 @@ SHARED = Path(__file__).parents[2] / "shared"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def ctrl_c():
+    """Makes SIGINT raise, which it does not in a job that a shell started in the background."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """PMH as a PyMC step method."""
 
 import _thread
-import signal
 import threading
 
 import numpy as np
@@ -240,11 +239,7 @@ def test_a_noisy_chain_warns_and_keeps_its_step_size():
     assert np.median(steps[steps > 0]) > 0.02
 
 
-def test_an_interrupt_keeps_the_draws(request):
-    # A job in a shell's background starts with Ctrl-C ignored.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-
+def test_an_interrupt_keeps_the_draws(ctrl_c):
     def interrupt(trace, draw):
         if draw.draw_idx == 150:
             threading.Timer(0.01, _thread.interrupt_main).start()

@@ -193,7 +193,7 @@ def test_an_interval_that_the_values_leave_open_and_its_plot():
     plt.close("all")
 
 
-def test_ctrl_c_ends_the_search(monkeypatch):
+def test_ctrl_c_ends_the_search(monkeypatch, ctrl_c):
     height = Objective.height
     monkeypatch.setattr(Objective, "height", lambda *args: _thread.interrupt_main() or height(*args))
     with pytest.raises(KeyboardInterrupt):

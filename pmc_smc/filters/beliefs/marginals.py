@@ -29,7 +29,8 @@ class WeightedPoints:
         values, weights = self._usable
         mean = np.vecdot(values, weights)
         deviations = values - mean[..., None]
-        return mean, np.vecdot(deviations * weights, deviations)
+        with np.errstate(over="ignore"):  # After a vague start, a variance may pass the largest float.
+            return mean, np.vecdot(deviations * weights, deviations)
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         """As (component, row, level)."""

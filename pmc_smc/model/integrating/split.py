@@ -35,7 +35,7 @@ class Split:
 
 def find_split(model: Description) -> Split | None:
     """The split with the most linear Gaussian states or, if there are none, with the most finite ones."""
-    if model.layout.hidden or model.layout.size < 2:
+    if model.layout.hidden or model.layout.size < 2 or len(model.diffuse):
         return None
     graph = _Graph(model.moving())
     split = _largest(graph, Source.NORMAL, _as_linear) or _largest(graph, Source.UNIFORM, _as_finite)
