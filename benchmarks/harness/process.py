@@ -16,8 +16,21 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PROJECT_PYTHON = (sys.executable,)
-# particles pins a NumPy that PyMC cannot use.
-PARTICLES_PYTHON = ("uv", "run", "--quiet", "--no-project", "--isolated", "--with", "particles", "python")
+# particles pins a NumPy that PyMC cannot use, and that has no wheels past Python 3.12.
+PARTICLES_PYTHON = tuple(
+    [
+        "uv",
+        "run",
+        "--quiet",
+        "--no-project",
+        "--isolated",
+        "--python",
+        "3.12",
+        "--with",
+        "particles",
+        "python",
+    ]
+)
 TIME_LIMIT_SECONDS = 420
 
 _ONE_THREAD = {

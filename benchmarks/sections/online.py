@@ -10,7 +10,7 @@ from benchmarks.harness.process import PARTICLES_PYTHON
 
 TITLE = "Online learning"
 
-_OWN, _PEER = "benchmarks.product.online", "benchmarks.peers.particles_smc2:evidence"
+_OWN, _PEER = "benchmarks.product.online", "benchmarks.peers.particles.smc2:evidence"
 _COMPARED_ROWS = 100
 _ERROR_DRAWS = 256
 # The title, model, data, rows and seeds of each check of the evidence's error.

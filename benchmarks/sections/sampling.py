@@ -51,7 +51,7 @@ def measurements(quick: bool) -> Iterator[Measurement]:
             yield run(workload, "jax", "peers.jax_by_hand", given, workload == "w1", expected_seconds=35)
             yield run(workload, "pypomp", "peers.pypomp_pmh", given, False, expected_seconds=35)
             if workload not in ("influenza", "laplace"):
-                yield run(workload, "particles", "peers.particles_pmh", given, False, python=PARTICLES_PYTHON)
+                yield run(workload, "particles", "peers.particles.pmh", given, False, python=PARTICLES_PYTHON)
 
 
 def _runs(results: Results, workload: str) -> dict[str, dict]:

@@ -12,7 +12,7 @@ def measurements(quick: bool) -> list[Measurement]:
     peer = own | {"timed_paths": 1 if quick else 15}
     return [
         Measurement(PRODUCT, "benchmarks.product.smoothing:paths", own, expected_seconds=30),
-        Measurement("particles", "benchmarks.peers.particles_smoothing:paths", peer, python=PARTICLES_PYTHON),
+        Measurement("particles", "benchmarks.peers.particles.smoothing:paths", peer, python=PARTICLES_PYTHON),
     ]
 
 

@@ -7,7 +7,7 @@ import particles
 from particles import distributions, smc_samplers
 
 from benchmarks.harness.clock import timed
-from benchmarks.peers.particles_models import Volatility
+from benchmarks.peers.particles.models import Volatility
 from benchmarks.workloads import WORKLOADS
 
 # Python's overhead for each time step makes this many state particles nearly free.

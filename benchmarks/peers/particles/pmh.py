@@ -7,7 +7,7 @@ import particles
 from particles import distributions, mcmc, state_space_models
 
 from benchmarks.harness.clock import seconds_per_call, timed
-from benchmarks.peers.particles_models import MODELS
+from benchmarks.peers.particles.models import MODELS
 from benchmarks.peers.pmh_targets import TARGETS, chain_result, iterations_within
 from benchmarks.workloads import WORKLOADS
 

@@ -7,7 +7,7 @@ import particles
 from particles import state_space_models
 
 from benchmarks.harness.clock import timed
-from benchmarks.peers.particles_models import Volatility
+from benchmarks.peers.particles.models import Volatility
 from benchmarks.workloads import WORKLOADS
 
 _PARTICLES = 128  # These give a log-likelihood variance near 1.

@@ -1,0 +1,1 @@
+"""The models and calls of the `particles` package, which has its own environment."""
