@@ -17,20 +17,8 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[2]
 PROJECT_PYTHON = (sys.executable,)
 # particles pins a NumPy that PyMC cannot use, and that has no wheels past Python 3.12.
-PARTICLES_PYTHON = tuple(
-    [
-        "uv",
-        "run",
-        "--quiet",
-        "--no-project",
-        "--isolated",
-        "--python",
-        "3.12",
-        "--with",
-        "particles",
-        "python",
-    ]
-)
+_ISOLATED = ("uv", "run", "--quiet", "--no-project", "--isolated")
+PARTICLES_PYTHON = (*_ISOLATED, "--python", "3.12", "--with", "particles", "python")
 TIME_LIMIT_SECONDS = 420
 
 _ONE_THREAD = {
