@@ -62,7 +62,7 @@ class Explorer:
         self._scanner = Scanner(self._logliks, self.runner.rng, int(spare))
 
         earlier, first = self.modes[1:], self._mode(climbed, block)
-        self.modes, self._starts, self._patience = [first], list[Start](), Exploring.patience
+        self.modes, self._starts, self._patience = [first], list[Start](), float(Exploring.patience)
         self._add_starts(np.array([mode.peak for mode in earlier]), [mode.steps for mode in earlier])
         home, scanned, self._has_left = chain.position[block.coordinates], first, False
         self._scan(
@@ -85,7 +85,9 @@ class Explorer:
         while self._patience > 0 and (start := self._next_start()):
             if len(self.modes) >= limits.modes and start.height < self._highest().height:
                 break
-            self._has_left, self._patience = True, self._patience - 1
+            is_high = start.height > self._highest().height - Exploring.negligible
+            self._has_left = True
+            self._patience -= Exploring.high_start if is_high else 1
             self._climb_from(start, limits.windows)
 
     def jump(self, point: np.ndarray) -> bool:
@@ -104,7 +106,15 @@ class Explorer:
         heights = self._heights(np.tile(peak, (Exploring.repeats, 1)))
         finite = heights[np.isfinite(heights)] if np.isfinite(heights).any() else np.array([-1e300])
         noise = max(finite.std(), climbed.noise[self.index if len(climbed.noise) > 1 else 0])
-        return Mode(climbed, block.coordinates, block.proposal.root, peak, finite.mean(), noise)
+        return self._confined(
+            Mode(climbed, block.coordinates, block.proposal.root, peak, finite.mean(), noise)
+        )
+
+    def _confined(self, mode: Mode) -> Mode:
+        """A climb that hops a valley takes two modes for one wide one. The density an sd away shows it."""
+        falls = mode.height - self._heights(mode.peak + np.stack([mode.root.T, -mode.root.T])).max(axis=0)
+        is_too_wide = np.isfinite(falls) & (falls > Exploring.steep + self._valley(mode))
+        return replace(mode, shrinkage=np.where(is_too_wide, 2 * falls, 1) ** -0.5)
 
     def _add_starts(
         self, points: np.ndarray, steps: Sequence[np.ndarray] = (), most: int | None = None

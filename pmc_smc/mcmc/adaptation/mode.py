@@ -7,6 +7,8 @@ import numpy as np
 
 from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS, Climb
 
+_OWN_RADIUS = 3.0  # In the units of `distances`. A mode's own states lie well within it.
+
 
 @dataclass(frozen=True, eq=False)
 class Mode:
@@ -16,6 +18,7 @@ class Mode:
     peak: np.ndarray
     height: float
     noise: float  # The sd of the log-likelihood estimate at the peak.
+    shrinkage: np.ndarray | float = 1.0  # Of the columns of `root`, if the climb hopped to another mode.
 
     @cached_property
     def points(self) -> np.ndarray:
@@ -25,7 +28,13 @@ class Mode:
     def root(self) -> np.ndarray:
         """A square root of the covariance, from the climb's steps and from its states."""
         centred = (self.points - self.points.mean(axis=0)) / np.sqrt(len(self.points))
-        return np.linalg.qr(np.vstack([self.steps.T / STEP_IN_SDS, centred]), mode="r").T / np.sqrt(2)
+        scale = self.shrinkage / np.sqrt(2)
+        return np.linalg.qr(np.vstack([self.steps.T / STEP_IN_SDS, centred]), mode="r").T * scale
+
+    @cached_property
+    def centre(self) -> np.ndarray:
+        """The mean of the climb's states, less any that lie in another mode."""
+        return self.points[self.distances(self.points) < _OWN_RADIUS].mean(axis=0)
 
     @cached_property
     def sds(self) -> np.ndarray:

@@ -45,7 +45,7 @@ def _weigh(runner: Runner, kernel: Kernel, modes: list[Mode]) -> tuple[Multimoda
     coordinates, depth = modes[0].coordinates, Weighing.negligible + Weighing.noise_margin * modes[0].noise
     reparam = Reparameterisation(runner.chain.target.reparam.rates[coordinates])
     reparam = reparam.usable_at(np.vstack([mode.points for mode in modes]))
-    fits = [Mixture.single(*reparam.enter(mode.points.mean(axis=0), mode.root), reparam) for mode in modes]
+    fits = [Mixture.single(*reparam.enter(mode.centre, mode.root), reparam) for mode in modes]
     rounds = list[tuple[Samples, Mixture]]()
     length: float = Weighing.trials + Weighing.trials_per_coefficient * n_coefficients(len(coordinates))
     for done in range(Weighing.most_rounds):
@@ -76,8 +76,10 @@ def _weigh(runner: Runner, kernel: Kernel, modes: list[Mode]) -> tuple[Multimoda
             _ess(log_weights[owned[i]]) / owned[i].sum()
             for i in kept[log_masses >= log_masses.max() - Weighing.minor]
         )
+        is_cheap = len(trials) * runner.chain.sweep_cost() < Weighing.cheap_round
+        even = Weighing.even_if_cheap if is_cheap else Weighing.even
         if done + 1 >= Weighing.fewest_rounds and (
-            evenness > Weighing.even * np.exp(-(modes[0].noise ** 2)) or len(trials) > Weighing.most_trials
+            evenness > even * np.exp(-(modes[0].noise ** 2)) or len(trials) > Weighing.most_trials
         ):
             break
     shares = np.exp(Weighing.share_power * np.fmax(log_masses - log_masses.max(), -depth))

@@ -24,6 +24,8 @@ class Weighing:
     most_trials = 4_000  # No further round follows one of this length.
     # The importance weights' ESS, as a share of the trials, at which a fit is good. Less under noise.
     even = 0.45
+    # A curved mode reaches that before its arms are covered, so rounds under these nanoseconds aim higher.
+    even_if_cheap, cheap_round = 0.7, 2e7
     trials, trials_per_coefficient = 40, 4  # For each mode in a round.
     # Effective trials for each coefficient. With fewer, a quadratic is regressed on their heights.
     enough = 2

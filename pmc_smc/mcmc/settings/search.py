@@ -61,6 +61,9 @@ class Exploring:
     noise_margin = 2.0  # Times a filter's noise, added to both.
     repeats = 4  # Estimates that measure a peak's height and noise.
     patience = 2  # Climbs in vain that are allowed for each mode.
+    # What a climb from a high start counts as. Those on a curved ridge must not crowd out another mode.
+    high_start = 0.2
+    steep = 6.0  # Nats. A fall of so much on both sides, over one sd, shows that sd to be far too large.
     # Of the way from the nearest mode: the farther a start, the farther its own mode may be.
     first_step = 0.03
     hope = 15.0  # A climb is given up if this many times its latest rise would still leave it negligible.
