@@ -13,7 +13,7 @@ TITLE = "Models built to fool it"
 _GROUPS = {
     "filters": "Built to fool a filter:",
     "search": "Built to fool a search:",
-    "held_out": "Written after the filters and the search were finished, and never used to tune them:",
+    "held_out": "Written last, and never used to tune a filter or the search:",
 }
 _LEVEL = 0.05  # The chance that a sound sampler fails anywhere in the section.
 
