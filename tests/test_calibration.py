@@ -15,6 +15,7 @@ def rejected(run):
     return {name: each for name, each in found.items() if each.is_rejected(len(found))}
 
 
+@pytest.mark.slow
 def test_default_sampler_is_calibrated():
     assert not rejected(calibration.default_sampler("lgss", DATA_SETS))
 

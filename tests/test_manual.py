@@ -42,6 +42,7 @@ def scratch_session(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_example_runs(example, scratch_session, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(example), "--quick"])
     runpy.run_path(str(example), run_name="__main__")

@@ -234,6 +234,7 @@ def test_a_client_does_not_change_the_result(linear_fit, kept):
     assert len(np.unique(paths, axis=0)) > 15
 
 
+@pytest.mark.slow
 def test_working_memory_does_not_grow_with_the_draws():
     model = ref.linear_model("adapted", np.sin(np.arange(200.0)))
     choice = Choice(find_terms(model)[0].spec.methods()[0], 8)

@@ -21,6 +21,7 @@ def test_state_error_against_particle_count(series):
     )
 
 
+@pytest.mark.slow
 def test_posterior_against_length(series):
     table = tutorial.posterior_against_length(series, [10, 20, 50, 100, 200, 500], draws=500)
     means = [0.5942, 0.7860, 0.7566, 0.7261, 0.6937, 0.7198]

@@ -81,6 +81,7 @@ def test_the_normal_quantile_out_to_the_last_uniform():
     np.testing.assert_allclose(quantiles, special.ndtri(u), rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_build_for_a_generic_processor_is_as_accurate():
     script = """
 import numba

@@ -35,6 +35,7 @@ def three_parameter_posterior(y):
 
 
 @pytest.mark.parametrize("name", ["w1", "w1b"])
+@pytest.mark.slow
 def test_linear_gaussian_workloads(name, reference_data):
     y = reference_data(name).y.to_numpy()
     assert_matches(sample(three_parameters(y)), three_parameter_posterior(y))
@@ -92,6 +93,7 @@ def assert_converged(idata):
     assert summary.r_hat.max() <= 1.01 and summary.ess_bulk.min() >= 400
 
 
+@pytest.mark.slow
 def test_influenza_converges(reference_data):
     with pm.Model() as model:
         beta, mu, rho = pm.LogNormal("beta", 1), pm.LogNormal("mu"), pm.Uniform("rho")

@@ -64,6 +64,7 @@ def test_the_filter_never_runs_outside_the_prior():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_chains_differ_and_one_seed_repeats_them(context):
     with pm.Model() as model:
         phi = pm.Uniform("phi", -1, 1)
@@ -136,6 +137,7 @@ def test_two_steps_can_share_the_parameters():
     "method, with_seed",
     [(pm.Metropolis, True), (pm.Metropolis, False), (pm.Slice, True), (pm.DEMetropolisZ, True)],
 )
+@pytest.mark.slow
 def test_other_samplers_are_valid(method, with_seed):
     with phi_model(Y[:10], filter="bootstrap", n_particles=15) as model:
         step = method(None if with_seed else [model["phi"]])

@@ -126,6 +126,7 @@ def test_ricker(reference_data):
     assert_estimated(model, -139.050275 - first_row, "bootstrap", 2000)
 
 
+@pytest.mark.slow
 def test_influenza(reference_data):
     def step(x, dt):
         rates = {"S": 2 * x["I"] / 763, "I": 1.0, "R1": 512 / 1540}

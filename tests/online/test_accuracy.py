@@ -70,6 +70,7 @@ def test_the_error_of_the_evidence_is_honest():
     assert_honest([learner(model, draws=128, random_seed=seed) for seed in range(40)], exact)
 
 
+@pytest.mark.slow
 def test_the_error_is_honest_where_small_shocks_blind_the_bootstrap_filter():
     rng, state, y = np.random.default_rng(3), np.log(7), []
     for _ in range(100):

@@ -119,6 +119,7 @@ def unseen_sign():
 
 
 @pytest.mark.parametrize("case", [sharp_counts, positive_state, unseen_sign])
+@pytest.mark.slow
 def test_auto_is_exact_and_linearises_only_a_single_peak(case):
     y, states, start, (transition, move), (observation, observe) = case()
     with pm.Model() as model:

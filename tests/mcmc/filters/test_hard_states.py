@@ -41,6 +41,7 @@ def density(law, value):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_the_posterior_is_exact(case):
     (mean, observation, law), rng = CASES[case], np.random.default_rng(5)
     x, y = 0.0, []

@@ -145,6 +145,7 @@ def test_the_posterior_is_exact_in_its_mean_and_tails(family, expected):
 
 
 @pytest.mark.parametrize("name", ["bootstrap", "tilted"])
+@pytest.mark.slow
 def test_a_named_filter_is_not_trusted_for_its_quietness(name):
     with pytest.raises(ValueError, match=f"the {name} filter misses about 38. of the log-likelihood"):
         smc.estimate_loglik({}, filter=name, model=late_take_off().model, random_seed=1)

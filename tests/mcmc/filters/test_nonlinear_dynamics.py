@@ -87,6 +87,7 @@ def rugged_posterior(case):
 
 
 @pytest.mark.parametrize("case", RUGGED)
+@pytest.mark.slow
 def test_modes_that_the_twist_misses_do_not_distort_the_posterior(case):
     assert_matches(sample(rugged(case), chains=8), rugged_posterior(case))
 
