@@ -5,6 +5,8 @@ a routine leaves the vector in a workspace, and later routines find the product 
 like one routine, with the workspace as its frame's `STATE` and the table of `STAGE` records as its `LOCAL`.
 """
 
+from typing import Any
+
 import numpy as np
 
 from pmc_smc.machine.jit import helper
@@ -12,6 +14,7 @@ from pmc_smc.machine.memory import fields
 from pmc_smc.machine.simd.intrinsics import call, floats, integers, offset, record_at
 from pmc_smc.symbolic.expr import Source
 
+ENTRY_COST = 0.12  # Nanoseconds.
 # `matrix` is stored by columns. The product follows the vector, which starts at `first` in the workspace.
 STAGE = np.dtype(fields("routine first n_rows n_columns") + fields("matrix", points_to=float))
 _stage_at, _STAGE_BYTES = record_at(STAGE), STAGE.itemsize
@@ -19,9 +22,9 @@ _WORKSPACE, _STAGES = 2 * Source.STATE, 2 * Source.LOCAL
 
 
 @helper
-def _multiply(matrix: int, vector: int, n_rows: int, n_columns: int) -> None:
-    """Four columns at a time, which saves three passes over the result."""
-    x, result, in_fours = floats(vector), offset(floats(vector), n_columns), n_columns // 4 * 4
+def multiply(matrix: int, x: Any, result: Any, n_rows: int, n_columns: int) -> None:
+    """The matrix is stored by columns. Four at a time save three passes over the result."""
+    in_fours = n_columns // 4 * 4
     for i in range(n_rows):
         result[i] = 0.0
     for j in range(0, in_fours, 4):
@@ -39,4 +42,5 @@ def run_stages(address: int, _: int, __: int) -> None:
     for index in range(frame[_STAGES + 1]):
         stage = _stage_at(frame[_STAGES] + index * _STAGE_BYTES)
         call(stage.routine, address, 0, 1)
-        _multiply(stage.matrix, frame[_WORKSPACE] + 8 * stage.first, stage.n_rows, stage.n_columns)
+        vector = offset(floats(frame[_WORKSPACE]), stage.first)
+        multiply(stage.matrix, vector, offset(vector, stage.n_columns), stage.n_rows, stage.n_columns)

@@ -5,18 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from pmc_smc.filters.estimator import CONVERGED, has_exact_gradient
-from pmc_smc.machine.jit import native
+from pmc_smc.machine.callbacks import NO_CALL, call_table, holding_gil
 from pmc_smc.machine.memory import Records, fenced
 from pmc_smc.machine.particles.laplace_solver import LaplaceSolver
-from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
-from pmc_smc.mcmc.loop.approximating import EVALUATION, TERM, evaluate
+from pmc_smc.mcmc.loop.approximating import EVALUATION, TERM, Depth, evaluate
 from pmc_smc.mcmc.target import Likelihood, Target
 from pmc_smc.symbolic.expr import Source
 
-_PYTHON_COST, _PYTENSOR_COST = (
-    1.2e4,
-    8e3,
-)  # Nanoseconds: for a gradient's calls, and for an uncompiled function.
+_PYTENSOR_COST = 8e3  # Nanoseconds for a function that could not be compiled.
 _EXACT_RUNS = 4  # An exact gradient costs about as much as this many runs of its filter.
 
 
@@ -44,9 +40,8 @@ def _solvers(
             np.int64
         )
         slots = np.concatenate([_addresses(each) for each in (solver.parameters, solver.covariates)[:count]])
-        terms.store(
-            index, places=places, slots=slots, n_inputs=len(slots), slopes=solver.slopes, **solver.call
-        )
+        terms.store(index, places=places, slots=slots, n_inputs=len(slots), **solver.call)
+        terms.store(index, slopes=solver.slopes, logliks=_addresses(solver.logliks))
     return solvers, terms
 
 
@@ -61,29 +56,25 @@ class ApproximateTarget:
     def __init__(
         self, target: Target, position: np.ndarray, tolerance: float = CONVERGED, prior_weight: float = 1.0
     ) -> None:
-        function, pullback = self._function, self._pullback = target.function, target.pullback
-        self._exact, self._prior_weight = target.exact, prior_weight
-        self._output, self._gradient = fenced(function(position).copy()), fenced(np.zeros(target.size))
-        self._argument = fenced(np.concatenate([position, np.full(len(self._output), prior_weight)]))
-        self._position, weights = np.split(self._argument, [len(position)])
+        function, pullback, recursion = target.function, target.pullback, target.exact
+        output, self._gradient = fenced(function(position).copy()), fenced(np.zeros(target.size))
+        argument = fenced(np.concatenate([position, np.full(len(output), prior_weight)]))
+        self.position, weights = np.split(argument, [len(position)])  # Where `evaluate` is to work.
+        exact = fenced(np.zeros(1 + target.size))
+        self._calls = [function.bound(self.position, output), pullback.bound(argument, self._gradient)]
+        self._calls += [recursion.bound(self.position, exact) if recursion else NO_CALL]
         kinds = [(own, has_exact_gradient(own.estimator.spec)) for own in target.likelihoods]
         smooth = [own for own, is_exact in kinds if not is_exact]
+        self._solvers, with_slopes = _solvers(smooth, output, tolerance, with_slopes=True)
+        self._for_values, terms = _solvers(smooth, output, tolerance, with_slopes=False)
 
-        def evaluation(with_slopes: bool) -> tuple[list[LaplaceSolver], Records]:
-            solvers, terms = _solvers(smooth, self._output, tolerance, with_slopes)
-            record = Records(EVALUATION)
-            record.store(
-                function=function.address, function_frame=function.frame(self._argument, self._output)
-            )
-            record.store(output=self._output, n_outputs=len(self._output), terms=terms, n_terms=len(solvers))
-            return solvers, record
-
-        (self._solvers, record), (self._for_values, plain) = evaluation(True), evaluation(False)
-        record.store(pullback=pullback.address, pullback_frame=pullback.frame(self._argument, self._gradient))
-        record.store(weights=weights)
-        self._records, self._evaluate = (record, plain), native(evaluate, CALL_SIGNATURE).ctypes
-        self._with_slopes, self._plain = (each.table.ctypes.data for each in self._records)
-        self._fixed_cost = _PYTHON_COST + sum(min(f.cost, _PYTENSOR_COST) for f in (function, pullback))
+        self.records = records = Records(EVALUATION)
+        records.store(size=target.size, n_outputs=len(output), n_terms=len(smooth), prior_weight=prior_weight)
+        records.store(output=output, weights=weights, gradient=self._gradient, exact=exact)
+        records.store(calls=call_table(self._calls), terms=terms, terms_with_slopes=with_slopes)
+        self._record, self._address = records.table[0], records.table.ctypes.data
+        self._evaluate = holding_gil(evaluate)
+        self._fixed_cost = sum(f.cost if f.address else _PYTENSOR_COST for f in (function, pullback))
         self._fixed_cost += _EXACT_RUNS * sum(_run_cost(own) for own, is_exact in kinds if is_exact)
 
     def anchor(self) -> None:
@@ -91,38 +82,28 @@ class ApproximateTarget:
         for solver in self._solvers:
             solver.anchor()
 
-    def _run(self, record: int, position: np.ndarray, with_filters: bool = True) -> None:
-        self._position[:] = position
-        if not self._function.address:
-            self._output[:] = self._function(position)
-        self._evaluate(record, with_filters, 0)
-
-    def _loglik(self, solvers: list[LaplaceSolver]) -> float:
-        exact = float(self._exact[0](self._position)[0]) if self._exact else 0.0
-        return sum((sum(solver.logliks.tolist()) for solver in solvers), exact)
+    def _run(self, position: np.ndarray, depth: Depth) -> None:
+        self.position[:] = position
+        self._evaluate(self._address, depth, 0)
 
     def gradient(self, position: np.ndarray) -> np.ndarray:
         """By the moved coordinates. `loglik` and `log_density` then give the values there."""
-        self._run(self._with_slopes, position)
-        gradient = self._gradient.copy() if self._pullback.address else self._pullback(self._argument)
-        return gradient + self._exact[1](np.append(position, 1.0)) if self._exact else gradient
+        self._run(position, Depth.GRADIENT)
+        return self._gradient.copy()
 
     @property
     def loglik(self) -> float:
-        return self._loglik(self._solvers)
+        return float(self._record["loglik"])
 
     @property
     def log_density(self) -> float:
         """It is -inf outside the prior's support."""
-        prior = float(self._output[0])
-        return self._prior_weight * prior + self.loglik if abs(prior) < np.inf else -np.inf
+        return float(self._record["log_density"])
 
     def parts(self, position: np.ndarray, with_filters: bool = True) -> tuple[float, float]:
         """The log prior and the log-likelihood, with no gradient. The second is 0 if not `with_filters`."""
-        self._run(self._plain, position, with_filters)
-        if not abs(prior := float(self._output[0])) < np.inf:
-            return -np.inf, 0.0
-        return prior, self._loglik(self._for_values) if with_filters else 0.0
+        self._run(position, Depth.LIKELIHOOD if with_filters else Depth.PRIOR)
+        return float(self._record["log_prior"]), self.loglik
 
     @property
     def cost(self) -> float:

@@ -177,8 +177,8 @@ class Target:
         return self.function.pullback(len(self.moved))
 
     @cached_property
-    def exact(self) -> tuple[FlatFunction, FlatFunction] | None:
-        """The sum of the log-likelihoods that have an exact gradient, and its pullback."""
+    def exact(self) -> FlatFunction | None:
+        """The sum of the log-likelihoods that have an exact gradient, and then that gradient."""
         specs = (likelihood.estimator.spec for likelihood in self.likelihoods)
         logliks = [
             exact_loglik("", spec, *node.inputs[1:]).sum()
@@ -188,7 +188,7 @@ class Target:
         if not logliks:
             return None
         total = flat_function([*self.moved, *self.context], self.function.shapes, [pt.add(0.0, *logliks)])
-        return total, total.pullback(len(self.moved))
+        return total.with_gradient(len(self.moved))
 
     @cached_property
     def hierarchy(self) -> Hierarchy:

@@ -14,9 +14,10 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.math import Dot
 
+from pmc_smc.machine.callbacks import Call, callback
 from pmc_smc.machine.jit import native
 from pmc_smc.machine.memory import Records
-from pmc_smc.machine.products import STAGE, run_stages
+from pmc_smc.machine.products import ENTRY_COST, STAGE, run_stages
 from pmc_smc.machine.program import operation_cost
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
 from pmc_smc.machine.simd.routine import FRAME_LENGTH, Loop, Routine, compile_routines, run_routine
@@ -31,7 +32,6 @@ _MOST_ENTRIES = 20_000  # Beyond this, unrolling costs more than PyTensor's own 
 _ONE_LANE = 6.0  # How much more a value costs alone than among others in a vector.
 _LARGE_MATRIX = 1_200  # Entries. With fewer, a product is written out, and its zeros cost nothing.
 _MOST_VECTORS = 16  # That one matrix multiplies. Each takes a routine.
-_ENTRY_COST = 0.12  # Nanoseconds, in a large product.
 
 
 class _Product(NamedTuple):
@@ -153,7 +153,7 @@ class FlatFunction:
         if not self.routine:
             return np.inf
         routines = [self.routine, *(product.vector for product in self._products)]
-        products = _ENTRY_COST * sum(product.matrix.size for product in self._products)
+        products = ENTRY_COST * sum(product.matrix.size for product in self._products)
         return products + _ONE_LANE * sum(operation_cost(each.assignments.values()) for each in routines)
 
     @cached_property
@@ -181,6 +181,12 @@ class FlatFunction:
         slopes = pt.grad(total, self.inputs[:n_inputs], disconnected_inputs="ignore")
         return FlatFunction([*self.inputs, *weights], [*self.shapes, *shapes], slopes)
 
+    def with_gradient(self, n_inputs: int) -> FlatFunction:
+        """A function of one scalar output, followed by its gradient by the first `n_inputs` inputs."""
+        value = rewrite_pregrad(self.outputs[0])
+        slopes = pt.grad(value, self.inputs[:n_inputs], disconnected_inputs="ignore")
+        return FlatFunction(self.inputs, self.shapes, [value, *slopes])
+
     def frame(self, argument: np.ndarray, result: np.ndarray) -> np.ndarray:
         """The frame with which the routine at `address` reads `argument` and writes `result`."""
         frame = np.ones(FRAME_LENGTH + self._workspace, dtype=np.int64)  # It ends with its own workspace.
@@ -189,6 +195,13 @@ class FlatFunction:
             frame[2 * Source.LOCAL :][:2] = self._stages.table.ctypes.data, len(self._stages.table)
         frame[2 * Source.PARAMETER], frame[2 * Source.OTHER] = argument.ctypes.data, result.ctypes.data
         return frame
+
+    def bound(self, argument: np.ndarray, result: np.ndarray) -> Call:
+        """The call by which compiled code reads `argument` and writes `result`, if need be through Python."""
+        if not self.address:
+            return callback(lambda: np.copyto(result, self._general(argument)))
+        frame = self.frame(argument, result)
+        return Call(self.address, frame.ctypes.data, (self, frame, argument, result))
 
     def __call__(self, argument: np.ndarray) -> np.ndarray:
         argument = np.ascontiguousarray(argument, dtype=float)

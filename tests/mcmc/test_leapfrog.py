@@ -1,5 +1,7 @@
 """Leapfrog proposals against exact posteriors of linear regressions with autoregressive errors."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -7,7 +9,10 @@ import pytest
 from scipy import linalg, stats
 
 import pmc_smc as smc
-from pmc_smc.mcmc.approximate import ApproximateTarget
+from pmc_smc.machine.callbacks import callback
+from pmc_smc.mcmc.leapfrog.surface import Surface
+from pmc_smc.mcmc.leapfrog.trajectory import Integrator
+from pmc_smc.mcmc.target import Target
 from tests.mcmc.posteriors import assert_matches, lgss_data, sample
 
 ROWS, COUNT, PHI, SIGMA_V, SIGMA_E = 30, 11, 0.7, 1.0, 0.5
@@ -43,21 +48,53 @@ def fit(model, draws=600):
     return trace, step.kernel.blocks[0].leapfrog
 
 
+def add_to_approximation(monkeypatch, term):
+    """`term` gives a value and its gradient, which the filter does not see."""
+
+    def bound(position, result):
+        return callback(lambda: np.copyto(result, term(position)))
+
+    monkeypatch.setattr(Target, "exact", SimpleNamespace(bound=bound))
+
+
+def gaussian_surface():
+    with pm.Model() as model:
+        series(DESIGN @ pm.Normal("beta", shape=COUNT), ERRORS)
+    target = Target(model, [model.rvs_to_values[model["beta"]]], model.initial_point())
+    return Surface(target, np.zeros(COUNT), np.empty(0))
+
+
+def test_a_step_of_any_size_is_exact_on_a_gaussian():
+    surface, momentum = gaussian_surface(), np.linspace(-2, 2, COUNT)
+    root = np.linalg.cholesky(np.linalg.inv(DESIGN.T @ np.linalg.solve(NOISE, DESIGN) + np.eye(COUNT)))
+    start, mean = surface.at(np.ones(COUNT)), conjugate(ERRORS, 1.0)[0]
+    end, _, log_ratio, swing = Integrator(surface, root, np.zeros(COUNT))(start, momentum, 1.2, 2)
+    assert end.point == pytest.approx(mean + np.cos(2.4) * (1 - mean) + np.sin(2.4) * root @ momentum)
+    assert (end.log_density - start.log_density + log_ratio, swing) == pytest.approx((0, 0), abs=1e-6)
+
+
+def test_ctrl_c_in_a_python_part_ends_the_trajectory(monkeypatch):
+    calls = []
+
+    def term(position):
+        calls.append(position)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return 0
+
+    add_to_approximation(monkeypatch, term)
+    surface = gaussian_surface()
+    integrate, start = Integrator(surface, 0.1 * np.eye(COUNT), np.zeros(COUNT)), surface.at(np.ones(COUNT))
+    with pytest.raises(KeyboardInterrupt):
+        integrate(start, np.ones(COUNT), 0.1, 50)
+    assert len(calls) == 3
+
+
 def test_a_biased_approximation_is_corrected_and_leaves_the_posterior_exact(monkeypatch):
     y = DESIGN @ np.linspace(-1, 1, COUNT) + ERRORS
     mean, variance, _ = conjugate(y, 1.0)
-    bias, gradient, loglik = (
-        0.4 / np.sqrt(variance),
-        ApproximateTarget.gradient,
-        ApproximateTarget.loglik.fget,
-    )
-
-    def biased(self, position):
-        self.shift = bias @ position
-        return gradient(self, position) + bias
-
-    monkeypatch.setattr(ApproximateTarget, "gradient", biased)
-    monkeypatch.setattr(ApproximateTarget, "loglik", property(lambda self: loglik(self) + self.shift))
+    bias = 0.4 / np.sqrt(variance)
+    add_to_approximation(monkeypatch, lambda position: (bias @ position, *bias))
     with pm.Model() as model:
         series(DESIGN @ pm.Normal("beta", shape=COUNT), y, filter="twisted")
     trace, leapfrog = fit(model)
@@ -99,7 +136,7 @@ def test_modes_get_their_shares():
 
 
 def test_a_useless_approximation_makes_way_for_the_other_proposals(monkeypatch):
-    monkeypatch.setattr(ApproximateTarget, "gradient", lambda self, position: np.full(COUNT, np.nan))
+    add_to_approximation(monkeypatch, lambda _: (0, *np.full(COUNT, np.nan)))
     y = DESIGN @ np.linspace(-1, 1, COUNT) + ERRORS
     with pm.Model() as model:
         series(DESIGN @ pm.Normal("beta", shape=COUNT), y)

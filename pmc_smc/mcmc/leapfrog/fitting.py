@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from pmc_smc.mcmc.leapfrog.proposal import Basin, Tried
-from pmc_smc.mcmc.settings.leapfrog import Refitting
+from pmc_smc.mcmc.settings.leapfrog import Leaping, Refitting
 
 
 def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
@@ -45,12 +45,20 @@ def refit_metric(basin: Basin, visited: np.ndarray, gradients: np.ndarray) -> Ba
     return replace(basin, centre=centre, root=root, length=length)
 
 
+def _errors(basin: Basin, move: Tried) -> tuple[float, float]:
+    """The error in the energy, and the swing. Where the usual step failed, both count as large."""
+    if move.split > 1:
+        return Leaping.widest_swing, Leaping.widest_swing
+    gain = move.end.log_density - move.start.log_density
+    return abs(gain + basin.correction @ (move.end.point - move.start.point) + move.log_ratio), move.swing
+
+
 def refit_step(basin: Basin, tried: Sequence[Tried], gradient_share: float) -> Basin:
     """The step that makes an effective draw cheapest, where gradients were this share of a move's cost.
 
     The error in the energy has an sd s that goes as the step's square, and 2 Phi(-s / 2) of moves pass it.
     """
-    errors, swings = np.array([(move.energy_error, move.swing) for move in tried if move.swing >= 0]).T
+    errors, swings = np.array([_errors(basin, move) for move in tried if move.split]).T
     level, if_normal = Refitting.typical_error
     sd = np.quantile(np.fmin(errors, Refitting.most_unexplained * swings), level) / if_normal
     accepted = 2 * ndtr(-sd * Refitting.step_changes**2 / 2)
@@ -66,10 +74,10 @@ def refit_correction(basin: Basin, tried: Sequence[Tried], estimates: np.ndarray
 
     The ridge is the one that best predicts each move from the others. It may be infinite.
     """
-    gaps = estimates - [move.loglik for move in tried]
+    gaps = estimates - [move.end.loglik if move.split else np.nan for move in tried]
     if (is_known := np.isfinite(gaps)).sum() < Refitting.moves_per_direction:
         return basin
-    points = np.array([move.end for move in tried])[is_known]
+    points = np.array([move.end.point for move in tried])[is_known]
     gaps = gaps[is_known] - np.median(gaps[is_known])
     bound = Refitting.outlying * np.median(np.abs(gaps))
     gaps = np.clip(gaps, -bound, bound)

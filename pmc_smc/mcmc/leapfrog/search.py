@@ -18,6 +18,7 @@ from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.leapfrog.climbing import climb
 from pmc_smc.mcmc.leapfrog.surface import TOLERANCE, Surface
+from pmc_smc.mcmc.loop.approximating import Depth
 from pmc_smc.mcmc.loop.chain_records import SAMPLE_TAIL, Task
 from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.settings.leapfrog import Trusting, Wandering
@@ -26,10 +27,9 @@ from pmc_smc.mcmc.settings.search import Searching
 
 def _by_filter(runner: Runner, kernel: Kernel, surface: Surface, points: np.ndarray) -> Samples:
     """Fresh estimates of the log density at points of the surface."""
-    pairs = [(surface.position(point), surface.log_jacobian) for point in points]
-    positions, log_jacobians = map(np.array, zip(*pairs, strict=True))
-    found = runner.chain.visit(kernel, positions[:, : points.shape[1]], Task.SURVEY, runner.rng)
-    found.log_densities[:] += log_jacobians
+    states = surface.at(points, Depth.NOTHING)
+    found = runner.chain.visit(kernel, states.position, Task.SURVEY, runner.rng)
+    found.log_densities[:] += states.log_jacobian
     return found
 
 
@@ -48,8 +48,8 @@ class _SurfaceExplorer(Explorer):
             found.log_densities[:] -= self.offset
             self.highest = np.fmax.reduce(found.log_densities, initial=self.highest)
         else:
-            heights = [self.surface.heights(point, task != Task.SURVEY_PRIOR) for point in points]
-            found.log_densities[:], found.logliks[:] = np.transpose(heights)
+            states = self.surface.at(points, Depth.PRIOR if task == Task.SURVEY_PRIOR else Depth.LIKELIHOOD)
+            found.log_densities[:], found.logliks[:] = states.log_density, states.loglik
         return found
 
     def _climb(self, start: np.ndarray, kernel: Kernel, most_windows: int) -> Climb:
@@ -71,18 +71,18 @@ def _precisions(surface: Surface, climbed: Climb) -> np.ndarray:
 
 def _has_true_slope(surface: Surface, point: np.ndarray, root: np.ndarray) -> bool:
     """Whether the density rises along its gradient as that says."""
-    force = surface.gradient(point) @ root
+    force = surface.at(point).gradient @ root
     steepness = np.linalg.norm(force)
     step = min(1.0, Trusting.tested_rise / 2 / steepness) * root @ force / steepness
-    rise = surface.heights(point + step)[0] - surface.heights(point - step)[0]
+    rise = np.subtract(*surface.at(point + np.array([step, -step]), Depth.LIKELIHOOD).log_density)
     expected = min(2 * steepness, Trusting.tested_rise)
     return bool(abs(rise - expected) < Trusting.slope_error * (expected + 1))
 
 
 def _climb_if_sound(surface: Surface, position: np.ndarray, kernel: Kernel, runner: Runner) -> Climb | None:
-    point, chances = surface.enter(position), surface.target.size // Trusting.coordinates_per_chance
-    is_sound = _has_true_slope(surface, point, kernel.blocks[0].proposal.root / STEP_IN_SDS)
-    if not (is_sound or chances) or not np.isfinite(surface.heights(point)[0]):
+    start, chances = surface.at_position(position), surface.target.size // Trusting.coordinates_per_chance
+    is_sound = _has_true_slope(surface, start.point, kernel.blocks[0].proposal.root / STEP_IN_SDS)
+    if not (is_sound or chances) or not np.isfinite(start.log_density):
         return None
 
     def is_futile(so_far: Climb) -> bool:
@@ -91,7 +91,7 @@ def _climb_if_sound(surface: Surface, position: np.ndarray, kernel: Kernel, runn
         is_sound = is_sound or _has_true_slope(surface, so_far.last.points[-1], root)
         return not is_sound and chances <= 0
 
-    climbed = climb(surface, point, kernel, runner.rng, is_futile)
+    climbed = climb(surface, start.point, kernel, runner.rng, is_futile)
     return climbed if is_sound else None
 
 
@@ -122,7 +122,7 @@ def find_modes(runner: Runner, kernel: Kernel) -> tuple[Surface, list[Mode]]:
     if len(target.hierarchy.coordinates):
         position = surface.position(climbed.last.points[-1])
         surface = Surface(target, position, _precisions(surface, climbed))
-        climbed = climb(surface, surface.enter(position), kernel, runner.rng)
+        climbed = climb(surface, surface.at_position(position).point, kernel, runner.rng)
     if (offset := _filter_offset(runner, kernel, surface, climbed)) is None:
         return surface, []
     explorer = _SurfaceExplorer(

@@ -10,10 +10,25 @@ It stretches a tail only by a factor, so a poor t does little harm.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from pmc_smc.mcmc.settings.leapfrog import Skewing
+
+
+def bend(u: Any, centre: Any, scale: Any, skew: Any) -> tuple[Any, Any, Any]:
+    """w, its slope, and the slope of that one's log. It serves arrays, and numbers in compiled code."""
+    z = (u - centre) / scale
+    root = np.sqrt(1 + z * z)
+    slope = 1 - skew * z / root
+    return u - scale * skew * (root - 1), slope, -skew / (scale * root * root * root * slope)
+
+
+def straighten(w: Any, centre: Any, scale: Any, skew: Any) -> Any:
+    """The inverse of `bend`."""
+    y = (w - centre) / scale - skew
+    return centre + scale * (y + skew * np.sqrt(y * y + 1 - skew * skew)) / (1 - skew * skew)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,38 +53,22 @@ class Skew:
         chosen = np.flatnonzero(is_skewed & (measures.min(axis=0) < Skewing.most_entangled))
         return cls(chosen, centres[chosen], scales[chosen], Skewing.skews[measures.argmin(axis=0)[chosen]])
 
-    def bend(self, own: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """At the coordinates' own u: w, its slope, and the slope of that one's log."""
-        z = (own - self.centres) / self.scales
-        root = np.hypot(1, z)
-        share = self.skews / root
-        slopes = 1 - share * z
-        return (
-            own - self.scales * self.skews * (root - 1),
-            slopes,
-            -share / (self.scales * root * root * slopes),
-        )
-
-    def straighten(self, points: np.ndarray) -> np.ndarray:
-        """From w to u."""
-        points, t = points.copy(), self.skews
-        y = (points[..., self.coordinates] - self.centres) / self.scales - t
-        points[..., self.coordinates] = self.centres + self.scales * (y + t * np.sqrt(y * y + 1 - t * t)) / (
-            1 - t * t
-        )
-        return points
+    @property
+    def shapes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.centres, self.scales, self.skews
 
     def enter(self, points: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From w to u, with the gradients of the log density."""
-        points, gradients, own = self.straighten(points), gradients.copy(), np.s_[..., self.coordinates]
-        _, slopes, turns = self.bend(points[own])
+        points, gradients, own = points.copy(), gradients.copy(), np.s_[..., self.coordinates]
+        points[own] = straighten(points[own], *self.shapes)
+        _, slopes, turns = bend(points[own], *self.shapes)
         gradients[own] = gradients[own] * slopes + turns
         return points, gradients
 
     def leave(self, points: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The inverse of `enter`."""
         points, gradients, own = points.copy(), gradients.copy(), np.s_[..., self.coordinates]
-        points[own], slopes, turns = self.bend(points[own])
+        points[own], slopes, turns = bend(points[own], *self.shapes)
         gradients[own] = (gradients[own] - turns) / slopes
         return points, gradients
 

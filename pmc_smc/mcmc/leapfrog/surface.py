@@ -9,15 +9,48 @@ where k is the likelihood's precision for theta. So r is theta's conditional sd 
 coordinate is non-centred where the prior dominates, and centred where the data do. Any k is valid.
 """
 
-import math
+from dataclasses import dataclass
 
 import numpy as np
 
+from pmc_smc.machine.callbacks import NO_CALL, call_table, holding_gil
+from pmc_smc.machine.jit import native
+from pmc_smc.machine.memory import Records, fenced
+from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
 from pmc_smc.mcmc.approximate import ApproximateTarget
+from pmc_smc.mcmc.leapfrog import coordinates as layout
 from pmc_smc.mcmc.leapfrog.skew import UNSKEWED, Skew
+from pmc_smc.mcmc.loop.approximating import Depth, evaluate
 from pmc_smc.mcmc.target import Target
 
 TOLERANCE = 0.05  # Nats that the path's solver may leave. The gradient allows for them to first order.
+
+
+def _vector(part: int) -> property:
+    def view(state: State) -> np.ndarray:
+        size = (state.row.shape[-1] - layout.N_SCALARS) // layout.SCALARS
+        return state.row[..., part * size : (part + 1) * size]
+
+    return property(view)
+
+
+def _scalar(index: int) -> property:
+    return property(lambda state: state.row.T[index - layout.N_SCALARS])
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """What is known at a point of a surface, or at each of several if `row` is a table."""
+
+    row: np.ndarray
+
+    point, gradient, position = map(_vector, (layout.POINT, layout.GRADIENT, layout.POSITION))
+    log_density, loglik, log_jacobian = map(_scalar, (layout.LOG_DENSITY, layout.LOGLIK, layout.LOG_JACOBIAN))
+
+    @classmethod
+    def blank(cls, *shape: int) -> State:
+        """For points of this shape."""
+        return cls(np.zeros((*shape[:-1], layout.SCALARS * shape[-1] + layout.N_SCALARS)))
 
 
 class Surface:
@@ -29,65 +62,48 @@ class Surface:
     def __init__(
         self, target: Target, position: np.ndarray, precisions: np.ndarray, skew: Skew = UNSKEWED
     ) -> None:
-        self.target, self.precisions, self.skew = target, precisions, skew
-        self.approximate = ApproximateTarget(target, position, TOLERANCE)
-        self._children, self._context = target.hierarchy.coordinates, position[target.size :].copy()
-        self._slopes = self._widths = np.empty(0)
+        self.target, self.precisions = target, precisions
+        self.approximate = approximate = ApproximateTarget(target, position, TOLERANCE)
+        hierarchy, count, size = target.hierarchy, len(precisions), target.size
+        priors, weighted, pulled = (fenced(np.zeros(n)) for n in (2 * count, len(position) + 2 * count, size))
+        self._calls = [NO_CALL] * 2
+        if count:
+            self._calls = [
+                hierarchy.priors.bound(approximate.position, priors),
+                hierarchy.pullback.bound(weighted, pulled),
+            ]
+        self.records = records = Records(layout.SURFACE)
+        records.store(size=size, whole=len(position), position=approximate.position)
+        records.store(evaluate=native(evaluate, CALL_SIGNATURE).address, evaluation=approximate.records)
+        records.store(n_children=count, children=hierarchy.coordinates, precisions=fenced(precisions.copy()))
+        records.store(calls=call_table(self._calls), priors=priors, weighted=weighted, pulled=pulled)
+        records.store(n_skewed=len(skew.skews), skewed=skew.coordinates, shapes=np.column_stack(skew.shapes))
+        self.routine = native(layout.complete, CALL_SIGNATURE).address
+        self._record, self._address = records.table[0], records.table.ctypes.data
+        self._complete = holding_gil(layout.complete)
 
-    def _priors(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """m, s and r. They depend on no child, so `position` may hold either kind of coordinate."""
-        locations, scales = self.target.hierarchy.priors(position).reshape(2, -1)
-        return locations, scales, scales / np.sqrt(1 + self.precisions * scales * scales)
+    def _completed(self, state: State, task: int) -> State:
+        self._record["states"] = state.row.ctypes.data
+        self._complete(self._address, task, state.row.size // state.row.shape[-1])
+        return state
 
-    def enter(self, position: np.ndarray) -> np.ndarray:
-        """The point of a position."""
-        point, self._context = position[: self.target.size].copy(), position[self.target.size :].copy()
-        if len(self._children):
-            locations, _, widths = self._priors(position)
-            point[self._children] = (point[self._children] - locations) / widths
-        return self.skew.straighten(point) if len(self.skew.coordinates) else point
+    def at(self, points: np.ndarray, depth: Depth = Depth.GRADIENT) -> State:
+        """At a point, or at each row of a table."""
+        state = State.blank(*points.shape)
+        state.point[:] = points
+        return self._completed(state, depth)
+
+    def at_position(self, position: np.ndarray, depth: Depth = Depth.GRADIENT) -> State:
+        state, self.approximate.position[:] = State.blank(self.target.size), position
+        state.position[:] = position[: self.target.size]
+        return self._completed(state, depth + layout.FROM_POSITION)
 
     def position(self, point: np.ndarray) -> np.ndarray:
-        """The inverse of `enter`. `log_jacobian` is then its own."""
-        position = np.concatenate([point, self._context])
-        if len(skewed := self.skew.coordinates):
-            position[skewed], self._slopes, self._turns = self.skew.bend(point[skewed])
-        if len(children := self._children):
-            locations, self._scales, self._widths = self._priors(position)
-            self._standard = position[children]
-            position[children] = locations + self._widths * self._standard
-        return position
-
-    @property
-    def log_jacobian(self) -> float:
-        return float(np.log(np.concatenate([self._slopes, self._widths])).sum())
-
-    def gradient(self, point: np.ndarray) -> np.ndarray:
-        """`log_density` then gives the value."""
-        gradient = self.approximate.gradient(position := self.position(point))
-        if len(children := self._children):
-            by_locations, widths = gradient[children], self._widths
-            by_scales = (by_locations * self._standard + 1 / widths) * (widths / self._scales) ** 3
-            gradient[children] *= widths
-            gradient += self.target.hierarchy.pullback(np.concatenate([position, by_locations, by_scales]))
-        if len(skewed := self.skew.coordinates):
-            gradient[skewed] = gradient[skewed] * self._slopes + self._turns
-        return gradient
-
-    @property
-    def log_density(self) -> float:
-        """Where the latest gradient was taken."""
-        height = self.approximate.log_density + self.log_jacobian
-        return height if height < math.inf else -math.inf
-
-    def heights(self, point: np.ndarray, with_filters: bool = True) -> tuple[float, float]:
-        """The log density and the log-likelihood, with no gradient."""
-        log_prior, loglik = self.approximate.parts(self.position(point), with_filters)
-        return log_prior + self.log_jacobian + loglik, loglik
+        """With the variables that are held."""
+        self.at(point, Depth.NOTHING)
+        return self.approximate.position.copy()
 
 
-@np.errstate(all="ignore")
 def compile_surface(target: Target, position: np.ndarray) -> None:
     """PyTensor compiles a function when it is first called."""
-    surface = Surface(target, position, np.zeros(len(target.hierarchy.coordinates)))
-    surface.gradient(surface.enter(position))
+    Surface(target, position, np.zeros(len(target.hierarchy.coordinates))).at_position(position)

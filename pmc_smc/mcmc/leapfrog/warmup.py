@@ -18,7 +18,8 @@ from pmc_smc.mcmc.leapfrog.fitting import refit_correction, refit_metric, refit_
 from pmc_smc.mcmc.leapfrog.proposal import Basin, Leapfrog
 from pmc_smc.mcmc.leapfrog.search import find_modes
 from pmc_smc.mcmc.leapfrog.skew import UNSKEWED, Skew
-from pmc_smc.mcmc.leapfrog.surface import Surface
+from pmc_smc.mcmc.leapfrog.surface import State, Surface
+from pmc_smc.mcmc.loop.approximating import Depth
 from pmc_smc.mcmc.mixing import has_moved, slowest_time
 from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.settings.fitting import Planning
@@ -74,7 +75,7 @@ class LeapfrogWarmup:
         """Move the chain to a mode, with a filter that suits it roughly."""
         chain, size = self.runner.chain, len(mode.peak)
         root, step = mode.steps / STEP_IN_SDS, Scheduling.first_step / size**0.25
-        points = np.array([surface.position(point)[:size] for point in mode.climb.last.points])
+        points = surface.at(mode.climb.last.points, Depth.NOTHING).position
         chain.position[:size] = points[-1]
         find_start(chain, chain.choices, self.runner.rng)
         self._use(basin := Basin(mode.peak, root, step, Refitting.usual_length, np.zeros(size)))
@@ -99,9 +100,8 @@ class LeapfrogWarmup:
             basin = refit_step(basin, tried, chain.leapfrog.cost / move_cost)
             basin = refit_correction(basin, tried, trials.logliks)
             # The points and gradients of the last two rounds, before their skew is taken out.
-            latest = np.nan_to_num(
-                self._skew.leave(*np.stack([move.start[:2] for move in tried], axis=1)), posinf=0, neginf=0
-            )
+            starts = State(np.array([move.start.row for move in tried]))
+            latest = np.nan_to_num(self._skew.leave(starts.point, starts.gradient), posinf=0, neginf=0)
             seen, earlier = np.concatenate([earlier, latest], axis=1), latest
             with np.errstate(all="ignore"):
                 self._skew = Skew.fit(*seen) if has_one_shape and not is_last else self._skew

@@ -11,7 +11,8 @@ class Leaping:
     # Nats. A tuned trajectory swings by about one, and with this many it is rarely accepted.
     widest_swing = 4.0
     refinements = (1, 3, 9)  # Steps in place of one. A wall makes every level fail, so there are few.
-    step_jitter, length_jitter = 0.15, 0.4  # Either way, so that no trajectory keeps returning to its start.
+    length_jitter = 0.4  # Either way, so that no trajectory keeps returning to its start.
+    stretch = 0.3  # Of a step. So small a remainder of the length is shared among the others.
     walk_share = 0.02  # Moves that ignore the gradient, and so can leave a place where it misleads.
     walk_scale = 1.0  # Over the root of the dimension. It is short of the best, to suit a narrow place.
     jump_share = 0.35  # With several modes. The rest are needed within each.
@@ -64,7 +65,7 @@ class Refitting:
     prior_moves = 3.0  # Imaginary ones that agree with the old metric.
     longest = 4.0  # Times the usual length. A direction that is wider still waits for the next metric.
     step_changes = np.geomspace(0.4, 2.0, 25)  # After one round, whose errors speak only of like steps.
-    longest_step = 0.9  # Past this, the error in the energy grows much faster than its square.
+    longest_step = 1.5  # Past this, the error in the energy grows much faster than its square.
     most_steps = 128  # In a trajectory, which bounds the cost of a move.
     # An error that the swing does not show comes from kinks, which shorter steps mend, or from a rough
     # gradient, which they do not. So it counts up to this many swings, enough to cut the step to a third.
