@@ -29,7 +29,7 @@ _LEAST_BUDGET, _RUNS_IN_BUDGET, _RUNS_IF_STEERED = 4e7, 100, 400
 _HARMLESS, _HARMFUL = 0.03, 0.1
 _NOT_QUITE_NORMAL = 0.1  # The share of v by which m + v/2 may be off.
 _SHORT_SERIES = 100  # Past so many rows shortfalls add up, but vary less across the narrowing posterior.
-_HARMFUL_AT_A_POINT = 0.4  # A tail of 1% that loses this much is just seen to be light.
+HARMFUL_AT_A_POINT = 0.4  # A tail of 1% that loses this much is just seen to be light.
 _LARGEST_COUNTED = 2.5  # At one point, in a mean.
 _OUT_OF_SIGHT = -3.0  # A referee this far below, for its noise, will show nothing.
 _SURE, _LIKELY, _SURE_OF_A_SERIES = 3.0, 1.5, 5.0  # In standard errors.
@@ -52,7 +52,7 @@ class Audit:
     @property
     def _allowed(self) -> float:
         """The shortfall that one point may have."""
-        return _HARMFUL_AT_A_POINT + (self._length - 1) * _HARMFUL
+        return HARMFUL_AT_A_POINT + (self._length - 1) * _HARMFUL
 
     def shortfall(self, beyond: Sequence[tuple[Inputs, float]] = ()) -> float:
         """The log-likelihood that the filter is found to miss: zero if none.
@@ -63,7 +63,7 @@ class Audit:
         with np.errstate(invalid="ignore", over="ignore"):
             missed, typical = self._compare()
             if not missed and any(self._is_cut_off(inputs, prior - typical) for inputs, prior in beyond):
-                return _HARMFUL_AT_A_POINT
+                return HARMFUL_AT_A_POINT
         return missed
 
     def _own(self, inputs: Inputs, runs: int) -> np.ndarray:

@@ -8,11 +8,11 @@ then pass an audit. If it fails, it gets more particles or makes way for the nex
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pmc_smc.filters.audit import Audit
+from pmc_smc.filters.audit import HARMFUL_AT_A_POINT, Audit
 from pmc_smc.filters.catalogue import Shape
 from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.filters.estimator import Estimator
@@ -74,6 +74,7 @@ class Trial:
     measured: Measurement
     is_settled: bool  # If not, the counts lie so far from those measured that they need measuring too.
     is_capped: bool  # Some series has all the particles that it may.
+    missed_before: float = 0.0  # The most log-likelihood that the filters which failed the audit had missed.
 
 
 @dataclass(frozen=True)
@@ -112,22 +113,27 @@ class Pilot:
     def choose(self, current: list[Choice], methods: Sequence[Method] | None = None) -> Trial:
         """The cheapest sound filter among `methods`, by default all. Raises `OutOfReach` if none is."""
         methods = self.suitable(methods or self.estimator.spec.methods())
-        is_open = not self.estimator.spec.n_particles
+        is_open, worst = not self.estimator.spec.n_particles, 0.0
         while True:
             best = self._cheapest(methods, current)
             method = best.choices[0].method
             others = [other for other in methods if other.filter != method.filter]
             if not self.final or not (is_open or (others and method != methods[0])):
-                return best
+                return replace(best, missed_before=worst)
             if is_open and best.is_capped and self.gauge.load * best.variances.mean() > _HOPELESS:
                 raise self._out_of_reach(best)
             missed = self.shortfall(best.choices)
             is_lost = missed > _GROSS and best.choices[0].n_particles >= _LAST_RESORT
             may_grow = is_open and not best.is_capped and not is_lost
-            if missed and others and method != methods[0] and (method.kind.is_steered or not may_grow):
+            # More particles seldom cure a steered filter, so it gets them once, and for a slight fault only.
+            is_astray = method.kind.is_steered and (
+                missed >= HARMFUL_AT_A_POINT or method.filter in self.fewest
+            )
+            worst = max(worst, missed)
+            if missed and others and method != methods[0] and (is_astray or not may_grow):
                 self.fewest[method.filter], methods = np.inf, others
             elif missed and may_grow:
-                growth = _GROWTHS_AFTER_AUDIT[missed > _BEYOND_REPAIR / 2]
+                growth = _GROWTHS_AFTER_AUDIT[missed > _BEYOND_REPAIR / 2 or method.kind.is_steered]
                 self.fewest[method.filter] = growth * min(c.n_particles for c in best.choices)
                 current = self._rated(best.measured).choices
             elif missed > _BEYOND_REPAIR:
@@ -137,7 +143,7 @@ class Pilot:
             else:
                 if is_open and not method.kind.is_steered:
                     require_near(self.estimator, self.gauge.points[0], best.choices, self.gauge.rng)
-                return best
+                return replace(best, missed_before=worst)
 
     def shortfall(self, choices: list[Choice]) -> float:
         """How much more log-likelihood a robust filter of many particles finds, if it finds any."""

@@ -11,7 +11,7 @@ from pmc_smc.machine.particles.job import N_STREAMS, STREAM_SCALE
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
 from pmc_smc.mcmc.kernel.blocks import Kernel, joint_kernel, suits_leapfrog
-from pmc_smc.mcmc.kernel.records import store_kernel, surrogate_record, surrogate_steps
+from pmc_smc.mcmc.kernel.records import store_kernel, surrogate_record, surrogate_tries
 from pmc_smc.mcmc.leapfrog.proposal import Proposer
 from pmc_smc.mcmc.leapfrog.surface import compile_surface
 from pmc_smc.mcmc.loop.chain_loop import iterate
@@ -165,10 +165,10 @@ class Chain:
             self._surrogate_cost = self.leapfrog.cost
         mixture, surrogate = kernel.blocks[0].proposal.mixture, kernel.blocks[0].surrogate
         if mixture and surrogate:
-            steps, self._surrogate_cost = surrogate_steps(
+            tries, self._surrogate_cost = surrogate_tries(
                 mixture, surrogate, self.target.prior, self.run_costs.sum()
             )
-            blocks.store(0, surrogate=surrogate_record(surrogate, steps, self.target.prior, self._proposal))
+            blocks.store(0, surrogate=surrogate_record(surrogate, tries, self.target.prior, self._proposal))
 
     def sweep_cost(self) -> float:
         """Rough nanoseconds for one move of every block."""

@@ -46,5 +46,11 @@ def _normalised(log_weights: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
+def effective_share(time: float, sweeps: np.ndarray) -> np.ndarray:
+    """The ESS for each draw of so many sweeps, given a sweep's `time` and a geometric decay."""
+    correlations = ((time - 1) / (time + 1)) ** sweeps
+    return (1 - correlations) / (1 + correlations)
+
+
 def has_moved(before: np.ndarray, now: np.ndarray) -> bool:
     return bool(np.any(np.abs(now.mean(axis=0) - before.mean(axis=0)) > _MOVED * now.std(axis=0)))

@@ -25,6 +25,12 @@ Y = lgss_data(30)
 MIXTURE = Mixture.single(
     np.array([0.7, 0.9]), np.diag([0.3, 0.6]), Reparameterisation(np.array([EXPIT, 1.0]))
 )
+LOPSIDED = Mixture(
+    np.array([0.6, 0.3, 0.1]),
+    np.array([[0.7, 0.9], [0.9, 1.3], [0.85, 0.6]]),
+    np.array([[[0.2, 0.1], [-0.1, 0.2]], [[-0.05, 0], [0.1, 0.3]], [[0, 0.1], [0.1, 0]]]),
+    reparam=MIXTURE.reparam,
+)
 
 
 def two_parameter_chain(rng):
@@ -42,10 +48,11 @@ def wrong_surrogate(rng):
     return fit_surrogate(points, heights, heights, np.ones(len(points)))[0]
 
 
-@pytest.mark.parametrize("delayed", [False, True])
-def test_a_poor_proposal_is_still_exact(delayed):
+@pytest.mark.parametrize(("overrelaxed", "delayed"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("mixture", [MIXTURE, LOPSIDED])
+def test_a_poor_proposal_is_still_exact(mixture, overrelaxed, delayed):
     rng = np.random.default_rng(1)
-    chain, proposal = two_parameter_chain(rng), BlockProposal(np.eye(2), 0.3, MIXTURE, 1.0)
+    chain, proposal = two_parameter_chain(rng), BlockProposal(np.eye(2), 0.3, mixture, 1.0, overrelaxed)
     surrogate = wrong_surrogate(rng) if delayed else None
     chain.load(joint_kernel(2, 1).with_block(proposal=proposal, surrogate=surrogate))
     draws = chain.observe(60_000, rng)[0].points[None]
@@ -53,6 +60,15 @@ def test_a_poor_proposal_is_still_exact(delayed):
     points = grid(300, phi=(-1, 1), sigma_v=(0.2, 2.5))
     exact = moments(points, lgss_loglik(Y, **points, sigma_e=0.5) - points["sigma_v"] ** 2 / 8)
     assert_matches(idata, exact)
+
+
+def test_an_overrelaxed_move_between_components_is_reversible_and_crosses_the_centre():
+    weights = LOPSIDED.students[0]
+    joint = weights[:, None] * np.diff(LOPSIDED.partners, prepend=0)
+    np.testing.assert_allclose(joint, joint.T, atol=1e-14)
+    np.testing.assert_allclose(joint.sum(axis=1), weights)
+    centred = LOPSIDED.means - LOPSIDED.weights @ LOPSIDED.means
+    assert np.all(np.diag(centred.T @ joint[:3, :3] @ centred) < 0)
 
 
 def test_a_surrogate_that_rises_without_end_does_not_lead_warm_up_away(monkeypatch):

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pmc_smc.filters.audit import HARMFUL_AT_A_POINT
 from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.filters.choice import Choice
 from pmc_smc.filters.measure import Gauge
 from pmc_smc.filters.tuning import Pilot, first_choice
 from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.kernel.blocks import ALL_SEEDS, Kernel
+from pmc_smc.mcmc.settings.fitting import Planning
 from pmc_smc.mcmc.starting import find_start
 
 _STICKY_POINTS = 8
@@ -40,7 +42,7 @@ class FilterChooser:
     chain: Chain
     rng: np.random.Generator
     noise: float = 0.0  # The variance that the chosen filters should have in an acceptance ratio.
-    was_misled: bool = False  # The last choice found that the filter before it missed likelihood.
+    was_misled: bool = False  # The last choice found that the filter before it missed much likelihood.
 
     def __post_init__(self) -> None:
         self._fewest: list[dict[str, float]] = [{} for _ in self.chain.likelihoods]  # See `Pilot.fewest`.
@@ -53,11 +55,20 @@ class FilterChooser:
         """Across the posterior, and at `sticky` points where the chain might stay too long."""
         before, points = self.chain.choices, np.concatenate([_spread(visited, 16), sticky[:_STICKY_POINTS]])
         kernel = self._choose(kernel, points, True, _past_the_edges(visited))
-        self.was_misled = any(
+        self.was_misled = self._missed >= HARMFUL_AT_A_POINT and any(
             fewest.get(own[0].method.filter, 0) > max(choice.n_particles for choice in own)
             for fewest, own in zip(self._fewest, self.chain.by_term(before), strict=True)
         )
         return kernel
+
+    def _proposal_cost(self, kernel: Kernel) -> float:
+        """Nanoseconds that a move takes whatever its particles. A move is then worth a quieter estimate."""
+        chain = self.chain
+        if kernel.blocks[0].leapfrog:
+            return chain.leapfrog.cost if chain.leapfrog else 0.0
+        if len(kernel.blocks) > 1:
+            return 0.0
+        return Planning.draw_overhead + Planning.runs_spent * float(chain.run_costs.sum())
 
     def _choose(
         self, kernel: Kernel, points: np.ndarray, final: bool, beyond: Iterable[np.ndarray] = ()
@@ -87,11 +98,12 @@ class FilterChooser:
                 final,
                 [(own.inputs(output), output[0] - prior) for output in outside],
                 fewest,
-                proposal_cost=chain.leapfrog.cost if chain.leapfrog and kernel.blocks[0].leapfrog else 0.0,
+                proposal_cost=self._proposal_cost(kernel) * bool(final or kernel.blocks[0].leapfrog),
             )
             for own, fewest in zip(chain.likelihoods, self._fewest, strict=True)
         ]
         trials = [pilot.choose(own) for pilot, own in zip(pilots, chain.by_term(chain.choices), strict=True)]
+        self._missed = max(trial.missed_before for trial in trials)
         if correlated:
             limit, gauge = trials[0].log_expense - np.log(_CORRELATION_MUST_SAVE), pilots[0].gauge
             fresh = replace(pilots[0], gauge=Gauge(gauge.estimator, gauge.points, self.rng, load))

@@ -11,7 +11,7 @@ import numpy as np
 from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.kernel.proposals import Mixture, effective_size, fit_mixture, n_coefficients
-from pmc_smc.mcmc.kernel.records import surrogate_steps
+from pmc_smc.mcmc.kernel.records import surrogate_tries
 from pmc_smc.mcmc.kernel.surrogate import Surrogate, fit_surrogate
 from pmc_smc.mcmc.samples import WeightedTrials
 from pmc_smc.mcmc.settings.fitting import Delaying
@@ -73,5 +73,5 @@ def fit_delayed_acceptance(
     time = (
         Delaying.optimism + Delaying.optimism_per_coordinate * min(size, Delaying.most_coordinates)
     ) * weighted.time(log_mixture + corrections)
-    cost = run_cost + surrogate_steps(mixture, surrogate, prior, run_cost)[1]
+    cost = run_cost + surrogate_tries(mixture, surrogate, prior, run_cost)[1]
     return Fit(mixture, time, cost, surrogate.lowered(level), is_checked)

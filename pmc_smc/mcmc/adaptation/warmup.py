@@ -21,7 +21,7 @@ from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.adaptation.trial_fitting import MOST_REGRESSED, TrialFitter
 from pmc_smc.mcmc.kernel.blocks import Kernel, suits_leapfrog
 from pmc_smc.mcmc.leapfrog.warmup import LeapfrogWarmup
-from pmc_smc.mcmc.mixing import autocorrelation_time, has_moved
+from pmc_smc.mcmc.mixing import autocorrelation_time, effective_share, has_moved
 from pmc_smc.mcmc.settings.fitting import Planning
 from pmc_smc.mcmc.settings.leapfrog import Scheduling
 from pmc_smc.mcmc.starting import find_start
@@ -128,20 +128,23 @@ class Warmup(Runner):
         return self._thinned(kernel, autocorrelation_time(states.points))
 
     def _thinned(self, kernel: Kernel, autocorrelation: float) -> Kernel:
-        """Sweeps in a draw: the most effective draws a second, but enough for R-hat to be trusted."""
+        """The kernel to sample with, given the autocorrelation time that warm-up's had.
+
+        Its sweeps in a draw give the most effective draws a second, but are enough for R-hat to be trusted.
+        """
+        of_means = of_squares = autocorrelation
+        block, cost = kernel.blocks[0], self.chain.sweep_cost()
+        if len(kernel.blocks) == 1 and block.proposal.mixture and not block.leapfrog:
+            kernel = kernel.with_proposals([replace(block.proposal, is_overrelaxed=True)])
+            # A move's correlation r scales the time plus one by 1 / (1 - r).
+            correlations = block.proposal.independent_share * np.array(Planning.overrelaxed_correlations)
+            of_means, of_squares = (autocorrelation + 1) / (1 - correlations) - 1
         most = Planning.most_sweeps if self.filters.noise <= HOPELESS_NOISE else Planning.most_sweeps_in_vain
-        thinning = (
-            Planning.least_thinning
-            if self.chain.sweep_cost() < Planning.costly_sweep and not kernel.blocks[0].leapfrog
-            else Planning.least_thinning_if_costly
-        )
-        sweeps = np.arange(int(min(np.ceil(thinning * autocorrelation), most)), most + 1)
-        costs = (
-            sweeps + self.sweeps_done / Planning.usual_draws
-        ) * self.chain.sweep_cost() + Planning.draw_overhead
-        return replace(
-            kernel,
-            sweeps_per_draw=int(
-                sweeps[np.argmax(np.tanh(sweeps * np.arctanh(1 / max(autocorrelation, 1.01))) / costs)]
-            ),
-        )
+        is_costly = cost > Planning.costly_sweep or block.leapfrog
+        sweeps = np.arange(1, most + 1)
+        means, squares = (effective_share(time, sweeps) for time in (of_means, of_squares))
+        is_enough = means >= (Planning.least_share_if_costly if is_costly else Planning.least_share)
+        is_enough &= squares >= Planning.least_share_of_squares
+        is_enough[-1] = True
+        costs = (sweeps + self.sweeps_done / Planning.usual_draws) * cost + Planning.draw_overhead
+        return replace(kernel, sweeps_per_draw=int(sweeps[np.argmax(is_enough * means / costs)]))

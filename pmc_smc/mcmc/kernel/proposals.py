@@ -89,8 +89,31 @@ class Mixture:
 
     def table(self) -> np.ndarray:
         """The components as the compiled loop reads them."""
-        weights, *others = self.students
-        return np.hstack([part.reshape(len(weights), -1) for part in (np.cumsum(weights), *others)])
+        weights, *others, roots, _ = self.students
+        # With triangular roots, a standard normal points the same way in every component.
+        roots = np.linalg.qr(roots.mT, mode="r").mT
+        roots = roots * np.sign(roots.diagonal(axis1=1, axis2=2))[:, None]
+        parts = np.cumsum(weights), *others, roots, np.linalg.inv(roots)
+        return np.hstack([part.reshape(len(weights), -1) for part in parts])
+
+    @cached_property
+    def partners(self) -> np.ndarray:
+        """For each component, the cumulative chances of those that an overrelaxed draw moves to.
+
+        Pairs across the centre are favoured. Sinkhorn's scaling brings the pairs' symmetric joint table near
+        the components' weights, and independent pairs fill the rest exactly.
+        """
+        weights, (mean, root) = self.students[0], self._moments
+        centres = np.zeros((len(weights), len(mean)))  # The guards have no side.
+        centres[: len(self.means)] = np.linalg.solve(root, (self.means - mean).T).T
+        gaps = np.linalg.norm(centres[:, None] + centres, axis=-1)
+        joint = np.exp(-np.minimum(Proposing.opposition * gaps**2, Proposing.least_pair))
+        for _ in range(Proposing.sinkhorn_passes):
+            scales = np.sqrt(weights / joint.sum(axis=1))
+            joint *= np.outer(scales, scales)
+        joint *= Proposing.opposed_share / np.max(joint.sum(axis=1) / weights)
+        rest = weights - joint.sum(axis=1)
+        return np.cumsum(joint + np.outer(rest, rest / rest.sum()), axis=1) / weights[:, None]
 
     def logpdf(self, points: np.ndarray) -> np.ndarray:
         _, normalisers, degrees, means, _, inverses = self.students
@@ -155,6 +178,7 @@ class BlockProposal:
     walk_scale: float = 1.0
     mixture: Mixture | None = None
     independent_share: float = 0.0
+    is_overrelaxed: bool = False  # Warm-up weighs its trials as independent draws, so never there.
 
 
 def _distances(points: np.ndarray, means: np.ndarray, inverses: np.ndarray) -> np.ndarray:

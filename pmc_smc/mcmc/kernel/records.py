@@ -7,23 +7,24 @@ from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.kernel.proposals import Mixture
 from pmc_smc.mcmc.kernel.surrogate import Surrogate
 from pmc_smc.mcmc.loop.chain_records import BLOCK, SURROGATE
+from pmc_smc.mcmc.settings.fitting import Planning
 from pmc_smc.model.flat_function import FlatFunction
 
-# Steps on the surrogate may cost this share of a filter run. Too few would leave the chain where it was,
-# and many more would gain nothing.
-_SURROGATE_SHARE, _FEWEST_STEPS, _MOST_STEPS = 0.12, 5, 60
+# The surrogate may cost this share of a filter run and of a draw's overhead. With too few tries their noise
+# would enter the acceptance ratio, and many more would gain nothing.
+_SURROGATE_SHARE, _FEWEST_TRIES, _MOST_TRIES = 0.12, 8, 48
 
 
-def surrogate_steps(
+def surrogate_tries(
     mixture: Mixture, surrogate: Surrogate, prior: FlatFunction | None, run_cost: float
 ) -> tuple[int, float]:
-    """How many steps to take on a surrogate, and rough nanoseconds for them all."""
+    """How many proposals a surrogate should judge in a move, and rough nanoseconds for them all."""
     size = len(surrogate.centre)
     densities = (len(mixture.weights) + 3) * (30 + size**2 / 2) + 2 * len(surrogate.coefficients)
-    step = 200 + 60 * size + densities + (prior.cost if prior else 0)
-    fewest = min(_FEWEST_STEPS + size, 2.5 * _FEWEST_STEPS)
-    steps = int(np.clip(_SURROGATE_SHARE * run_cost / step, fewest, _MOST_STEPS))
-    return steps, steps * step
+    each = 2 * (200 + 60 * size + densities + (prior.cost if prior else 0))
+    affordable = _SURROGATE_SHARE * (run_cost + Planning.draw_overhead) / each
+    tries = int(np.clip(affordable, _FEWEST_TRIES, _MOST_TRIES))
+    return tries, tries * each
 
 
 def store_kernel(chain: Records, kernel: Kernel) -> tuple[Records, list[np.ndarray]]:
@@ -48,6 +49,8 @@ def store_kernel(chain: Records, kernel: Kernel) -> tuple[Records, list[np.ndarr
         )
         if mixture := proposal.mixture:
             blocks.store(index, components=fenced(table := mixture.table()), n_components=len(table))
+            if proposal.is_overrelaxed or block.surrogate:
+                blocks.store(index, partners=fenced(mixture.partners))
             if mixture.reparam:
                 blocks.store(index, rates=mixture.reparam.rates, n_reparameterised=len(mixture.weights))
     schedule = np.repeat(np.arange(len(kernel.blocks)), [block.repeats for block in kernel.blocks])
@@ -57,12 +60,12 @@ def store_kernel(chain: Records, kernel: Kernel) -> tuple[Records, list[np.ndarr
 
 
 def surrogate_record(
-    surrogate: Surrogate, steps: int, prior: FlatFunction | None, proposal: np.ndarray
+    surrogate: Surrogate, tries: int, prior: FlatFunction | None, proposal: np.ndarray
 ) -> Records:
     """`prior` will read the chain's `proposal`."""
     record, n_terms = Records(SURROGATE), len(surrogate.coefficients)
     terms = fenced(np.zeros(n_terms + len(surrogate.centre)))
-    record.store(**vars(surrogate), n_terms=n_terms, terms=terms, steps=steps)
+    record.store(**vars(surrogate), n_terms=n_terms, terms=terms, tries=tries)
     if prior:
         result = fenced(prior(proposal))
         record.store(prior=prior.address, prior_frame=prior.frame(proposal, result), log_prior=result)

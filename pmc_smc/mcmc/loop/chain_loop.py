@@ -25,8 +25,9 @@ from pmc_smc.mcmc.loop.chain_records import (
     chain_at,
     unit_at,
 )
-from pmc_smc.mcmc.loop.delayed_acceptance import propose_by_surrogate, weigh_proposal
-from pmc_smc.mcmc.loop.proposing import choose_move, next_word, propose, propose_given, uniform
+from pmc_smc.mcmc.loop.delayed_acceptance import propose_by_surrogate, sample_surrogate
+from pmc_smc.mcmc.loop.mixture import next_word, uniform
+from pmc_smc.mcmc.loop.proposing import choose_move, propose, propose_given
 from pmc_smc.symbolic.expr import Source
 
 _PARAMETER, _COVARIATE = 2 * Source.PARAMETER, 2 * Source.COVARIATE
@@ -67,6 +68,7 @@ def _stage(chain: Any, block: Any) -> None:
     """Mark and load the filters that the proposal affects."""
     held, output = integers(chain.output), integers(chain.proposed_output)
     possible = abs(floats(chain.proposed_output)[0]) < math.inf and chain.task != Task.SURVEY_PRIOR
+    possible &= chain.log_proposal_ratio != -math.inf
     for index in range(chain.n_units):
         unit = unit_at(chain.units + index * UNIT_BYTES)
         job = job_at(unit.job)
@@ -138,7 +140,7 @@ def _record(chain: Any, table: int, row: int, point: int, log_prior: float, logl
 @helper
 def _decide(chain: Any, block: Any) -> None:
     gain, log_prior = 0.0, floats(chain.proposed_output)[0]
-    log_prior = log_prior if log_prior < math.inf else -math.inf
+    log_prior = log_prior if log_prior < math.inf and chain.log_proposal_ratio != -math.inf else -math.inf
     for index in range(chain.n_units):
         unit = unit_at(chain.units + index * UNIT_BYTES)
         if unit.pending:
@@ -182,7 +184,7 @@ def iterate(address: int, phases: int, count: int) -> None:
     for done in range(count):
         block = block_at(chain.blocks + integers(chain.schedule)[chain.slot] * BLOCK_BYTES)
         if phases & Phase.SAMPLE_SURROGATE.value:
-            log_q, correction = weigh_proposal(chain, block, done + 1)
+            log_q, correction = sample_surrogate(chain, block)
             _record(chain, chain.trials, done, chain.proposal, log_q, correction)
         if phases & Phase.PROPOSE.value:
             choose_move(chain, block)

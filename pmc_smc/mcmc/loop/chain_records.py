@@ -10,7 +10,7 @@ from pmc_smc.machine.simd.intrinsics import record_at
 
 class Move(IntEnum):
     WALK = 0
-    INDEPENDENT = 1
+    INDEPENDENT = 1  # From the mixture. After warm-up it is overrelaxed.
     AXIS = 2  # While climbing.
     REESTIMATE = 3  # While climbing: a fresh estimate that is always accepted.
     GIVEN = 4  # To the next row of the chain's table `given`.
@@ -45,9 +45,9 @@ UNIT = np.dtype(
     + fields("loglik", float)
 )
 
-# A `Surrogate`, and how many `steps` to take on it. The routine `prior` is 0 if the polynomial includes it.
+# A `Surrogate`, and how many `tries` it judges. The routine `prior` is 0 if the polynomial includes it.
 SURROGATE = np.dtype(
-    fields("n_terms prior steps")
+    fields("n_terms prior tries")
     + fields("centre rates shift whitening coefficients terms log_prior", points_to=float)
     + fields("parents factors prior_frame", points_to=np.int64)
     + fields("radius lowest highest", float)
@@ -57,7 +57,7 @@ SURROGATE = np.dtype(
 BLOCK = np.dtype(
     fields("size first_unit n_units seeds_refreshed shears next_axis n_components n_reparameterised")
     + fields("rejections walks independents")
-    + fields("root axis_scales components rates", points_to=float)
+    + fields("root axis_scales components partners rates", points_to=float)
     + fields("coordinates", points_to=np.int64)
     + fields("surrogate", points_to=SURROGATE)
     + fields("walk_scale independent_share noise", float)

@@ -1,9 +1,10 @@
-"""Delayed acceptance: a cheap chain on a surrogate s of the posterior makes the proposal.
+"""Delayed acceptance: a cheap surrogate s of the posterior picks the proposal that the filter then judges.
 
-Any number of steps of a kernel that is reversible for s has the proposal ratio s(old) / s(new). So the
-filter runs once, at the end of those steps, and the posterior is exact however poor s is. The steps are
-independent proposals from a block's mixture q, and
+Several overrelaxed draws from a block's mixture q are tried, and one is picked in proportion to w = s / q.
+As many are drawn from the pick, with the current point standing for one of them. This is multiple-try
+Metropolis (Liu, Liang and Wong 2000), and the posterior is exact however poor s is:
 
+    proposal ratio = s(old) / s(new) x (sum of w over the tries) / (sum of w over the draws from the pick),
     log s - log q = clip(log prior + polynomial(u) - log q),    u = whitening (warp(theta) - shift).
 
 Outside a ball in u, the polynomial is continued as a quadratic along each ray.
@@ -17,7 +18,15 @@ from pmc_smc.exact.arrays.short_rows import dot
 from pmc_smc.machine.jit import helper, inlined
 from pmc_smc.machine.simd.intrinsics import call, floats, integers, offset
 from pmc_smc.mcmc.loop.chain_records import surrogate_at
-from pmc_smc.mcmc.loop.proposing import draw_independent, log_mixture, squared_jump, uniform
+from pmc_smc.mcmc.loop.mixture import (
+    OUT_OF_RANGE,
+    draw_independent,
+    draw_opposite,
+    draw_origin,
+    log_mixture,
+    squared_jump,
+    uniform,
+)
 
 LARGEST_EXPONENT = 40.0
 
@@ -53,26 +62,48 @@ def _correction(surrogate: Any, point: Any, size: int, log_q: float) -> float:
 
 
 @helper
-def weigh_proposal(chain: Any, block: Any, step: int) -> tuple[float, float]:
-    """log q and log s - log q at the chain's proposal, which is a new draw from q unless `step` is 0."""
-    proposal, transformed = floats(chain.proposal), offset(floats(chain.scratch), chain.size)
-    if step:
-        draw_independent(chain, block, proposal, transformed)
-    log_q = log_mixture(block, proposal, transformed)
+def _weigh_proposal(chain: Any, block: Any) -> tuple[float, float]:
+    """log q and log s - log q at the chain's proposal."""
+    transformed = floats(chain.scratch)
+    log_q = log_mixture(block, floats(chain.proposal), transformed)
     return log_q, _correction(surrogate_at(block.surrogate), transformed, chain.size, log_q)
+
+
+@helper
+def sample_surrogate(chain: Any, block: Any) -> tuple[float, float]:
+    """Make an independent proposal. Gives its log q and log s - log q."""
+    draw_independent(chain, block, floats(chain.proposal), floats(chain.scratch))
+    return _weigh_proposal(chain, block)
 
 
 @helper
 def propose_by_surrogate(chain: Any, block: Any) -> None:
     """As `propose`, for a block that holds every coordinate."""
-    position, proposal, current = floats(chain.position), floats(chain.proposal), floats(chain.scratch)
-    held, first, last = -math.inf, 0.0, 0.0
-    _copy(proposal, position, chain.size)
-    for step in range(1 + surrogate_at(block.surrogate).steps):
-        log_q, correction = weigh_proposal(chain, block, step)
-        if correction >= held or uniform(chain) < math.exp(correction - held):
-            held, last = correction, log_q + correction
-            _copy(current, proposal, chain.size)
-        first = first if step else last
-    _copy(proposal, current, chain.size)
-    chain.log_proposal_ratio, chain.jump = first - last, squared_jump(block, proposal, position)
+    size, position, proposal = chain.size, floats(chain.position), floats(chain.proposal)
+    picked = offset(floats(chain.scratch), size)
+    origin, picked_normal, z = offset(picked, size), offset(picked, 2 * size), offset(picked, 3 * size)
+    tries = surrogate_at(block.surrogate).tries
+
+    _copy(proposal, position, size)
+    log_q, correction = _weigh_proposal(chain, block)
+    log_old, backwards = log_q + correction, math.exp(correction)
+    component = draw_origin(chain, block, position, origin, z)
+    forwards, log_new, picked_component = 0.0, 0.0, OUT_OF_RANGE
+    for _ in range(tries):
+        tried = draw_opposite(chain, block, component, origin, proposal, z)
+        if tried != OUT_OF_RANGE:
+            log_q, correction = _weigh_proposal(chain, block)
+            forwards += math.exp(correction)
+            if uniform(chain) * forwards <= math.exp(correction):
+                log_new, picked_component = log_q + correction, tried
+                _copy(picked, proposal, size)
+                _copy(picked_normal, z, size)
+    if picked_component == OUT_OF_RANGE:
+        chain.log_proposal_ratio = -math.inf
+        return
+    for _ in range(tries - 1):
+        if draw_opposite(chain, block, picked_component, picked_normal, proposal, z) != OUT_OF_RANGE:
+            backwards += math.exp(_weigh_proposal(chain, block)[1])
+    _copy(proposal, picked, size)
+    chain.log_proposal_ratio = log_old - log_new + math.log(forwards / backwards)
+    chain.jump = squared_jump(block, proposal, position)

@@ -5,13 +5,16 @@ class Planning:
     """For `warmup.py`."""
 
     draw_overhead = 1.4e5  # Nanoseconds that PyMC spends on a draw, its set-up included.
-    # In autocorrelation times. They give about 1,200 and 800 effective draws from PyMC's default 2,000.
-    least_thinning, least_thinning_if_costly, costly_sweep = 0.7, 0.45, 5e6
+    # Effective draws for each draw. With fewer, two chains of PyMC's default length would often fail R-hat.
+    least_share, least_share_if_costly, costly_sweep = 0.6, 0.42, 5e6
+    least_share_of_squares = 0.27
+    overrelaxed_correlations = (-0.5, 0.18)  # Of a parameter and of its square, across an accepted move.
     # In a draw. Under hopeless noise, more would only delay the warning.
     most_sweeps, most_sweeps_in_vain = 1_000, 30
     most_climbs, hides_a_slope = 6, 2.5  # The second is a mean gap between two log-likelihood estimates.
     most_restarts = 2  # Each repeats the whole search.
     sweeps_per_coordinate = 400  # What warm-up usually takes. It only spreads the work over the tuning draws.
+    runs_spent = 0.4  # For each draw, by the time that the particle count is chosen.
     usual_draws = 1_000  # Among which warm-up's cost is shared.
     noisier = 2  # A filter that needs this many times the particles has misled the last round.
 

@@ -21,3 +21,6 @@ class Proposing:
     farthest_seed = 4  # Squared sds a coordinate. No component starts at an outlier for being farther still.
     shrink_to = 0.1  # Of the overall covariance, so that no component collapses on a point.
     plain_passes = 3  # Of EM, which settle the components before they lean.
+    # How a pair of components loses weight with the squared distance of one from the other's mirror image.
+    opposition, least_pair, sinkhorn_passes = 2.0, 30.0, 20
+    opposed_share = 0.7  # Of the pairs. With all, every second draw would lie in the same mode.
