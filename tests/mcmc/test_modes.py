@@ -50,6 +50,23 @@ def test_a_weekly_cycle_is_found_under_a_prior_that_reaches_a_year():
     assert np.abs(errors(periods, *reference["period"])).max() < 4
 
 
+def test_a_period_that_a_panel_shares_is_found_though_the_amplitudes_cancel():
+    rng, signs = np.random.default_rng(1), np.tile([1, -1], 6)
+    y = rng.normal(0.6 * signs[:, None] * np.sin(2 * np.pi * np.arange(1, 101) / 8.6), 0.9)
+    with pm.Model() as model:
+        period, amplitudes = pm.Uniform("period", 2, 400), pm.Normal("amplitudes", shape=len(signs))
+        smc.StateSpace(
+            "y",
+            initial=0.0,
+            transition=lambda x: pm.Normal.dist(0.3 * x, 0.5),
+            observation=lambda x, t, series: pm.Normal.dist(
+                x + amplitudes[series] * pt.sin(2 * np.pi * t / period), 0.7
+            ),
+            observed=y,
+        )
+    assert np.abs(sample(model, chains=3, draws=20).posterior["period"] - 8.6).max() < 0.1
+
+
 def test_each_chain_gives_a_negative_loading_its_share_wherever_it_starts():
     model, reference = families.sign_of_a_loading(np.random.default_rng(0))
     values, masses = reference["loading"]

@@ -6,8 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS, Climb
-
-_OWN_RADIUS = 3.0  # In the units of `distances`. A mode's own states lie well within it.
+from pmc_smc.mcmc.settings.search import Exploring
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +33,7 @@ class Mode:
     @cached_property
     def centre(self) -> np.ndarray:
         """The mean of the climb's states, less any that lie in another mode."""
-        return self.points[self.distances(self.points) < _OWN_RADIUS].mean(axis=0)
+        return self.points[self.distances(self.points) < Exploring.own_radius].mean(axis=0)
 
     @cached_property
     def sds(self) -> np.ndarray:

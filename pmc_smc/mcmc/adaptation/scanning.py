@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.ndimage import maximum_filter1d, median_filter
 
 from pmc_smc.mcmc.adaptation.starts import Axes, Heights, along
 from pmc_smc.mcmc.settings.search import Scanning
@@ -115,6 +116,23 @@ class Scanner:
             highest, lowest = others[np.argsort(-heights[others])], valleys[np.argsort(heights[valleys])]
             extremes = points[np.append(lowest[: Scanning.extremes], highest[: Scanning.extremes])]
         return Line(axis, points[:, axis], points[others], extremes)
+
+
+def strongest_responses(logliks: np.ndarray) -> np.ndarray:
+    """The points of a scan, as rows of (point, series), where the series depart most from their neighbours.
+
+    A series whose amplitude has the wrong sign shows a trough where the others show a peak. So each one's
+    departure is squared, in its own units: the score test for amplitudes that may differ freely.
+    """
+    window = Scanning.baseline_window, 1
+    possible = np.flatnonzero(np.isfinite(logliks).all(axis=1))
+    if not len(logliks := logliks[possible]):
+        return possible
+    departures = np.abs(logliks - median_filter(logliks, window, mode="mirror"))
+    usual = median_filter(departures, window, mode="mirror") + departures.mean(axis=0) + np.finfo(float).tiny
+    responses = np.sum((departures / usual) ** 2, axis=1)
+    peaks = np.flatnonzero(responses == maximum_filter1d(responses, 2 * Scanning.refined_around + 1))
+    return possible[peaks[np.argsort(-responses[peaks])[: Scanning.extremes]]]
 
 
 def _crowded(turns: np.ndarray, count: int) -> np.ndarray:

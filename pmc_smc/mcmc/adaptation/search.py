@@ -12,7 +12,9 @@ import numpy as np
 
 from pmc_smc.mcmc.adaptation.climbing import MOST_WINDOWS, Climb, climb
 from pmc_smc.mcmc.adaptation.exploring import Explorer, Limits
+from pmc_smc.mcmc.adaptation.scanning import Line, strongest_responses
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage, run_through
+from pmc_smc.mcmc.adaptation.starts import along
 from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.settings.search import Searching
@@ -108,7 +110,7 @@ class Search:
         chain, blocks = self.runner.chain, list(self.kernel.blocks)
         del blocks[shared.index]
         first = best = chain.position.copy(), chain.log_density + Searching.leap + np.sqrt(chain.target.size)
-        for point in (point for line in shared.rugged for point in line.extremes):
+        for point in [point for line in shared.rugged for point in self._promising(shared, line)]:
             if shared.jump(point):
                 run_through(climb(self._unbroken, replace(self.kernel, blocks=tuple(blocks)), limits.windows))
                 best = (chain.position.copy(), chain.log_density) if chain.log_density > best[1] else best
@@ -119,3 +121,20 @@ class Search:
             steps = min((mode.steps for mode in shared.modes), key=lambda root: abs(np.linalg.det(root)))
             self.kernel = self.kernel.with_root(shared.index, Searching.narrower * steps)
         return best is not first
+
+    def _promising(self, shared: Explorer, line: Line) -> np.ndarray:
+        """The line's extremes, and where the series respond most, whose sum may cancel."""
+        chain, block = self.runner.chain, self.kernel.blocks[shared.index]
+        if len(block.units) < 2:
+            return line.extremes
+        points, logliks = along(line.extremes[0], line.axis, line.values), []
+        position = chain.position.copy()
+        for point in points:
+            position[block.coordinates] = point
+            output = chain.target.function(position)
+            terms = zip(chain.likelihoods, chain.seed_tables, strict=True)
+            logliks.append(
+                np.concatenate([own.estimator.loglik(own.inputs(output), seeds) for own, seeds in terms])
+            )
+        chain.reclaim_filters()
+        return np.vstack([line.extremes, points[strongest_responses(np.array(logliks))]])

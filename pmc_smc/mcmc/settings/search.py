@@ -63,6 +63,9 @@ class Exploring:
     patience = 2  # Climbs in vain that are allowed for each mode.
     # What a climb from a high start counts as. Those on a curved ridge must not crowd out another mode.
     high_start = 0.2
+    own_radius = (
+        3.0  # Times the radius that holds most of a Gaussian. A mode's own states lie well within it.
+    )
     steep = 6.0  # Nats. A fall of so much on both sides, over one sd, shows that sd to be far too large.
     # Of the way from the nearest mode: the farther a start, the farther its own mode may be.
     first_step = 0.03
@@ -83,6 +86,7 @@ class Scanning:
     refined_around = 6
     sharp = 10.0  # Nats from a peak down to a neighbouring point.
     rugged = 4  # Valleys. Signs and labels make fewer.
+    baseline_window = 41  # Points: several peaks' width, so that one peak does not move their median.
     extremes = 2  # Peaks, and as many troughs.
     # Nats. A cycle that costs this much makes peaks of about 8, which stand out of a filter's noise.
     push = 30.0
@@ -96,7 +100,6 @@ class Scattering:
 
     knots, fine_knots = 33, 513  # Where the prior is evaluated along an axis, and where it is interpolated.
     prior_power = 0.5  # Flattens the prior, so that a mode in its tail is tried too.
-    # How far an axis is followed. A transformed coordinate is a log, and a plain one goes by its own size.
     # How far an axis is followed under a flat prior: on a log scale, and on a plain one.
     log_reach, plain_reach = 12.0, 100.0
     most_images = 600  # Enough for every exchange among 30 coordinates.
