@@ -67,6 +67,28 @@ def var():
     return _normal(y, (slopes * before[:, None]).sum(axis=-1), sds)
 
 
+def _path(start: np.ndarray):
+    """Rates that begin at the data, and the rate before each."""
+    path = start + pm.Flat("_path", shape=len(start))
+    return path, pt.concatenate([[problems.FIRST_RATE], path[:-1]])
+
+
+def cir_euler():
+    (y, times), (reversion, level, sigma, error) = problems.bill_rates(), problems.diffusion_prior()
+    steps = problems.EULER_STEPS
+    (rate, before), dt = _path(y.repeat(steps)), np.diff(times, prepend=0).repeat(steps) / steps
+    sds = sigma * pt.sqrt(dt * pt.maximum(before, problems.LEAST_RATE))
+    moved = _normal(rate, before + reversion * dt * (level - before), sds)
+    return moved + _normal(y, rate[steps - 1 :: steps], error)
+
+
+def shadow():
+    y, (level, phi, sigma, error) = problems.floored_rates(), problems.shadow_prior()
+    rate, before = _path(y)
+    seen = pm.logp(pm.Censored.dist(pm.Normal.dist(rate, error), problems.RATE_FLOOR, None), y)
+    return _normal(rate, level + phi * (before - level), sigma) + seen.sum()
+
+
 def hamilton():
     """Over the last five regimes, newest first."""
     (stay, means, sigma, ar), y = problems.hamilton_prior(), problems.growth()
@@ -137,7 +159,10 @@ def counts():
     return loglik + pt.log(mass.sum(axis=1)).sum()
 
 
-MODELS = {define.__name__: define for define in (trend, factor, var, hamilton, kim, captures, counts)}
+MODELS = {
+    define.__name__: define
+    for define in (trend, factor, var, cir_euler, shadow, hamilton, kim, captures, counts)
+}
 
 
 def sample(workload: str, draws: int, seed: int = 1) -> dict:

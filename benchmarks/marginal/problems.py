@@ -7,6 +7,8 @@ from scipy import special
 from statsmodels.datasets import macrodata
 
 _QUARTERS = 135
+FIRST_RATE, RATE_FLOOR = 2.8, 2.0  # The floor is high, so that it hides two stretches of the data.
+EULER_STEPS, LEAST_RATE = 2, 0.01
 
 
 def _standardised(columns: np.ndarray) -> np.ndarray:
@@ -33,6 +35,17 @@ def lagged_rates() -> tuple[np.ndarray, np.ndarray]:
     """Inflation, unemployment and interest, and as regressors a one and the quarter before."""
     rates = _standardised(macrodata.load_pandas().data[["infl", "unemp", "tbilrate"]].to_numpy()[1:])
     return rates[1:], np.insert(rates[:-1], 0, 1, axis=1)
+
+
+def bill_rates() -> tuple[np.ndarray, np.ndarray]:
+    """The Treasury bill rate in three of every five quarters, at random, and their times in years."""
+    rates = macrodata.load_pandas().data["tbilrate"].to_numpy()
+    kept = np.flatnonzero(np.random.default_rng(5).random(len(rates)) < 0.6)
+    return rates[kept], (kept + 1) / 4
+
+
+def floored_rates() -> np.ndarray:
+    return np.maximum(macrodata.load_pandas().data["tbilrate"].to_numpy(), RATE_FLOOR)
 
 
 def growth() -> np.ndarray:
@@ -85,6 +98,19 @@ FIRST_COEFFICIENTS = np.insert(0.8 * np.eye(3), 0, 0, axis=1)
 
 def var_prior():
     return pm.HalfNormal("drift", 0.02, shape=3), pm.HalfNormal("volatility", 0.3, shape=3)
+
+
+def _rate_scales():
+    """Of the shocks, and of the errors of measurement."""
+    return pm.HalfNormal("sigma"), pm.LogNormal("error", -1.5, 0.5)
+
+
+def diffusion_prior():
+    return pm.LogNormal("reversion", -1.5), pm.LogNormal("level", 1.6, 0.5), *_rate_scales()
+
+
+def shadow_prior():
+    return pm.Normal("level", 5, 2), pm.Beta("phi", 20, 1.5), *_rate_scales()
 
 
 def regime_prior(low: float):

@@ -63,6 +63,48 @@ def var() -> None:
     )
 
 
+def _diffusion(law, substeps: int) -> None:
+    (rates, times), (*parameters, error) = problems.bill_rates(), problems.diffusion_prior()
+    smc.StateSpace(
+        "y",
+        initial=problems.FIRST_RATE,
+        transition=lambda rate, dt: law(rate, dt, *parameters),
+        observation=lambda rate: pm.Normal.dist(rate, error),
+        times=times,
+        t0=0.0,
+        substeps=substeps,
+        observed=rates,
+    )
+
+
+def cir_euler() -> None:
+    def law(rate, dt, reversion, level, sigma):
+        variance = dt * pt.maximum(rate, problems.LEAST_RATE)
+        return pm.Normal.dist(rate + reversion * dt * (level - rate), sigma * pt.sqrt(variance))
+
+    _diffusion(law, problems.EULER_STEPS)
+
+
+def cir_exact() -> None:
+    def law(rate, dt, reversion, level, sigma):
+        scale = sigma**2 * -pt.expm1(-reversion * dt) / (2 * reversion)
+        arrivals = pm.Poisson.dist(rate * pt.exp(-reversion * dt) / scale)
+        return pm.Gamma.dist(arrivals + 2 * reversion * level / sigma**2, 1 / scale)
+
+    _diffusion(law, 1)
+
+
+def shadow() -> None:
+    level, phi, sigma, error = problems.shadow_prior()
+    smc.StateSpace(
+        "y",
+        initial=problems.FIRST_RATE,
+        transition=lambda rate: pm.Normal.dist(level + phi * (rate - level), sigma),
+        observation=lambda rate: pm.Censored.dist(pm.Normal.dist(rate, error), problems.RATE_FLOOR, None),
+        observed=problems.floored_rates(),
+    )
+
+
 def _next_regime(regime, stay):
     return pm.Bernoulli.dist(pt.switch(regime, stay[1], 1 - stay[0]))
 
@@ -129,7 +171,10 @@ def counts() -> None:
     )
 
 
-MODELS = {define.__name__: define for define in (trend, factor, var, hamilton, kim, captures, counts)}
+MODELS = {
+    define.__name__: define
+    for define in (trend, factor, var, cir_euler, cir_exact, shadow, hamilton, kim, captures, counts)
+}
 
 
 def sample(workload: str, draws: int, seed: int = 1) -> dict:
