@@ -227,7 +227,7 @@ def test_every_spelling_of_a_log_normal_move_is_twisted(spelling):
     assert_twisted_is_unbiased_and_quiet(model)
 
 
-def test_the_adapted_filter_takes_a_spread_that_depends_on_the_state():
+def test_the_adapted_and_twisted_filters_take_a_spread_that_depends_on_the_state():
     model = model_of(
         **random_walk(transition=lambda x: pm.Normal.dist(0.5 * x, pt.sqrt(0.5 + 0.2 * x**2))), observed=Y
     )
@@ -238,7 +238,37 @@ def test_the_adapted_filter_takes_a_spread_that_depends_on_the_state():
         lambda new, old: stats.norm.pdf(new, 0.5 * old, np.sqrt(0.5 + 0.2 * old**2)),
         lambda y, x, _: stats.norm.pdf(y, x),
     )
-    oracles.assert_unbiased(estimates(model, filter="adapted"), expected.loglik)
+    for name in ("adapted", "twisted"):
+        oracles.assert_unbiased(estimates(model, filter=name), expected.loglik)
+
+
+def test_a_sharply_observed_diffusion_of_two_states_is_twisted_across_its_substeps():
+    def move(x, dt):
+        level, volatility = x
+        return [
+            pm.Normal.dist(level, (0.4 + 0.3 * pt.tanh(volatility + level)) * dt**0.5),
+            pm.Normal.dist(volatility * (1 - 0.3 * dt), 0.3 * dt**0.5),
+        ]
+
+    y = np.array([0.3, -0.2, np.nan, 0.7])
+    model = model_of(
+        initial=[0.0, 0.0],
+        transition=move,
+        observation=lambda x: pm.Normal.dist(x[0], 0.15),
+        substeps=2,
+        observed=y,
+    )
+    rng, count = np.random.default_rng(0), 2_000_000
+    level, volatility, weights = np.zeros(count), np.zeros(count), np.ones(count)
+    for step in range(2 * len(y)):
+        level = rng.normal(level, (0.4 + 0.3 * np.tanh(volatility + level)) * 0.5**0.5)
+        volatility = rng.normal(0.85 * volatility, 0.3 * 0.5**0.5)
+        if step % 2 and not np.isnan(seen := y[step // 2]):
+            weights *= stats.norm.pdf(seen, level, 0.15)
+    twisted, adapted = (estimates(model, {}, 4000, 8, filter=name) for name in ("twisted", "adapted"))
+    ratios, error = np.exp(twisted) / weights.mean(), weights.std() / weights.mean() / count**0.5
+    assert abs(ratios.mean() - 1) < 4 * np.hypot(error, ratios.std() / len(ratios) ** 0.5) < 0.04
+    assert twisted.var() < adapted.var() / 2
 
 
 # Level, slope and a season of three, whose lagged term has no noise of its own.

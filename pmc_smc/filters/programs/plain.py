@@ -16,7 +16,7 @@ from pmc_smc.model.description import Description, RandomMap, leaves, observed_l
 from pmc_smc.model.lowering.draws import noise_of
 from pmc_smc.model.structure import gaussian_form, linear_form
 from pmc_smc.symbolic.calculus import is_continuous
-from pmc_smc.symbolic.expr import NOISE, ZERO, Expr, Source, at_most, equal, every, leaf, where
+from pmc_smc.symbolic.expr import NOISE, ZERO, Expr, Source, Value, at_most, equal, every, leaf, where
 from pmc_smc.symbolic.matrices import (
     as_array,
     dot,
@@ -67,9 +67,11 @@ def looking(log_weight: Expr) -> Routine:
     return Routine(Loop.PARTICLES, {LOOK: where(log_weight < np.inf, log_weight, -np.inf)})
 
 
-def looking_by_quadratic(gap: np.ndarray, curvature: np.ndarray, slope: np.ndarray) -> Routine:
+def looking_by_quadratic(
+    gap: np.ndarray, curvature: np.ndarray, slope: np.ndarray, level: Value = 0
+) -> Routine:
     """Bounded, as it is added and later taken away: a huge one would leave its rounding in the estimate."""
-    height = dot(gap, slope - 0.5 * product(curvature, gap))
+    height = level + dot(gap, slope - 0.5 * product(curvature, gap))
     return looking(where(height > -_LARGEST_LOOK, at_most(height, _LARGEST_LOOK), -_LARGEST_LOOK))
 
 

@@ -3,11 +3,14 @@
 With psi as in `newton.py`, noise is drawn from N(0, I) tilted by psi: e = mu + G (m - r_t) + S z, with m
 exact. The weight is the exact ratio of densities, so the estimate is unbiased however poor the
 approximation. The integral of psi over the noise is the look-ahead. Step 0 twists x_0 alike.
+
+Where L depends on the state, as in a diffusion, each particle works out mu, G and S for its own L.
 """
 
 import copy
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +39,7 @@ from pmc_smc.filters.programs.widening import write_widening
 from pmc_smc.machine.program import Program, Steering
 from pmc_smc.machine.simd.routine import Routine
 from pmc_smc.model.description import IS_START, Description, leaves
-from pmc_smc.model.structure import STATE, gaussian_form, on_log_scale
+from pmc_smc.model.structure import STATE, gaussian_form, linear_form, on_log_scale
 from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
 from pmc_smc.symbolic.expr import (
     Expr,
@@ -61,6 +64,8 @@ from pmc_smc.symbolic.matrices import (
 )
 from pmc_smc.symbolic.rounding import FINEST_SPREAD
 
+_LARGEST_OWN_LOADING = 9  # Entries. With more, a particle's own algebra costs more than it saves.
+
 
 class Twist:
     """A model's twisted filter. Raises `Unsuitable` if it has none."""
@@ -69,12 +74,20 @@ class Twist:
         model, self.logged = on_log_scale(natural)
         self.model: Description = model
         move, start = gaussian_form(model.transition), gaussian_form(model.initial)
-        if move is None or not move.loading.size or depends_on(move.loading.flat, STATE):
-            raise Unsuitable("needs Gaussian or log-normal moves whose spread does not depend on the state")
+        if move is None or not move.loading.size:
+            raise Unsuitable("needs Gaussian or log-normal moves")
+        self.is_steady = not depends_on(move.loading.flat, STATE)
+        if not self.is_steady and (
+            move.loading.size > _LARGEST_OWN_LOADING or not linear_form(natural, natural.observation)
+        ):
+            raise Unsuitable(
+                "needs moves whose spread does not depend on the state, "
+                "or at most three states with a linear Gaussian observation"
+            )
         if model.layout.size > MAX_STATES:
             raise Unsuitable(f"takes at most {MAX_STATES} states")
         self.move, self.start = move, start
-        self.linear = is_affine(move.mean, STATE)
+        self.linear = self.is_steady and is_affine(move.mean, STATE)
 
     @cached_property
     def sensor(self) -> Sensor:
@@ -113,8 +126,9 @@ class Twist:
         loadings = [start.loading if start else np.empty((n_states, 0), object), move.loading]
         n_noise = max(matrix.shape[1] for matrix in loadings)
         wide = [as_array(np.pad(matrix, [(0, 0), (0, n_noise - matrix.shape[1])])) for matrix in loadings]
-        loading = elementwise(where, IS_START, *wide)
         path, shocks = table.columns(n_states), table.columns(n_noise)
+        on_path = [wide[0], model.at(wide[1], lagged(path, 1))]
+        loading = elementwise(where, IS_START, *on_path)
         mean = elementwise(where, IS_START, start_mean, model.at(move.mean, lagged(path, 1)))
 
         slopes = model.at(jacobian(move.mean, model.states), lagged(path, 1))
@@ -124,15 +138,16 @@ class Twist:
             jumps = Jumps.of(table, as_array(np.zeros(n_states)))
         else:
             correction = kalman_correction(table, sensor, mean, slopes, loading)
-            undo = elementwise(where, IS_START, *map(left_inverse, wide))
+            undo = elementwise(where, IS_START, *map(left_inverse, on_path))
             guess = elementwise(finite_or, product(undo, correction), 0)
             table.assign("guess", [*path, *shocks], [*(mean + correction), *guess])
             # With fewer noises than states, no noise leads along that guess.
             unreached = correction - product(loading, guess)
             jumps = Jumps.of(table, elementwise(_unless_rounding, unreached, correction))
 
-        dynamics = table.keep("expand", slopes)
-        back = backward_pass(table, sensor, path, shocks, loading, dynamics, jumps)
+        slopes = model.at(jacobian(move.mean + product(wide[1], shocks), model.states), lagged(path, 1))
+        dynamics, kept = table.keep("expand", slopes), table.keep("expand", loading)
+        back = backward_pass(table, sensor, path, shocks, kept, dynamics, jumps)
         reference, psi = (
             back.reference,
             (table.keep("backward", back.psi[0]), table.keep("backward", back.psi[1])),
@@ -141,45 +156,54 @@ class Twist:
             table.keep("backward", part) for part in (back.tilt.shift, back.tilt.feedback, back.newton)
         )
 
-        stepped = (shift - (1 - STEP_LENGTH) * newton) + product(feedback, mean - reference)
+        gap = mean - reference
+        if not self.is_steady:  # A change in L acts on the old shocks as a change in the mean does.
+            old_loading, old_shocks = table.keep("backward", kept), table.keep("backward", shocks)
+            gap = gap + product(loading - old_loading, old_shocks)
+        stepped = (shift - (1 - STEP_LENGTH) * newton) + product(feedback, gap)
         table.assign(
             "forward", [*path, *shocks], [*(mean + product(loading, stepped) + jumps.after_step), *stepped]
         )
 
-        fit = replace(back, psi=psi, newton=newton), loading, dynamics, feedback
+        fit = replace(back, psi=psi, newton=newton), kept, dynamics, feedback
         write_widening(table, sensor, *fit)
         expansion = Expansion(
             model, table, sensor, path, shocks, mean + product(loading, shocks), jumps.sizes, *fit
         )
 
         resolved = every(bend < FINEST_SPREAD**-2 for bend in psi[0].diagonal() * reference * reference)
-        return expansion, tilt_noise(*psi, loading), reference, wide, resolved
+        return expansion, psi, loading, reference, wide, resolved
 
     def _particle_routines(
         self,
         hedged: bool,
         table: TwistTable,
-        tilt: Tilt,
+        psi: tuple[np.ndarray, np.ndarray],
+        path_loading: np.ndarray,
         reference: np.ndarray,
         loadings: list[np.ndarray],
         resolved: Expr,
     ) -> dict[str, Routine]:
-        root, log_scale = inverse_root(tilt.precision)
-        parts = [
-            root,
-            as_array(log_scale),
-            reference,
-            tilt.shift,
-            tilt.feedback,
-            tilt.curvature,
-            tilt.slope,
-        ]
-        # Where the solver overflowed or is too sharp, the step falls back to the untwisted move.
-        sound = resolved & (abs(total(entry for part in parts for entry in part.flat)) < np.inf)
-        plain = [identity(len(root)), *[0] * (len(parts) - 1)]
-        root, log_determinant, reference, shift, feedback, curvature, slope = (
-            table.keep("finish", elementwise(where, sound, part, fallback))
-            for part, fallback in zip(parts, plain, strict=True)
+        def stored(parts: list[np.ndarray], plain: list[Any]) -> list[np.ndarray]:
+            """Where the solver overflowed or is too sharp, the step falls back to the untwisted move."""
+            sound = resolved & (abs(total(entry for part in parts for entry in part.flat)) < np.inf)
+            pairs = zip(parts, plain, strict=True)
+            return [table.keep("finish", elementwise(where, sound, *pair)) for pair in pairs]
+
+        def parts_of(tilt: Tilt) -> list[np.ndarray]:
+            root, log_scale = inverse_root(tilt.precision)
+            return [root, as_array(log_scale), tilt.shift, tilt.feedback, tilt.curvature, tilt.slope]
+
+        if self.is_steady:
+            plain = [0, identity(path_loading.shape[1]), *[0] * 5]
+            reference, *parts = stored([reference, *parts_of(tilt_noise(*psi, path_loading))], plain)
+        else:
+            reference, bend, pull = stored([reference, *psi], [0] * 3)
+            parts = parts_of(tilt_noise(bend, pull, elementwise(where, IS_START, *loadings)))
+        root, log_determinant, shift, feedback, curvature, slope = parts
+        # The integral of psi over the noise has this factor, which is the same for all under a steady spread.
+        level = (
+            0 if self.is_steady else log_determinant.item() + 0.5 * dot(shift, product(loadings[1].T, pull))
         )
 
         def centre_at(mean: np.ndarray, used: int) -> np.ndarray:
@@ -202,13 +226,15 @@ class Twist:
         model, move = self.model, self.move
         states, ratio = tilted(move.mean, loadings[1], move.loading.shape[1])
         routines = {"move": moving(states, model.at(model.log_observation, states).item() + ratio)}
-        if move.loading.shape[1] == len(states):  # Each state then has one shock that leads to it.
+        if self.is_steady and move.loading.shape[1] == len(
+            states
+        ):  # Each state then has one shock that leads to it.
             new = leaves(Source.OTHER, len(states))
             shock = product(move.loading.T, product(inverse(move.covariance), new - move.mean))
             ratio = log_ratio(shock, centre_at(move.mean, len(states)))
             log_weight = model.at(model.log_observation, new).item() + ratio
             routines["move"] = Proposal(routines["move"].loop, routines["move"].assignments, log_weight)
-        routines["look"] = looking_by_quadratic(self.move.mean - reference, curvature, slope)
+        routines["look"] = looking_by_quadratic(self.move.mean - reference, curvature, slope, level)
         if self.start:
             routines["start"] = moving(*tilted(self.start.mean, loadings[0], self.start.loading.shape[1]))
         return routines
