@@ -102,6 +102,40 @@ def test_a_biased_approximation_is_corrected_and_leaves_the_posterior_exact(monk
     assert leapfrog.basins[0].correction == pytest.approx(-bias, rel=0.1)
 
 
+def test_walks_find_the_mass_that_the_approximation_misses(monkeypatch):
+    """The data do not see `level`, but the approximation has a cliff half an sd above its mean."""
+
+    def cliff(position):
+        past = max(position[0] - 0.5, 0)
+        return -10 * past**2, -20 * past, *np.zeros(COUNT)
+
+    add_to_approximation(monkeypatch, cliff)
+    with pm.Model() as model:
+        series(1e-6 * pm.Normal("level") + DESIGN @ pm.Normal("beta", shape=COUNT), ERRORS)
+    trace, leapfrog = fit(model, draws=400)
+    assert 0 in leapfrog.basins[0].held
+    assert_matches(trace, {"level": (0, 1), "beta": (conjugate(ERRORS, 1.0)[0], None)}, least_ess=150)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        lambda tau: pm.Gamma("child", mu=2, sigma=tau, shape=3),
+        lambda tau: pm.InverseGamma("child", mu=2, sigma=tau, shape=3),
+        lambda tau: pm.Beta("child", mu=0.3, sigma=tau, shape=3),
+        lambda tau: pm.MvNormal("child", np.ones(3), tau**2 * np.eye(3)),
+        lambda tau: pm.ZeroSumNormal("child", tau, shape=4)[:3],
+    ],
+)
+def test_a_narrow_prior_is_a_standard_normal_on_the_surface(prior):
+    with pm.Model() as model:
+        series(DESIGN[:, :3] @ prior(pm.HalfNormal("tau")), ERRORS)
+    target = Target(model, model.value_vars[:2], model.initial_point())
+    point = np.array([np.log(1e-4), -1, 0.5, 2])
+    surface = Surface(target, np.zeros(4), np.zeros(3))
+    assert surface.at(point).gradient == pytest.approx([1, 1, -0.5, -2], abs=0.01)
+
+
 def test_a_centred_prior_is_sampled_down_the_neck_of_its_funnel():
     logs = np.linspace(-12, 2, 400)
     means, variances, evidences = map(

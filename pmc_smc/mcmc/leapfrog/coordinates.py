@@ -12,7 +12,7 @@ from pmc_smc.machine.callbacks import is_interrupted, make_call
 from pmc_smc.machine.jit import helper, inlined
 from pmc_smc.machine.memory import fields
 from pmc_smc.machine.simd.intrinsics import call, floats, integers, offset, record_at
-from pmc_smc.mcmc.leapfrog.skew import bend, straighten
+from pmc_smc.mcmc.leapfrog.skew import bend, curl, straighten, uncurl
 from pmc_smc.mcmc.loop.approximating import EVALUATION, Depth, evaluation_at
 
 POINT, GRADIENT, POSITION, SCALARS = range(4)  # Where they start in a state, over the number of coordinates.
@@ -22,7 +22,7 @@ FROM_POSITION = len(Depth)  # Added to one, it says that a state's position is g
 
 # `position` is the approximate target's argument, of length `whole` with the variables that are held.
 # `priors` has the children's locations and then their scales. Their pullback reads `weighted`, which is a
-# position and a weight for each of those, and writes `pulled`. `shapes` has c, a and t for each of `skewed`.
+# position and a weight for each of those, and writes `pulled`. `shapes` are a `Skew`'s.
 SURFACE = np.dtype(
     fields("size whole n_children n_skewed evaluate states")
     + fields("children skewed calls", points_to="i8")
@@ -30,7 +30,7 @@ SURFACE = np.dtype(
     + fields("evaluation", points_to=EVALUATION)
 )
 surface_at = record_at(SURFACE)
-_bend, _straighten = inlined(bend), inlined(straighten)
+_bend, _straighten, _curl, _uncurl = map(inlined, (bend, straighten, curl, uncurl))
 
 
 @inlined
@@ -47,11 +47,13 @@ def _child(surface: Any, index: int) -> tuple[int, float, float, float]:
     return integers(surface.children)[index], location, scale, width
 
 
-@inlined
-def _skewed(surface: Any, index: int) -> tuple[int, float, float, float]:
-    """Its coordinate, and c, a and t."""
-    shape = offset(floats(surface.shapes), 3 * index)
-    return integers(surface.skewed)[index], shape[0], shape[1], shape[2]
+@helper
+def _skewed(surface: Any, index: int, point: Any) -> tuple[int, float, float, float]:
+    """Its coordinate, and there w, its slope, and the slope of that one's log."""
+    i, shape = integers(surface.skewed)[index], offset(floats(surface.shapes), 4 * index)
+    v, slope, turn = _bend(point[i], shape[0], shape[1], shape[2])
+    w, outer_slope, outer_turn = _curl(v, shape[0], shape[3]) if shape[3] else (v, 1.0, 0.0)
+    return i, w, slope * outer_slope, turn + slope * outer_turn
 
 
 @helper
@@ -64,8 +66,9 @@ def _enter(surface: Any, state: Any) -> None:
         i, location, _, width = _child(surface, index)
         state[i] = (state[i] - location) / width
     for index in range(surface.n_skewed):
-        i, centre, scale, skew = _skewed(surface, index)
-        state[i] = _straighten(state[i], centre, scale, skew)
+        i, shape = integers(surface.skewed)[index], offset(floats(surface.shapes), 4 * index)
+        v = _uncurl(state[i], shape[0], shape[3]) if shape[3] else state[i]
+        state[i] = _straighten(v, shape[0], shape[1], shape[2])
 
 
 @helper
@@ -74,8 +77,7 @@ def _leave(surface: Any, point: Any) -> float:
     position, log_jacobian = floats(surface.position), 0.0
     copy(point, position, surface.size)
     for index in range(surface.n_skewed):
-        i, centre, scale, skew = _skewed(surface, index)
-        position[i], slope, _ = _bend(point[i], centre, scale, skew)
+        i, position[i], slope, _ = _skewed(surface, index, point)
         log_jacobian += math.log(slope)
     make_call(surface.calls, PRIORS)  # They depend on no child.
     for index in range(surface.n_children):
@@ -103,8 +105,7 @@ def _pull_back(surface: Any, point: Any, gradient: Any) -> None:
         for i in range(surface.size):
             gradient[i] += floats(surface.pulled)[i]
     for index in range(surface.n_skewed):
-        i, centre, scale, skew = _skewed(surface, index)
-        _, slope, turn = _bend(point[i], centre, scale, skew)
+        i, _, slope, turn = _skewed(surface, index, point)
         gradient[i] = gradient[i] * slope + turn
 
 

@@ -37,9 +37,10 @@ def refit_metric(basin: Basin, visited: np.ndarray, gradients: np.ndarray) -> Ba
     # A triangular root matches like coordinates when a jump maps one basin onto another.
     root = np.linalg.qr(root.T, mode="r").T
     root *= np.sign(root.diagonal())
-    # The widest coordinate sets the length. The largest of many sds is too large by chance.
-    widths = visited.std(axis=0) / np.linalg.norm(root, axis=1)
-    widths /= 1 + np.sqrt(np.log(len(root)) / len(points))
+    # The widest coordinate sets the length. By Stein's identity the divisor has the metric's diagonal for its
+    # mean. It shares the noise of the variance above it, so that none looks wide by chance.
+    pulls = ((visited - mean) * ((slope - gradients) @ root @ root.T)).mean(axis=0)
+    widths = np.sqrt(visited.var(axis=0) / np.maximum(pulls, Refitting.least_pull * (root**2).sum(axis=1)))
     length = Refitting.usual_length * float(np.clip(widths.max(), 1, Refitting.longest))
     centre = mean + root @ ((slope + basin.correction) @ root)
     return replace(basin, centre=centre, root=root, length=length)
@@ -58,12 +59,15 @@ def refit_step(basin: Basin, tried: Sequence[Tried], gradient_share: float) -> B
 
     The error in the energy has an sd s that goes as the step's square, and 2 Phi(-s / 2) of moves pass it.
     """
-    errors, swings = np.array([_errors(basin, move) for move in tried if move.split]).T
+    if not (travelled := [move for move in tried if move.split]):
+        return basin
+    errors, swings = np.array([_errors(basin, move) for move in travelled]).T
     level, if_normal = Refitting.typical_error
     sd = np.quantile(np.fmin(errors, Refitting.most_unexplained * swings), level) / if_normal
     accepted = 2 * ndtr(-sd * Refitting.step_changes**2 / 2)
+    correlations = 1 - accepted * (1 - Refitting.correlation)
     costs = gradient_share / Refitting.step_changes + 1 - gradient_share
-    step = basin.step * Refitting.step_changes[np.argmax(accepted / (2 - accepted) / costs)]
+    step = basin.step * Refitting.step_changes[np.argmax((1 - correlations) / (1 + correlations) / costs)]
     return replace(
         basin, step=float(np.clip(step, basin.length / Refitting.most_steps, Refitting.longest_step))
     )
@@ -74,7 +78,7 @@ def refit_correction(basin: Basin, tried: Sequence[Tried], estimates: np.ndarray
 
     The ridge is the one that best predicts each move from the others. It may be infinite.
     """
-    gaps = estimates - [move.end.loglik if move.split else np.nan for move in tried]
+    gaps = estimates - [move.end.loglik for move in tried]
     if (is_known := np.isfinite(gaps)).sum() < Refitting.moves_per_direction:
         return basin
     points = np.array([move.end.point for move in tried])[is_known]

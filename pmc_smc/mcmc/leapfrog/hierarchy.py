@@ -1,20 +1,33 @@
 """Find the variables whose prior has a scale that is itself unknown."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.multivariate import ZeroSumNormalRV
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.random.op import RandomVariable
 
 from pmc_smc.variables.terms import flat_function
 
-# Their last two parameters are the location and the scale of the unconstrained value.
-_FAMILIES = {"normal", "lognormal", "laplace", "logistic", "cauchy", "t", "studentt"}
+
+def _spread(shape: Variable) -> Variable:
+    """Roughly the variance of the log of a gamma variable."""
+    return (1 + 1 / shape) / shape
+
+
+# From a family's parameters to the location and the scale of its unconstrained value. They may be rough.
+_FAMILIES: dict[str, Callable[..., tuple]] = {
+    **dict.fromkeys(
+        ("normal", "lognormal", "laplace", "logistic", "cauchy", "t", "studentt"), lambda *given: given[-2:]
+    ),
+    "ZeroSumNormal": lambda sigma, *_: (pt.zeros(()), sigma),  # Its unconstrained entries are independent.
+    "multivariate_normal": lambda mean, cov: (mean, pt.sqrt(pt.diagonal(cov, axis1=-2, axis2=-1))),
+    "gamma": lambda shape, scale: (pt.log(shape * scale), pt.sqrt(_spread(shape))),
+    "invgamma": lambda shape, scale: (pt.log(scale / shape), pt.sqrt(_spread(shape))),
+    "beta": lambda a, b: (pt.log(a / b), pt.sqrt(_spread(a) + _spread(b))),
+}
 
 
 class Child(NamedTuple):
@@ -30,12 +43,9 @@ def find_children(model: pm.Model, moved: Sequence[Variable]) -> list[Child]:
     children = []
     for value in moved:
         node = model.values_to_rvs[value].owner
-        if isinstance(node.op, RandomVariable) and node.op.name in _FAMILIES:
-            location, scale = node.op.dist_params(node)[-2:]
-        elif isinstance(node.op, ZeroSumNormalRV):  # Its unconstrained entries are independent normals.
-            location, scale = pt.zeros(()), node.op.dist_params(node)[0]
-        else:
+        if not (family := _FAMILIES.get(getattr(node.op, "name", ""))):
             continue
+        location, scale = family(*node.op.dist_params(node))
         if not set(ancestors([scale])).isdisjoint(model.free_RVs):
             children.append(Child(value, *model.replace_rvs_by_values([location, scale])))
     parents = set(ancestors([part for child in children for part in (child.location, child.scale)]))

@@ -34,11 +34,20 @@ class Basin:
     step: float
     length: float  # Of a trajectory, on average.
     correction: np.ndarray  # The slope of the true log-likelihood less the approximate one.
+    walk: np.ndarray  # A random walk's steps, one a column.
+    walk_share: float
+    held: np.ndarray  # The coordinates that only walks move.
     share: float = 1.0  # In proportion to which jumps aim here.
 
     @cached_property
     def whitening(self) -> np.ndarray:
         return np.linalg.inv(self.root)
+
+    @property
+    def moving_root(self) -> np.ndarray:
+        """Of the metric, given the `held` coordinates."""
+        axes = np.linalg.qr(self.root[self.held].T).Q
+        return self.root - self.root @ axes @ axes.T
 
     @cached_property
     def log_volume(self) -> float:
@@ -73,7 +82,7 @@ class Proposer:
             surface.approximate.anchor()
         surface.at(self.basins[0].centre + self.basins[0].root.sum(axis=1))
         self._step_cost = surface.approximate.cost + 2 * ENTRY_COST * self.basins[0].root.size
-        self._integrators = [Integrator(surface, basin.root, basin.correction) for basin in self.basins]
+        self._integrators = [Integrator(surface, each.moving_root, each.correction) for each in self.basins]
         self.tried = deque[Tried](maxlen=Leaping.longest_round)
         self._shares = np.array([basin.share for basin in self.basins])
         self._known: dict[bytes, State] = {}  # The last move's start and end, by position.
@@ -81,21 +90,25 @@ class Proposer:
     @property
     def cost(self) -> float:
         """Rough nanoseconds for a proposal's steps."""
-        return (self.basins[0].length / self.basins[0].step + 0.5 - Leaping.stretch) * self._step_cost
+        basin = self.basins[0]
+        steps = basin.length / basin.step + 0.5 - Leaping.stretch
+        return (basin.walk_share + (1 - basin.walk_share) * steps) * self._step_cost
 
     @np.errstate(all="ignore")
     def propose(self, position: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """A position, and the log of the proposal ratio."""
         start = self._known.get(key := position.tobytes()) or self.surface.at_position(position)
         aim = home = self._nearest(start.point)
-        if Leaping.walk_share <= (pick := rng.random()) < 1 - Leaping.jump_share * (len(self.basins) > 1):
+        basin, is_jump = self.basins[home], len(self.basins) > 1 and rng.random() < Leaping.jump_share
+        if not is_jump and rng.random() >= basin.walk_share:
             tried, log_ratio = self._travel(home, start, rng)
         else:
-            if pick < Leaping.walk_share:
-                walk = self.basins[home].root @ rng.standard_normal(len(start.point))
-                point, log_ratio = start.point + Leaping.walk_scale / math.sqrt(len(walk)) * walk, 0.0
-            else:
+            if is_jump:
                 aim, point, log_ratio = self._jump(home, start.point, rng)
+            else:
+                count = basin.walk.shape[1]
+                scale = Leaping.walk_scale / math.sqrt(count) / Leaping.walk_range ** rng.random()
+                point, log_ratio = start.point + scale * basin.walk @ rng.standard_normal(count), 0.0
             tried = Tried(start, self.surface.at_position(self.surface.position(point)))
         self.tried.append(tried)
         end = self.surface.approximate.position.copy()  # For the variables that are held.

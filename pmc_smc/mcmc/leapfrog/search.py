@@ -50,7 +50,17 @@ class _SurfaceExplorer(Explorer):
         else:
             states = self.surface.at(points, Depth.PRIOR if task == Task.SURVEY_PRIOR else Depth.LIKELIHOOD)
             found.log_densities[:], found.logliks[:] = states.log_density, states.loglik
+            if task == Task.SURVEY and self.modes:
+                self._confirm(found)
         return found
+
+    def _confirm(self, found: Samples) -> None:
+        """Far from the posterior the approximation has false peaks, so the filter must bear out a record."""
+        if len(high := np.flatnonzero(found.log_densities > self._highest().height + Trusting.faithful)):
+            estimates = _by_filter(self.runner, self._kernel, self.surface, found.points[high]).log_densities
+            excess = np.maximum(found.log_densities[high] - np.fmax(estimates, -np.inf), 0)
+            is_false = excess > 2 * Trusting.faithful + np.sqrt(found.points.shape[1])
+            found.log_densities[high[is_false]] = found.logliks[high[is_false]] = -np.inf
 
     def _climb(self, start: np.ndarray, kernel: Kernel, most_windows: int) -> Climb:
         return climb(self.surface, start, kernel, self.runner.rng, self._is_futile)

@@ -77,7 +77,7 @@ class Surface:
         records.store(evaluate=native(evaluate, CALL_SIGNATURE).address, evaluation=approximate.records)
         records.store(n_children=count, children=hierarchy.coordinates, precisions=fenced(precisions.copy()))
         records.store(calls=call_table(self._calls), priors=priors, weighted=weighted, pulled=pulled)
-        records.store(n_skewed=len(skew.skews), skewed=skew.coordinates, shapes=np.column_stack(skew.shapes))
+        records.store(n_skewed=len(skew.shapes), skewed=skew.coordinates, shapes=fenced(skew.shapes.copy()))
         self.routine = native(layout.complete, CALL_SIGNATURE).address
         self._record, self._address = records.table[0], records.table.ctypes.data
         self._complete = holding_gil(layout.complete)

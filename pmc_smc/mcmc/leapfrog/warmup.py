@@ -2,6 +2,7 @@
 
 1. Search the approximation for the posterior's modes.
 2. In each mode, run the chain in rounds of growing length, and refit the proposal. Choose the filter.
+   Once the first rounds are over, scout for mass that the approximation misses.
 3. With several modes, run once more with jumps between them.
 """
 
@@ -19,11 +20,12 @@ from pmc_smc.mcmc.leapfrog.proposal import Basin, Leapfrog
 from pmc_smc.mcmc.leapfrog.search import find_modes
 from pmc_smc.mcmc.leapfrog.skew import UNSKEWED, Skew
 from pmc_smc.mcmc.leapfrog.surface import State, Surface
+from pmc_smc.mcmc.leapfrog.walking import few_coordinates, misses_mass, refit_walk
 from pmc_smc.mcmc.loop.approximating import Depth
 from pmc_smc.mcmc.mixing import has_moved, slowest_time
 from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.settings.fitting import Planning
-from pmc_smc.mcmc.settings.leapfrog import Leaping, Refitting, Scheduling
+from pmc_smc.mcmc.settings.leapfrog import Leaping, Refitting, Scheduling, Walking
 from pmc_smc.mcmc.starting import find_start
 
 
@@ -78,39 +80,58 @@ class LeapfrogWarmup:
         points = surface.at(mode.climb.last.points, Depth.NOTHING).position
         chain.position[:size] = points[-1]
         find_start(chain, chain.choices, self.runner.rng)
-        self._use(basin := Basin(mode.peak, root, step, Refitting.usual_length, np.zeros(size)))
+        length, none = Refitting.usual_length, np.empty(0, np.int64)
+        basin = Basin(mode.peak, root, step, length, np.zeros(size), root, Walking.usual_share, none)
+        self._use(basin := refit_walk(basin, few_coordinates(chain.target)))
         chain.load(self.kernel)
         self.kernel = self.filters.choose_roughly(self.kernel, points)
         return basin
 
     def _fit(self, basin: Basin, is_largest: bool, has_one_shape: bool) -> Stage[Basin]:
         chain, piloted, earlier = self.runner.chain, None, np.empty((2, 0, len(basin.centre)))
-        for done, sweeps in enumerate(Scheduling.rounds):
+        for done, sweeps in enumerate(Scheduling.rounds, start=1):
             states, trials = yield from self.runner.run(self.kernel, sweeps)
             self._judge(states)
             is_hopeless = (
-                done and self.slowest * chain.sweep_cost() > Scheduling.hopeless * self.rival_expense()
+                done > 1 and self.slowest * chain.sweep_cost() > Scheduling.hopeless * self.rival_expense()
             )
             is_last = (
-                done + 1 >= Scheduling.fewest_rounds
-                and sweeps >= Scheduling.times_in_last_round * self.slowest
+                done >= Scheduling.fewest_rounds and sweeps >= Scheduling.times_in_last_round * self.slowest
             )
             assert chain.leapfrog is not None
             tried, move_cost = chain.leapfrog.tried, chain.sweep_cost() + Planning.draw_overhead
             basin = refit_step(basin, tried, chain.leapfrog.cost / move_cost)
-            basin = refit_correction(basin, tried, trials.logliks)
-            # The points and gradients of the last two rounds, before their skew is taken out.
             starts = State(np.array([move.start.row for move in tried]))
-            latest = np.nan_to_num(self._skew.leave(starts.point, starts.gradient), posinf=0, neginf=0)
-            seen, earlier = np.concatenate([earlier, latest], axis=1), latest
-            with np.errstate(all="ignore"):
-                self._skew = Skew.fit(*seen) if has_one_shape and not is_last else self._skew
-            self._use(basin := refit_metric(basin, *self._skew.enter(*seen)))
+            if len(basin.held):  # The gradient says nothing true of those coordinates.
+                basin = refit_walk(basin, basin.held, starts.point)
+            else:
+                # The points and gradients of the last two rounds, before their skew is taken out.
+                latest = np.nan_to_num(self._skew.leave(starts.point, starts.gradient), posinf=0, neginf=0)
+                seen, earlier = np.concatenate([earlier, latest], axis=1), latest
+                basin = refit_correction(basin, tried, trials.logliks)
+                basin = self._reshaped(basin, seen, refits_skew=has_one_shape and not is_last)
+            self._use(basin)
             if is_hopeless:
                 break
-            if done and is_largest and (piloted is None or has_moved(piloted, states.points)):
+            if done > 1 and is_largest and (piloted is None or has_moved(piloted, states.points)):
                 piloted = states.points
                 self.kernel = self.filters.choose(self.kernel, piloted, piloted[:0])
+            if done == Scheduling.fewest_rounds - 1:
+                self._use(replace(basin, walk_share=1.0))
+                if (yield from misses_mass(self.runner, self.kernel, basin)):
+                    basin = replace(
+                        basin, walk_share=Walking.share_if_misled, held=few_coordinates(chain.target)
+                    )
+                self._use(basin)
             if is_last:
                 break
         return basin
+
+    @np.errstate(all="ignore")
+    def _reshaped(self, basin: Basin, seen: np.ndarray, refits_skew: bool) -> Basin:
+        target = self.runner.chain.target
+        if refits_skew:
+            is_log = target.reparam.rates > 0
+            is_log[target.hierarchy.coordinates] = False
+            self._skew = Skew.fit(seen[0], seen[1], is_log)
+        return refit_walk(refit_metric(basin, *self._skew.enter(*seen)), few_coordinates(target))

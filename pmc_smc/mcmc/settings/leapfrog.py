@@ -11,10 +11,10 @@ class Leaping:
     # Nats. A tuned trajectory swings by about one, and with this many it is rarely accepted.
     widest_swing = 4.0
     refinements = (1, 3, 9)  # Steps in place of one. A wall makes every level fail, so there are few.
-    length_jitter = 0.4  # Either way, so that no trajectory keeps returning to its start.
+    length_jitter = 0.35  # Either way, so that no trajectory keeps returning to its start.
     stretch = 0.3  # Of a step. So small a remainder of the length is shared among the others.
-    walk_share = 0.02  # Moves that ignore the gradient, and so can leave a place where it misleads.
-    walk_scale = 1.0  # Over the root of the dimension. It is short of the best, to suit a narrow place.
+    # The longest steps of a walk, over the root of its dimension, and how much shorter the shortest are.
+    walk_scale, walk_range = 2.8, 4.0
     jump_share = 0.35  # With several modes. The rest are needed within each.
 
 
@@ -23,7 +23,24 @@ class Skewing:
 
     skews = np.linspace(-0.7, 0.7, 15)  # The log of a half-normal takes 0.65.
     least_gain = 0.1  # In the log of the fit's measure. Noise adds one over the root of the states.
+    knee = 1.0  # In sds of the scale. A lower one would be a wall, and a higher one leave a longer arm.
     most_entangled = 8.0  # That measure. A coordinate above it lies along a ridge, which would be bent.
+
+
+class Walking:
+    """For `walking.py`."""
+
+    # Shares of the moves. As a rule, a few walks leave a place where the gradient misleads. Where they must
+    # do the work, some thirty give an effective draw.
+    usual_share, share_if_misled = 0.02, 0.85
+    most_coordinates = 5  # A walk slows in proportion to their number.
+    if_unbounded = 3  # Such a variable ranks with a bounded one of this many times its size.
+    least_spread = 0.05  # Of the metric, for a chain that has hardly moved.
+    leg, most_legs = 60, 8  # Walks in a stretch of the search for missed mass. They go two or three sds.
+    unlikely = 5.0  # Nats below a usual state. The few coordinates seldom take the density lower.
+    suspects, repeats = 3, 4  # Trials with the largest errors, and fresh estimates at each.
+    # Nats more than the usual error: enough to look further, and to visit a place fifty times too seldom.
+    least_gap, largest_gap = 1.0, 4.0
 
 
 class Wandering:
@@ -58,13 +75,15 @@ class Refitting:
     """For `fitting.py`."""
 
     # Of a trajectory on a standard normal. At pi / 2 its end would be independent of its start.
-    # A little more makes up for the rejections, and much more would slow the mixing of the tails.
-    usual_length = 1.9
+    # More makes up for the rejections and for a slow tail. Much more would slow the mixing of the squares.
+    usual_length = 2.1
+    correlation = -0.45  # Of the ends of such trajectories.
     moves_per_direction = 8  # With fewer, a covariance is mostly noise.
     steepest = 1e3  # A whitened gradient, usually near 1. A larger one would drown the others in rounding.
     prior_moves = 3.0  # Imaginary ones that agree with the old metric.
+    least_pull = 0.7  # Of its mean. A lower one is noise, from a few steep gradients.
     longest = 4.0  # Times the usual length. A direction that is wider still waits for the next metric.
-    step_changes = np.geomspace(0.4, 2.0, 25)  # After one round, whose errors speak only of like steps.
+    step_changes = np.geomspace(0.4, 2.5, 25)  # After one round, whose errors speak only of like steps.
     longest_step = 1.5  # Past this, the error in the energy grows much faster than its square.
     most_steps = 128  # In a trajectory, which bounds the cost of a move.
     # An error that the swing does not show comes from kinks, which shorter steps mend, or from a rough
@@ -79,10 +98,10 @@ class Scheduling:
     """For `warmup.py`."""
 
     usual_sweeps = 400  # Of all the rounds in one mode.
-    rounds = 40, 80, 160, 400, 800, Leaping.longest_round  # They start short: the climb's metric is close.
+    rounds = 40, 80, 240, 600, Leaping.longest_round  # They start short: the climb's metric is close.
     fewest_rounds = 3  # The skew shows in the second, and the third tunes the step for it.
     hopeless = 4.0  # Times the rival's expense. More rounds would not make that up.
-    times_in_last_round = 30  # Autocorrelation times. Fewer could not be measured.
+    times_in_last_round = 60  # Autocorrelation times. Fewer could not be measured.
     first_step = 1.1  # Over the fourth root of the dimension. On a Gaussian, nine moves in ten then pass.
     negligible = 15.0  # Nats below the largest mass, which leaves room for the approximation's error.
     share_power = 0.5  # Small modes are aimed at more often than their rough mass asks.
