@@ -25,6 +25,7 @@ from pmc_smc.online.parameters import Columns
 from pmc_smc.online.population.cloud import Cloud, Members
 from pmc_smc.online.population.cloud_filter import FilterParts
 from pmc_smc.online.population.learning import Settings, State
+from pmc_smc.online.population.probes import Probes
 from pmc_smc.online.problem import Problem, Track, terms_of
 from pmc_smc.online.table import Rows, RowStore
 from pmc_smc.online.timing import on_local_clock
@@ -60,6 +61,8 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
         "position": xr.Dataset(positions),
         "history": _as_dataset(by_name(state.history)).assign_coords(quantile=QUANTILES),
     }
+    if cloud.probes:
+        groups["cloud"]["first_root"] = ("coordinate", "direction"), cloud.probes.first_root
     outlines = {}
     for number in range(1 + len(problem.others)):
         own, held = turned(problem, state, number)
@@ -114,6 +117,8 @@ def load(path: Path, model: pm.Model | None) -> tuple[Problem, Settings, State]:
     )
     attributes = {name: np.asarray(tree.attrs[name]).item() for name in _CLOUD_ATTRIBUTES}
     cloud = Cloud(members, log_weights, tracks[0].n_particles, len(rows), **attributes)
+    if "first_root" in tree["cloud"]:
+        cloud = replace(cloud, probes=Probes.of(position, tree["cloud/first_root"].values, problem.inputs))
     history = replace(
         rows, buffers=_history(tree, problem), length=tree["history"].sizes.get("row", 0) + rows.dropped
     )

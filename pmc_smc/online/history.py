@@ -38,7 +38,10 @@ class Tracker:
         figures = np.empty((count, len(STATISTICS)))
         figures[:, 3:] = cloud.n_particles, 0, np.nan
         summaries = np.empty((count, 2 + len(QUANTILES), len(columns)))
-        known = cloud.members.loglik, logliks, least_ess, cloud.banked_variance, orders, columns, QUANTILES
+        before = cloud.members.loglik
+        if cloud.probes:
+            before, logliks = cloud.probes.narrowed(before[:, None])[:, 0], cloud.probes.narrowed(logliks)
+        known = before, logliks, least_ess, cloud.banked_variance, orders, columns, QUANTILES
         kept = follow_rows(log_weights, *known, figures, summaries)
         return log_weights, {"figures": figures[:kept], "summaries": summaries[:kept]}
 

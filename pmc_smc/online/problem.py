@@ -17,6 +17,7 @@ from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.filters.choice import Method
 from pmc_smc.filters.derived import Derived
 from pmc_smc.filters.spec import Spec
+from pmc_smc.machine.particles.job import Noise
 from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, INTERVAL, STEP_START, TIME, Description, leaves
 from pmc_smc.online.approximate.statistics import Statistics
 from pmc_smc.online.covariates import Covariates, value_of
@@ -79,9 +80,9 @@ class Problem:
         number: int = 0,
         integrates: Integrates = Integrates.ALL,
         needs_statistics: bool = False,
-        may_fit: bool = True,
+        forgets: bool = False,
     ) -> None:
-        """That of one of the `terms`. Unless it `may_fit`, its filters take in one row at a time."""
+        """That of one of the `terms`. If the learner `forgets` rows, its filters never run again."""
         self.term = term = terms[number]
         self.model = model = term.model
         self.number, self.others = number, tuple[Track, ...]()
@@ -106,10 +107,8 @@ class Problem:
         description = self.covariates.description
         if description is not spec.description:
             spec = replace(spec, derived=Derived(description))
-        needs_statistics, self._may_fit = (
-            needs_statistics and bool(self.size),
-            len(terms) == 1 and (may_fit or not self.size),
-        )
+        needs_statistics, self._forgets = needs_statistics and bool(self.size), forgets and bool(self.size)
+        self._may_fit = len(terms) == 1 and not self._forgets
         spec = spec.with_states()
         if needs_statistics:  # They are those of a sampled path.
             spec = replace(spec, integrates=Integrates.NONE)
@@ -155,6 +154,9 @@ class Problem:
             ones = np.ones((self.n_series, 1, spec.description.n_observed))
             self._one_row = spec.data_table(ones, np.arange(2.0)), spec.row_of_step(1)
         self.method = spec.methods()[0]
+        # Where noise builds up for ever, a lattice is worth its cost.
+        if self._forgets and (quieter := replace(self.method, noise=Noise.LATTICE)) in spec.methods():
+            self.method = quieter
         # A fitted filter hands its particles over, so they must hold the same numbers.
         methods = [each for each in spec.methods() if each.kind.integrates is self.method.kind.integrates]
         # A cloud is wide at first, so it prefers one that keeps to the data far from the posterior.

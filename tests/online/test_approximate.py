@@ -44,6 +44,20 @@ def test_the_posterior_is_close_to_the_exact_one(method, filter):
         assert len(np.unique(draws[name])) > draws[name].size / 2
 
 
+@pytest.mark.filterwarnings("error:.*lost the posterior")
+def test_noisy_filters_do_not_carry_a_long_stream_away(monkeypatch):
+    """With filters at the members themselves, the noise would build up to about one sd."""
+    monkeypatch.setattr(Variational, "refitted_rows", 0)
+    y, (phi, width) = ar1_series(20_000), midpoints(0.66, 0.74, 50)
+    exact = Exact(scalar_kalman(y, phi, 1.0, 0.5)[0] + np.log(width / 2), {"phi": phi})
+    with pm.Model() as model:
+        smc.LGSS("y", pm.Uniform("phi", -1, 1), 1.0, 0.5, observed=y, filter="adapted", noise="independent")
+    fitted = learner(model, method="variational", draws=256, max_particles=32)
+    draws, (mean, sd) = fitted.idata.posterior["phi"], exact.moments(phi, len(y))
+    assert abs(draws.mean() - mean) < 0.5 * sd
+    assert abs(draws.std() / sd - 1) < 0.1
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_a_long_stream_forgets_rows_and_still_resumes(method, monkeypatch, tmp_path):
     monkeypatch.setattr(table, "KEPT_ROWS", 32)

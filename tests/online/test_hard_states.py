@@ -1,7 +1,7 @@
 """Series on which a filter is quiet and too low. SMC2 gets the evidence right, or names the rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pymc as pm
@@ -109,6 +109,21 @@ def test_a_checkpoint_whose_particles_had_all_died_out_follows_the_take_off(tmp_
     assert abs(resumed.log_evidence + 40.50) < 4 * resumed.log_evidence_error < 0.5
 
 
+def test_a_named_filter_that_has_died_out_gets_more_particles_or_stops():
+    case = CASES["late_take_off"]
+
+    def fitted(y):
+        with pm.Model() as model:
+            smc.StateSpace("y", **case.functions(pm.Uniform("p", 0.5, 2.5)), observed=y, filter="bootstrap")
+        return learner(model, draws=256)
+
+    with pytest.raises(ValueError, match=r"up to row 23 .* bootstrap filter misses"):
+        fitted(case.y)
+    short, (values, _) = replace(case, y=case.y[14:]), midpoints(*case.support, 25)
+    exact = Exact(np.transpose([short.logliks(p) for p in values]) - np.log(len(values)), {"p": values})
+    exact.check(fitted(short.y), [len(short.y)])
+
+
 WAVE = np.sin(np.arange(15.0))
 
 
@@ -126,7 +141,7 @@ def test_a_row_that_no_filter_reaches_is_named(start, transition, name, is_free)
         functions = {"transition": transition, "observation": lambda x: pm.Normal.dist(x, sd)}
         smc.StateSpace("y", initial=start, **functions, observed=WAVE, filter=name)
     fitted = learner(model, draws=64)
-    with pytest.raises(ValueError, match="No filter reaches the data at row 15"):
+    with pytest.raises(ValueError, match=r"the data (at|up to) row 15 \(t = 16"):
         fitted.update(20.0)
     assert fitted.update(np.nan).n_observations == 16
 

@@ -12,8 +12,8 @@ from pmc_smc.online.population.moves import Mover
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import RowStore
 
-# The variance of the log evidence is about one over the number of independent lineages that are left, and so
-# about the squared error of a posterior mean in sds. This is that error with four of them.
+# The variance that the log evidence has gained over the latter half of the rows is about the squared error of
+# a posterior mean in sds. Probes measure a mean better, by as many times as they lie farther out.
 _LARGEST_ERROR = 0.5
 
 
@@ -39,12 +39,13 @@ class Approximation(ABC):
     def renewed(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
         """A cloud with even weights, in place of one whose ESS has fallen."""
 
-    def next_refit(self, cloud: Cloud) -> int | None:
-        """The rows at which it is next corrected by one run over them all, if ever."""
+    def next_stop(self, cloud: Cloud) -> int | None:
+        """The rows at which it next has work to do, whatever the ESS."""
         return None
 
-    def refitted(self, cloud: Cloud, mover: Mover) -> Cloud:
-        return cloud
+    def at_stop(self, cloud: Cloud, mover: Mover) -> tuple[Cloud, int]:
+        """The cloud after that work, and the sweeps that it took."""
+        return cloud, 0
 
     def reported(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
         """The cloud that `draws` are taken from."""
@@ -52,7 +53,9 @@ class Approximation(ABC):
 
     def watch(self, cloud: Cloud, history: RowStore) -> None:
         """Warn if the posterior has gone where the summary of the earlier rows does not hold."""
-        if cloud.evidence_error > _LARGEST_ERROR:
+        _, halfway_error, *_ = history["figures"][history.numbers.searchsorted(len(history) // 2)]
+        allowed = _LARGEST_ERROR * (cloud.probes.least_widening if cloud.probes else 1)
+        if cloud.evidence_error**2 - halfway_error**2 > allowed**2:
             self.warn("its Monte Carlo error has built up. Raise `draws` or `n_particles`, or use")
         # The rows at powers of two are always kept.
         rows = 2 ** np.arange((cloud.exact_rows - 1).bit_length(), (len(history) - 1).bit_length())

@@ -26,4 +26,4 @@ def problem_for(method: str, terms: list[Term], number: int, integrates: Integra
             f"method={method!r} follows one state-space variable, and the model has "
             f'{[term.name for term in terms]}. Join them in a panel or a vector observation, or use "smc2".'
         )
-    return Problem(terms, number, integrates, kind.needs_statistics, may_fit=not kind.forgets)
+    return Problem(terms, number, integrates, kind.needs_statistics, kind.forgets)

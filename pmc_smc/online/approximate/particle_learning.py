@@ -4,9 +4,10 @@ Each particle carries the sufficient statistics S of its path, so the parameters
 
     p(theta | S), in proportion to p(theta) exp(sum_k f_k(theta) S_k),
 
-with no old row. The papers do that at every row. Here a member keeps its parameters while the ESS lasts, and
-its filter averages over the states, so fewer lineages are lost to resampling. At a renewal each member
-keeps one particle. Metropolis steps on the density above make the draw, so the prior need not be conjugate.
+with no old row. The papers do that at every row. Here a member keeps its parameters until the rows have grown
+by a share, and its filter averages over the states, so fewer lineages are lost to resampling. To draw them
+again it keeps one particle. Metropolis steps on the density above make the draw, so the prior need not be
+conjugate.
 
 The statistics of old rows are never drawn again. Their variety dwindles, which is why this is approximate.
 """
@@ -17,10 +18,10 @@ import numpy as np
 
 from pmc_smc.online.approximate.approximation import Approximation
 from pmc_smc.online.population.cloud import Cloud, Members, resampled
-from pmc_smc.online.population.proposer import moments
-from pmc_smc.online.population.quadratic import Quadratic
+from pmc_smc.online.population.quadratic import Quadratic, moments
 
 _STEPS_PER_DIMENSION = 10  # A tuned random walk on a Gaussian forgets its start in about three.
+_GROWTH_BETWEEN_DRAWS = 1.2  # Keeping one particle adds as much noise as hundreds of rows do.
 
 
 class ParticleLearning(Approximation):
@@ -29,6 +30,15 @@ class ParticleLearning(Approximation):
 
     def renewed(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
         cloud = resampled(cloud, rng)
+        if cloud.n_rows < _GROWTH_BETWEEN_DRAWS * cloud.started_at:
+            return cloud
+        return replace(self._on_one_path(cloud, rng), started_at=cloud.n_rows)
+
+    def reported(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
+        return self._on_one_path(resampled(cloud, rng), rng)
+
+    def _on_one_path(self, cloud: Cloud, rng: np.random.Generator) -> Cloud:
+        """Each member keeps one of its particles, and draws its parameters from that one's statistics."""
         parts = self.problem.parts(cloud.members.filters)
         picks = (parts.log_weights + rng.gumbel(size=parts.log_weights.shape)).argmax(axis=-1)
         parts.states[:] = np.take_along_axis(parts.states, picks[..., None, None], axis=-1)

@@ -13,6 +13,7 @@ import numpy as np
 
 from pmc_smc.machine.simd.emit import padded
 from pmc_smc.online.population.cloud_weights import GROUPS, group_variance, normalise
+from pmc_smc.online.population.probes import Probes
 
 _POOLED_SPREAD = 0.25  # The squared coefficient of variation of the groups' weights.
 
@@ -74,9 +75,10 @@ class Cloud:
     n_rows: int  # How many rows the filters have seen.
     banked_variance: float = 0.0  # Of the log evidence, besides what the groups show now.
     n_fitted: int = 0  # If the filters began as fitted ones, the particles that those had.
-    started_at: int = 0  # And the rows that those covered. With no free variables, those last checked.
-    drawn_ess: float = 1.0  # The ESS that it had when it was drawn, as a share, if it was screened.
+    started_at: int = 0  # And the rows that those covered. Otherwise, those last checked or refitted.
+    drawn_ess: float = 1.0  # The ESS that it had when it was drawn, as a share, if it was topped up.
     exact_rows: int = 0  # If an approximate method has taken over, the rows before it did.
+    probes: Probes | None = None  # If the filters run there, and not where the members lie.
 
     @property
     def weights(self) -> Weights:

@@ -12,7 +12,7 @@ import numpy as np
 from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.measure import Gauge, Measurement
-from pmc_smc.filters.reach import OutOfReach, require_near, too_noisy
+from pmc_smc.filters.reach import OutOfReach, outdone, require_near, too_noisy
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.filters.tuning import Pilot, particles_for
 from pmc_smc.online.population.cloud import systematic
@@ -28,6 +28,7 @@ _FIRST_FITTED = 32  # Particles.
 _AIM, _FITTED_AIM = 0.3, 0.5
 _STICKY = 3.0  # Enough to be why a cloud cannot move.
 _HOPELESS = 6.0  # Nearly every pair of runs differs by as much as the gauge can show.
+_TOLERATED_SHORTFALL = 1.0  # In log-likelihood, once there can be no more particles.
 _LARGEST_GROWTH = 4  # At once, since the points may still be poor ones.
 _POINTS = 32  # Enough to include a corner that holds a few percent of the posterior.
 
@@ -92,7 +93,24 @@ class CloudFilterChooser:
             if needed != current and is_cheaper and self.is_sound(rival):
                 return rival
         count = min(self._needed(measured).n_particles, _LARGEST_GROWTH * current.n_particles, self.most)
-        return Choice(current.method, max(count, current.n_particles))
+        choice = Choice(current.method, max(count, current.n_particles))
+        return self._audited(choice) if is_suspect and not choice.method.kind.fits else choice
+
+    def _audited(self, choice: Choice) -> Choice:
+        """With the particles to find what the most robust filter does, if the user has named another."""
+        referee = self.problem.spec.referee(fitted=False)
+        while referee.filter != choice.method.filter and (
+            missed := self._pilot.shortfall(self._choices(choice))
+        ):
+            if choice.n_particles < self.most:
+                choice = Choice(choice.method, min(_LARGEST_GROWTH * choice.n_particles, self.most))
+            elif missed > _TOLERATED_SHORTFALL:
+                row, error = self.mover.n_rows - 1, outdone([choice], referee, missed)
+                label = index_of(self.mover.rows, row)[0]
+                raise OutOfReach(f"No particle follows the data up to row {row} (t = {label}). {error}")
+            else:
+                break
+        return choice
 
     def require_reach(self, choice: Choice, is_stuck: bool = False) -> None:
         """Raise `OutOfReach`, which names the rows, if `most` particles could not estimate the likelihood.

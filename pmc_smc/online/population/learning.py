@@ -107,8 +107,8 @@ class Learning:
                 record = self._tracker.renewal(ahead, effort)
             cloud, history = ahead, history.extended(record)
             if cloud.n_rows == due:
-                history["figures"][-1, STATISTICS.index("sweeps")] += bool(cloud.exact_rows)
-                cloud = self._at_stop(State(cloud, rows, history))
+                cloud, sweeps = self._at_stop(State(cloud, rows, history))
+                history["figures"][-1, STATISTICS.index("sweeps")] += sweeps
             history = history.thinned() if self._forgets(cloud) else history
             advance(cloud.n_rows - first)
         # The check runs over all the rows, so it waits until they have grown. A report makes it too.
@@ -118,23 +118,23 @@ class Learning:
         return State(cloud, rows.thinned() if self._forgets(cloud) else rows, history)
 
     def _next_stop(self, cloud: Cloud) -> int | None:
-        """The rows at which an approximate method is next asked to take over, or is refitted."""
+        """The rows at which an approximate method is next asked to take over, or has work to do."""
         if not self._approximation:
             return None
         if cloud.exact_rows:
-            return self._approximation.next_refit(cloud)
+            return self._approximation.next_stop(cloud)
         return max(self._approximation.exact_rows, 2 ** cloud.n_rows.bit_length())
 
-    def _at_stop(self, state: State) -> Cloud:
+    def _at_stop(self, state: State) -> tuple[Cloud, int]:
         assert self._approximation is not None
         cloud, rows, rng = state.cloud, state.rows, self.generator(state.cloud.n_rows, _STOPPING)
         if cloud.exact_rows:
             self._approximation.watch(cloud, state.history)
             mover = self._mover(rows, cloud.n_rows, len(cloud.log_weights))
-            return self._approximation.refitted(cloud, replace(mover, rng=rng))
+            return self._approximation.at_stop(cloud, replace(mover, rng=rng))
         self.require_valid_draws(cloud, rows, cloud.n_rows)
         carried = self._approximation.take_over(cloud, rng)
-        return replace(carried, exact_rows=cloud.n_rows) if carried else cloud
+        return replace(carried, exact_rows=cloud.n_rows) if carried else cloud, 0
 
     def require_valid_draws(self, cloud: Cloud, rows: RowStore, n_rows: int) -> None:
         """Raise if invalid draws in the first `n_rows` rows touch the posterior that the cloud holds."""
@@ -176,9 +176,8 @@ class Learning:
         engine, window = problem.engine(problem.method), problem.window(problem.method, rows, first, stop)
         substeps, key = problem.spec.substeps, self.settings.seed ^ problem.number
         steps = np.arange(1 + substeps * first, 2 + substeps * stop, substeps)
-        batch = FilterBatch(
-            engine, window, steps, cloud.n_particles, key, members.parameters, members.filters
-        )
+        parameters = (cloud.probes or members).parameters
+        batch = FilterBatch(engine, window, steps, cloud.n_particles, key, parameters, members.filters)
         filters, logliks = self.workers.run(batch)
         log_weights, record = self._tracker.follow(cloud, logliks, _LOW_ESS * cloud.drawn_ess)
         before = logliks[:, -2].copy() if count > 1 else members.loglik

@@ -9,6 +9,7 @@ number of state particles. Three bases serve:
     a mixture fitted to the cloud   to start afresh with other filters
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from pmc_smc.online.population.cloud import Cloud, Members, Weights, gain, resam
 from pmc_smc.online.population.cloud_filter import FilterBatch, Window
 from pmc_smc.online.population.proposer import Guide, Proposer, draw_from, fit
 from pmc_smc.online.population.surrogate import Surrogate, surrogate_of
+from pmc_smc.online.population.top_up import BATCHES_PER_SWEEP, topped_up
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import RowStore
 from pmc_smc.online.workers import Workers
@@ -109,7 +111,17 @@ class Mover:
         weighted = replace(cloud, log_weights=members.log_posterior - mixture.logpdf(members.position))
         if weighted.weights.ess_share >= _GOOD_SAMPLE:
             return weighted, Effort(sweeps=1)
-        return self.bridge(cloud, lambda members: mixture.logpdf(members.position), sweeps=1)
+        guide = _guide(members.position, cloud.log_weights, weighted.log_weights)
+        return self.top_up(weighted, guide, sweeps=1) or self.bridge(
+            cloud, lambda members: mixture.logpdf(members.position), sweeps=1
+        )
+
+    def top_up(self, cloud: Cloud, guide: Guide, sweeps: int = 0) -> Moved | None:
+        """From a cloud that is weighted for the posterior, and a guide with its members. See `top_up.py`."""
+        if not (result := topped_up(self.problem, cloud, guide.shares, self.evaluate, self.rng)):
+            return None
+        cloud, rates = result
+        return cloud, Effort(sweeps + math.ceil(len(rates) / BATCHES_PER_SWEEP), float(np.mean(rates)))
 
     def bridge(self, cloud: Cloud, base: Base, sweeps: int = 0) -> Moved | None:
         """From a cloud that is weighted for `base`. None if the posterior rules out every member."""
@@ -136,7 +148,7 @@ class Mover:
             log_base = base(members)
             return log_base + max(1 - remaining, 1e-300) * gain(members.log_posterior, log_base)
 
-        proposer, rng, count = Proposer.of(cloud), self.rng, len(cloud.log_weights)
+        proposer, rng, count = Proposer.of(Guide.of(cloud)), self.rng, len(cloud.log_weights)
         weighted, cloud, surrogate = cloud, resampled(cloud, rng), None
         members, walk_share, jumps = cloud.members, 0.1, 0.0
         rates, leaps = list[float](), list[tuple[np.ndarray, ...]]()

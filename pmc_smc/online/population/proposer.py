@@ -10,6 +10,7 @@ import numpy as np
 
 from pmc_smc.mcmc.kernel.proposals import Mixture, effective_size, fit_mixture
 from pmc_smc.online.population.cloud import Cloud
+from pmc_smc.online.population.quadratic import moments
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,6 @@ def fit(positions: np.ndarray, shares: np.ndarray) -> Mixture:
     return fit_mixture(positions, shares, effective_size(shares), Mixture.single(mean, root))
 
 
-def moments(positions: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean, and a square root of the covariance that is never singular."""
-    mean = np.average(positions, axis=0, weights=shares)
-    covariance = np.atleast_2d(np.cov(positions.T, aweights=shares, ddof=0))
-    floor = 1e-10 * covariance.diagonal() + np.square(1e-12 * mean) + 1e-200
-    return mean, np.linalg.cholesky(covariance + np.diag(floor))
-
-
 def draw_from(mixture: Mixture, count: int, rng: np.random.Generator) -> np.ndarray:
     weights, _, degrees, means, roots, _ = mixture.students
     chosen = rng.choice(len(weights), count, p=weights)
@@ -54,8 +47,8 @@ class Proposer:
     root: np.ndarray
 
     @classmethod
-    def of(cls, cloud: Cloud) -> Proposer:
-        positions, shares = cloud.members.position, cloud.weights.shares
+    def of(cls, guide: Guide) -> Proposer:
+        positions, shares = guide.positions, guide.shares
         halves = list(zip(np.split(positions, 2), np.split(shares, 2), strict=True))[::-1]
         if any(half.sum() < 0.1 for _, half in halves):
             halves = [(positions, shares)] * 2

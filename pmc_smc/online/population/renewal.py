@@ -20,7 +20,6 @@ from pmc_smc.online.population.cloud import Cloud, resampled
 from pmc_smc.online.population.filter_choice import CloudFilterChooser
 from pmc_smc.online.population.moves import Effort, Moved, Mover, earlier_posterior, guide_between
 from pmc_smc.online.population.proposer import Guide
-from pmc_smc.online.population.screening import screened
 
 _FAIR_ACCEPTANCE, _LOW_ACCEPTANCE, _STUCK_ACCEPTANCE = 0.6, 0.25, 0.05
 _RESCUE_FACTOR = 8  # More particles, tried once when no filter explains a row.
@@ -43,7 +42,7 @@ def renew(mover: Mover, before: Cloud, after: Cloud, most: int, is_surprise: boo
         mover, moved = _refitted(mover, guide, before, after, most, is_surprise)
     elif is_surprise:
         moved = mover.restart(guide, ordinary.n_particles)
-    elif not (moved := screened(mover, guide, after, ordinary.n_particles)):
+    elif not (moved := mover.top_up(after, guide)):
         moved = mover.bridge(replace(after, log_weights=before.log_weights), earlier_posterior)
     if moved is None and (count := min(_RESCUE_FACTOR * ordinary.n_particles, most)) > ordinary.n_particles:
         mover = replace(mover, method=ordinary.method)
@@ -97,7 +96,7 @@ def _refitted(
     The audit is repeated as the rows double, and whenever the ordinary filter has found more in the new rows.
     """
     fitted = replace(mover, method=mover.problem.fitted_method or mover.method)
-    moved = screened(fitted, guide, after, before.n_fitted) or fitted.restart(guide, before.n_fitted)
+    moved = fitted.restart(guide, before.n_fitted)
     has_doubled = after.n_rows.bit_length() > before.started_at.bit_length()
     is_due = is_surprise or has_doubled or (moved and _is_below(moved[0], after))
     if is_due and not CloudFilterChooser(mover, guide, most).is_sound(Choice(fitted.method, before.n_fitted)):
@@ -110,7 +109,7 @@ def _with_sound_filters(
 ) -> tuple[Mover, Moved]:
     """Start afresh with better filters, for as long as they are what stops the moves."""
     (cloud, effort), enough = moved, _FAIR_ACCEPTANCE
-    while is_suspect or effort.acceptance_rate < enough:
+    while is_suspect or (effort.sweeps > 1 and effort.acceptance_rate < enough):
         # A cloud that could not move may have collapsed, so the one before it is the safer guide.
         is_stuck, current = (
             effort.acceptance_rate < 2 * _STUCK_ACCEPTANCE,

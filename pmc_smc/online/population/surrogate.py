@@ -10,9 +10,11 @@ from pmc_smc.mcmc.kernel.proposals import n_coefficients
 from pmc_smc.online.population.cloud import Members
 from pmc_smc.online.population.quadratic import Quadratic
 
-_FEWEST_PARAMETERS = 5  # With fewer, most proposals are accepted and a move takes about three sweeps.
+FEWEST_PARAMETERS = 5  # With fewer, most proposals are accepted and a move takes about three sweeps.
 _MEMBERS_PER_COEFFICIENT = 5
-_LARGEST_MISFIT = 0.5  # A variance v leaves an ESS of exp(-v) at best. Above this, screening mostly failed.
+_LARGEST_MISFIT = (
+    1.0  # A variance. That of the log ratio of the posterior to a fitted mixture is seldom more.
+)
 
 
 class _Regression:
@@ -62,6 +64,6 @@ class Surrogate:
 def surrogate_of(members: Members, shares: np.ndarray) -> Surrogate | None:
     """One that fits the weighted members, if it is worth having."""
     shares, size = shares * np.isfinite(members.log_posterior), members.position.shape[1]
-    if size < _FEWEST_PARAMETERS or members.aside.size or np.count_nonzero(shares) < n_coefficients(size):
+    if size < FEWEST_PARAMETERS or members.aside.size or np.count_nonzero(shares) < n_coefficients(size):
         return None
     return surrogate if (surrogate := Surrogate(members, shares)).misfit < _LARGEST_MISFIT else None
