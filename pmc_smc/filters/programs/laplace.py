@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pmc_smc.filters.programs.newton import Backward, Sensor, TwistTable, lagged, tilt_noise
+from pmc_smc.filters.programs.newton import Backward, Sensor, Tilt, TwistTable, lagged
 from pmc_smc.filters.programs.widening import write_spread
 from pmc_smc.machine.particles.laplace_solver import VALUE_COLUMN
 from pmc_smc.machine.program import Program
@@ -64,7 +64,7 @@ class Expansion:
 
     def _value(self) -> Expr:
         """A step's term, with what the Newton step that was not taken would have gained."""
-        tilt = tilt_noise(*self.back.psi, self.loading)
+        tilt = Tilt(*self.back.psi, self.loading)
         gap, pivots = -product(self.loading, self.shocks) - self.jumps, factorise(tilt.precision)[1]
         fit = dot(gap, tilt.slope - 0.5 * product(tilt.curvature, gap))
         fit = fit + 0.5 * dot(tilt.shift, product(tilt.precision, tilt.shift))
@@ -74,13 +74,13 @@ class Expansion:
         """Write the passes that follow the solver's. Gives what a step adds to the total differential."""
         path, before, back = self.path, lagged(self.path, 1), self.back
         loading, dynamics = (elementwise(finite_or, part, 0) for part in (self.loading, self.dynamics))
-        tilt, feedback = tilt_noise(*back.psi, loading), self.feedback
+        tilt, feedback = Tilt(*back.psi, loading), self.feedback
         symbolic = jacobian(self.moved, before), jacobian(self.moved, self.shocks)
         curvature, slope = self.sensor.quadratic(path)
 
         covariance = write_spread(table, "covary", back, loading, dynamics, feedback)[1]
         by_dynamics = -product(tilt.curvature, product(dynamics, lagged(covariance, 1)))
-        by_loading = product(identity(len(path)) + product(by_dynamics, dynamics.T), feedback.T)
+        by_loading = product(identity(len(path)) + product(by_dynamics, dynamics.T), tilt.feedback.T)
         of_curvature = (curvature, -0.5 * covariance)
         of_d = [of_curvature, *zip(symbolic, (by_dynamics, by_loading), strict=True)]
         on_state, on_before, on_shocks = (

@@ -9,13 +9,14 @@ Integrating psi over the noise gives the backward recursion for A and b.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from pmc_smc.machine.particles.twist_solver import GAIN_COLUMN, MERIT_COLUMN, UNEVEN_COLUMN
 from pmc_smc.machine.simd.routine import Loop, Routine
-from pmc_smc.model.description import Description, leaves
+from pmc_smc.model.description import IS_START, Description, leaves
 from pmc_smc.symbolic.calculus import depends_on, jacobian
 from pmc_smc.symbolic.expr import (
     ZERO,
@@ -40,6 +41,7 @@ from pmc_smc.symbolic.matrices import (
     identity,
     inverse,
     product,
+    substituted,
     symmetric,
 )
 
@@ -98,33 +100,51 @@ def _concave(curvature: np.ndarray) -> np.ndarray:
     return symmetric(product(lower * pivots, lower.T))
 
 
-@dataclass(frozen=True)
 class Tilt:
-    """The noise under psi, and psi integrated over the noise as a quadratic in m - r."""
+    """The noise e under psi, where it moves the state to m + L e, and psi integrated over that noise.
 
-    precision: np.ndarray
-    shift: np.ndarray
-    feedback: np.ndarray
-    curvature: np.ndarray
-    slope: np.ndarray
+    e has mean `shift` + `feedback` (m - r) and this `precision`. The integral is a quadratic in m - r.
+    Each part is written when it is first asked for, as most callers need few of them.
+    """
+
+    def __init__(self, curvature: np.ndarray, slope: np.ndarray, loading: np.ndarray) -> None:
+        self._curvature, self._slope, self._loading = curvature, slope, loading
+        self._pulled = product(loading.T, curvature)
+        self.precision = symmetric(identity(loading.shape[1]) + product(self._pulled, loading))
+        if len(loading) == 1:  # One state needs no inverse, however many noises it has.
+            damping = 1 / (1 + dot(loading[0], loading[0]) * curvature[0, 0])
+            self.precision = identity(loading.shape[1]) + np.outer(loading, loading) * curvature
+            self.curvature, self.slope = curvature * damping, slope * damping
+            self.shift, self.feedback = loading[0] * self.slope, -loading.T * self.curvature
+
+    @cached_property
+    def _covariance(self) -> np.ndarray:
+        return inverse(self.precision)
+
+    @cached_property
+    def shift(self) -> np.ndarray:
+        return product(self._covariance, product(self._loading.T, self._slope))
+
+    @cached_property
+    def feedback(self) -> np.ndarray:
+        return -product(self._covariance, self._pulled)
+
+    @cached_property
+    def _closed(self) -> np.ndarray:
+        return identity(len(self._loading)) + product(self._loading, self.feedback)
+
+    @cached_property
+    def curvature(self) -> np.ndarray:
+        """In Joseph's form, which rounding cannot make indefinite."""
+        remaining = product(product(self._closed.T, self._curvature), self._closed)
+        return symmetric(remaining + product(self.feedback.T, self.feedback))
+
+    @cached_property
+    def slope(self) -> np.ndarray:
+        return product(self._closed.T, self._slope)
 
 
-def tilt_noise(curvature: np.ndarray, slope: np.ndarray, loading: np.ndarray) -> Tilt:
-    n_states, n_noise = loading.shape
-    if n_states == 1:
-        damping = 1 / (1 + dot(loading[0], loading[0]) * curvature[0, 0])
-        precision = identity(n_noise) + np.outer(loading, loading) * curvature
-        curvature, slope = curvature * damping, slope * damping
-        return Tilt(precision, loading[0] * slope, -loading.T * curvature, curvature, slope)
-    pulled = product(loading.T, curvature)
-    precision = symmetric(identity(n_noise) + product(pulled, loading))
-    covariance = inverse(precision)
-    feedback = -product(covariance, pulled)
-    closed = identity(n_states) + product(loading, feedback)
-    # Joseph's form, which rounding cannot make indefinite.
-    remaining = symmetric(product(product(closed.T, curvature), closed) + product(feedback.T, feedback))
-    shift = product(covariance, product(loading.T, slope))
-    return Tilt(precision, shift, feedback, remaining, product(closed.T, slope))
+tilt_noise = Tilt
 
 
 class Sensor:
@@ -182,7 +202,7 @@ def nearest_peak(
     best = at(start)
     for _ in range(steps):
         slope = best.slope + product(best.curvature, product(root, best.noise))
-        step = tilt_noise(best.curvature, slope, root).shift - best.noise
+        step = Tilt(best.curvature, slope, root).shift - best.noise
         length = fold("maximum", map(abs, step), 0)
         limited = (
             [at_least(at_most(step[0], radius), -radius)]  # The same, with no division to wait for.
@@ -205,7 +225,7 @@ def kalman_correction(
     carried = elementwise(finite_or, product(product(slopes, lagged(covariance, 1)), slopes.T), 0)
     root = cholesky(symmetric(carried + _LOOSENESS**2 * product(loading, loading.T)), semidefinite=True)
     peak = nearest_peak(sensor, mean, root, as_array(np.zeros(n_states)), _GUESS_RADIUS, _GUESS_STEPS)
-    precision = tilt_noise(peak.curvature, peak.slope, root).precision
+    precision = Tilt(peak.curvature, peak.slope, root).precision
     table.assign("guess", covariance, symmetric(product(product(root, inverse(precision)), root.T)))
     return product(root, peak.noise)
 
@@ -239,7 +259,7 @@ class Backward:
     reference: np.ndarray
     observed: tuple[np.ndarray, np.ndarray]  # The row's own part of psi.
     psi: tuple[np.ndarray, np.ndarray]
-    tilt: Tilt
+    tilt: Tilt  # Of a move. It may be wrong at the start.
     newton: np.ndarray  # The change in the noise that a full step makes.
     later_curvature: np.ndarray
     later_slope: np.ndarray
@@ -268,7 +288,7 @@ def backward_pass(
     dynamics: np.ndarray,
     jumps: Jumps,
 ) -> Backward:
-    """Write `expand` and `backward`, given the move's derivatives along the path by noise and by state.""" ""
+    """Write `expand` and `backward`, given the move's derivatives along the path by noise and by state."""
     n_states = len(path)
     fit = sensor.height(path) - 0.5 * dot(shocks, shocks)
     fit = fit - _JUMP_PENALTY * jumps.share
@@ -278,8 +298,16 @@ def backward_pass(
     later_bend = symmetric(table.columns(n_states**2).reshape(n_states, n_states))
     later_pull, reference = table.columns(n_states), table.columns(n_states)
     psi = bend + lagged(later_bend, -1), pull + lagged(later_pull, -1)
-    tilt, gap = tilt_noise(*psi, loading), -product(loading, shocks) - jumps.sizes
-    newton = tilt.shift + product(tilt.feedback, gap) - shocks
+    whole, gap = Tilt(*psi, loading), -product(loading, shocks) - jumps.sizes
+    # A start may have a noise for each state where a move has few. Nothing comes before it to feed back.
+    moving = substituted(loading, {IS_START: 0})
+    if (moving != ZERO).any(axis=0).all():
+        tilt, newton = whole, whole.shift + product(whole.feedback, gap) - shocks
+    else:
+        tilt, newton = (
+            Tilt(*psi, moving),
+            Tilt(psi[0], psi[1] + product(psi[0], -gap), loading).shift - shocks,
+        )
     earlier_bend = symmetric(product(product(dynamics.T, tilt.curvature), dynamics))
     if n_states == 1:  # The same, in fewer operations that must wait for the step before.
         earlier_bend = dynamics * dynamics * psi[0] / (1 + dot(loading[0], loading[0]) * psi[0])
@@ -287,6 +315,6 @@ def backward_pass(
     table.assign("backward", later_pull, product(dynamics.T, tilt.slope - product(tilt.curvature, gap)))
     table.assign("backward", reference, path)
     table.assign(
-        "backward", leaf(Source.TWIST, GAIN_COLUMN), 0.5 * dot(newton, product(tilt.precision, newton))
+        "backward", leaf(Source.TWIST, GAIN_COLUMN), 0.5 * dot(newton, product(whole.precision, newton))
     )
     return Backward(reference, (bend, pull), psi, tilt, newton, later_bend, later_pull)

@@ -8,7 +8,8 @@ Where L depends on the state, as in a diffusion, each particle works out mu, G a
 """
 
 import copy
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +26,6 @@ from pmc_smc.filters.programs.newton import (
     backward_pass,
     kalman_correction,
     lagged,
-    tilt_noise,
 )
 from pmc_smc.filters.programs.plain import (
     Proposal,
@@ -39,11 +39,12 @@ from pmc_smc.filters.programs.widening import write_widening
 from pmc_smc.machine.program import Program, Steering
 from pmc_smc.machine.simd.routine import Routine
 from pmc_smc.model.description import IS_START, Description, leaves
-from pmc_smc.model.structure import STATE, gaussian_form, linear_form, on_log_scale
+from pmc_smc.model.structure import STATE, Gaussian, gaussian_form, linear_form, on_log_scale
 from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
 from pmc_smc.symbolic.expr import (
     Expr,
     Source,
+    Value,
     apply,
     every,
     finite_or,
@@ -152,15 +153,12 @@ class Twist:
             back.reference,
             (table.keep("backward", back.psi[0]), table.keep("backward", back.psi[1])),
         )
-        shift, feedback, newton = (
-            table.keep("backward", part) for part in (back.tilt.shift, back.tilt.feedback, back.newton)
+        old_shocks, reached, feedback, newton = (
+            table.keep("backward", part)
+            for part in (shocks, path - jumps.sizes, back.tilt.feedback, back.newton)
         )
-
-        gap = mean - reference
-        if not self.is_steady:  # A change in L acts on the old shocks as a change in the mean does.
-            old_loading, old_shocks = table.keep("backward", kept), table.keep("backward", shocks)
-            gap = gap + product(loading - old_loading, old_shocks)
-        stepped = (shift - (1 - STEP_LENGTH) * newton) + product(feedback, gap)
+        departure = mean + (product(loading, old_shocks) - reached)
+        stepped = (old_shocks + STEP_LENGTH * newton) + product(feedback, departure)
         table.assign(
             "forward", [*path, *shocks], [*(mean + product(loading, stepped) + jumps.after_step), *stepped]
         )
@@ -172,72 +170,84 @@ class Twist:
         )
 
         resolved = every(bend < FINEST_SPREAD**-2 for bend in psi[0].diagonal() * reference * reference)
-        return expansion, psi, loading, reference, wide, resolved
+        return expansion, psi, reference, resolved
 
     def _particle_routines(
         self,
         hedged: bool,
         table: TwistTable,
         psi: tuple[np.ndarray, np.ndarray],
-        path_loading: np.ndarray,
         reference: np.ndarray,
-        loadings: list[np.ndarray],
         resolved: Expr,
     ) -> dict[str, Routine]:
-        def stored(parts: list[np.ndarray], plain: list[Any]) -> list[np.ndarray]:
+        model, move, start = self.model, self.move, self.start
+
+        def if_sound(parts: Sequence[np.ndarray], plain: Sequence[Any]) -> list[np.ndarray]:
             """Where the solver overflowed or is too sharp, the step falls back to the untwisted move."""
             sound = resolved & (abs(total(entry for part in parts for entry in part.flat)) < np.inf)
-            pairs = zip(parts, plain, strict=True)
-            return [table.keep("finish", elementwise(where, sound, *pair)) for pair in pairs]
+            return [elementwise(where, sound, *pair) for pair in zip(parts, plain, strict=True)]
+
+        def stored(parts: Sequence[np.ndarray], plain: Sequence[Any]) -> list[np.ndarray]:
+            return [table.keep("finish", part) for part in if_sound(parts, plain)]
 
         def parts_of(tilt: Tilt) -> list[np.ndarray]:
-            root, log_scale = inverse_root(tilt.precision)
-            return [root, as_array(log_scale), tilt.shift, tilt.feedback, tilt.curvature, tilt.slope]
+            return [*map(as_array, inverse_root(tilt.precision)), tilt.shift]
 
+        routines = {}
+        if start:
+            slope = psi[1] - product(psi[0], start.mean - reference)
+            parts = parts_of(Tilt(psi[0], slope, start.loading))
+            shocks = _Shocks(*if_sound(parts, [identity(len(parts[0])), 0, 0]), hedged)
+            routines["start"] = moving(*shocks.drawn(start))
+
+        level: Value = 0
         if self.is_steady:
-            plain = [0, identity(path_loading.shape[1]), *[0] * 5]
-            reference, *parts = stored([reference, *parts_of(tilt_noise(*psi, path_loading))], plain)
+            tilt, plain = Tilt(*psi, move.loading), [identity(move.loading.shape[1]), *[0] * 6]
+            parts = stored([*parts_of(tilt), tilt.feedback, tilt.curvature, tilt.slope, reference], plain)
         else:
-            reference, bend, pull = stored([reference, *psi], [0] * 3)
-            parts = parts_of(tilt_noise(bend, pull, elementwise(where, IS_START, *loadings)))
-        root, log_determinant, shift, feedback, curvature, slope = parts
-        # The integral of psi over the noise has this factor, which is the same for all under a steady spread.
-        level = (
-            0 if self.is_steady else log_determinant.item() + 0.5 * dot(shift, product(loadings[1].T, pull))
-        )
-
-        def centre_at(mean: np.ndarray, used: int) -> np.ndarray:
-            return (shift + product(feedback, mean - reference))[:used]
-
-        def log_ratio(shock: np.ndarray, centre: np.ndarray, z: np.ndarray | None = None) -> Expr:
-            """Of the shock's density to that of its proposal, under which `z` is its standard noise."""
-            if z is None:
-                z = solve_triangular(root[: len(shock), : len(shock)], shock - centre, lower=False)
-            ratio = log_determinant.item() + 0.5 * dot(z - shock, z + shock)
-            return np.log(2) + apply("log_expit", ratio) if hedged else ratio  # f / (f / 2 + q / 2)
-
-        def tilted(mean: np.ndarray, loading: np.ndarray, used: int) -> tuple[np.ndarray, Expr]:
-            z, centre = leaves(Source.NORMAL, used), centre_at(mean, used)
-            shock = centre + product(root[:used, :used], z)
-            if hedged:
-                shock = elementwise(where, leaf(Source.UNIFORM, 0) < 0.5, z, shock)
-            return mean + product(loading[:, :used], shock), log_ratio(shock, centre, None if hedged else z)
-
-        model, move = self.model, self.move
-        states, ratio = tilted(move.mean, loadings[1], move.loading.shape[1])
-        routines = {"move": moving(states, model.at(model.log_observation, states).item() + ratio)}
-        if self.is_steady and move.loading.shape[1] == len(
-            states
-        ):  # Each state then has one shock that leads to it.
+            bend, pull, reference = stored([*psi, reference], [0] * 3)
+            tilt = Tilt(bend, pull, move.loading)
+            parts = [*parts_of(tilt), tilt.feedback, tilt.curvature, tilt.slope, reference]
+            # A factor of psi's integral, which under a steady spread is the same for all particles.
+            level = parts[1].item() + 0.5 * dot(tilt.shift, product(move.loading.T, pull))
+        root, log_determinant, shift, feedback, curvature, slope, reference = parts
+        shocks = _Shocks(root, log_determinant, shift + product(feedback, move.mean - reference), hedged)
+        states, ratio = shocks.drawn(move)
+        routines["move"] = moving(states, model.at(model.log_observation, states).item() + ratio)
+        if self.is_steady and len(root) == len(states):  # Each state then has one shock that leads to it.
             new = leaves(Source.OTHER, len(states))
-            shock = product(move.loading.T, product(inverse(move.covariance), new - move.mean))
-            ratio = log_ratio(shock, centre_at(move.mean, len(states)))
+            ratio = shocks.log_ratio(
+                product(move.loading.T, product(inverse(move.covariance), new - move.mean))
+            )
             log_weight = model.at(model.log_observation, new).item() + ratio
             routines["move"] = Proposal(routines["move"].loop, routines["move"].assignments, log_weight)
-        routines["look"] = looking_by_quadratic(self.move.mean - reference, curvature, slope, level)
-        if self.start:
-            routines["start"] = moving(*tilted(self.start.mean, loadings[0], self.start.loading.shape[1]))
+        routines["look"] = looking_by_quadratic(move.mean - reference, curvature, slope, level)
         return routines
+
+
+@dataclass(frozen=True)
+class _Shocks:
+    """The proposal `centre + root z` for a move's shocks. If `hedged`, half of them are z itself."""
+
+    root: np.ndarray
+    log_determinant: np.ndarray
+    centre: np.ndarray
+    hedged: bool
+
+    def log_ratio(self, shock: np.ndarray, z: np.ndarray | None = None) -> Expr:
+        """Of the shock's density to that of its proposal, under which `z` is its standard noise."""
+        if z is None:
+            z = solve_triangular(self.root, shock - self.centre, lower=False)
+        ratio = self.log_determinant.item() + 0.5 * dot(z - shock, z + shock)
+        return np.log(2) + apply("log_expit", ratio) if self.hedged else ratio  # f / (f / 2 + q / 2)
+
+    def drawn(self, law: Gaussian) -> tuple[np.ndarray, Expr]:
+        """The new states, and their log ratio."""
+        z = leaves(Source.NORMAL, len(self.centre))
+        shock = self.centre + product(self.root, z)
+        if self.hedged:
+            shock = elementwise(where, leaf(Source.UNIFORM, 0) < 0.5, z, shock)
+        return law.mean + product(law.loading, shock), self.log_ratio(shock, None if self.hedged else z)
 
 
 def _unless_rounding(remainder: Expr, whole: Expr) -> Expr:

@@ -16,7 +16,7 @@ the smaller it takes c's place, and the mean of the fit stays where it was. A wi
 
 import numpy as np
 
-from pmc_smc.filters.programs.newton import Backward, Sensor, TwistTable, lagged, tilt_noise
+from pmc_smc.filters.programs.newton import Backward, Sensor, Tilt, TwistTable, lagged
 from pmc_smc.machine.particles.twist_solver import GAIN_COLUMN, UNEVEN_COLUMN
 from pmc_smc.symbolic.calculus import depends_on
 from pmc_smc.symbolic.expr import (
@@ -101,7 +101,7 @@ def write_spread(
     n_states = len(dynamics)
     shift, covariance = table.columns(n_states), symmetric(table.columns(n_states**2).reshape(n_states, -1))
     dynamics = elementwise(finite_or, dynamics, 0)
-    noise = inverse(tilt_noise(*back.psi, loading).precision)
+    noise = inverse(Tilt(*back.psi, loading).precision)
     if n_states == 1:  # The same, in fewer operations that must wait for the step before.
         closed = (1 + product(loading, feedback)) * dynamics
         carried = closed[0] * lagged(shift, 1)
