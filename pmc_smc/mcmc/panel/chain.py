@@ -87,7 +87,9 @@ class PanelChain(Chain):
         self.shared_tally = Tally(len(kernel.shared_steps), 1)
         self.own_tally = Tally(len(kernel.own_steps) + 1, kernel.partition.count)
         groups = kernel.partition.units
-        self._renewal = 1 / np.bincount(groups)[groups]  # About one series of a group in each move.
+        self._renewal = GroupSteps.renewed / np.bincount(groups)[groups]
+        if not kernel.conditionals:  # A move that held the seeds would do nothing.
+            self._renewal /= GroupSteps.renewed
         self._unit_of_seed = np.repeat(np.arange(len(groups)), self.units["n_seeds"])
         if kernel.conditionals:
             self._design = kernel.conditionals.reference.design()

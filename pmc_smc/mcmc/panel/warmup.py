@@ -74,12 +74,11 @@ class PanelWarmup(Warmup):
             self._own.fit()
             if not len(root := climb_shared(chain, root, self.rng)):
                 break
-            theta, found = chain.theta, self._search(self._only(block.coordinates, block.units, root))
-            if len(found.modes) > 1 or (found.rugged and chain.partition.own.size):
+            if (searched := self._search_shared(root)) is None:
                 return None
-            if found.modes[0].distances(theta) < PanelPlan.same_mode:
+            if searched is root:
                 break
-            root = found.modes[0].root
+            root = searched
         chain.load(chain.panel)
         self._own.fit(explores=True)
         scanned = self.rng.permutation(len(chain.partition.own))[: PanelPlan.groups_scanned]
@@ -87,6 +86,25 @@ class PanelWarmup(Warmup):
             return None
         chain.load(chain.panel)
         return climb_shared(chain, root, self.rng)
+
+    def _search_shared(self, root: np.ndarray) -> np.ndarray | None:
+        """A root of theta's covariance at the mode: `root` itself if that is the known one. None for several.
+
+        Hyperparameters are searched apart, since fresh seeds would only add cost and noise.
+        """
+        chain, shared, steps, is_same = self.chain, self.chain.partition.shared, 0 * root, True
+        inputs = slice(1, chain.target.terms.start)
+        outputs = (chain.target.function(chain.placed(chain.theta + axis)) for axis in np.eye(len(root)))
+        feeds = np.array([not np.array_equal(output[inputs], chain.output[inputs]) for output in outputs])
+        for part, units in ((feeds, range(len(chain.units))), (~feeds, range(0))):
+            if part.any():
+                before, spread = chain.theta[part], np.linalg.qr(root[part].T, mode="r").T
+                found = self._search(self._only(shared[part], units, spread))
+                if len(found.modes) > 1 or (found.rugged and chain.partition.own.size):
+                    return None
+                is_same &= bool(found.modes[0].distances(before) < PanelPlan.same_mode)
+                steps[np.ix_(part, part)] = found.modes[0].root
+        return root if is_same else steps
 
     def _search(self, kernel: Kernel) -> Explorer:
         climbed = run_through(climb(self, kernel, PanelPlan.windows_at_the_top))
@@ -160,8 +178,7 @@ class PanelWarmup(Warmup):
             if not done:
                 self._chooser.choose_for_moves(outputs, root, final=True)
             self._own.fit(np.linalg.norm(root, axis=1), explores=done == 1)
-        sweeps = min(round(PanelPlan.thinning * max(shared, own)), PanelPlan.most_sweeps)
-        return replace(kernel, sweeps_per_draw=max(sweeps, 1))
+        return _thinned(kernel, shared, own)
 
     def _refitted(self, points: np.ndarray, shared_time: float, own_time: float) -> PanelKernel:
         """From a round's positions and their autocorrelation times."""
@@ -174,6 +191,16 @@ class PanelWarmup(Warmup):
         pairs = zip(kernel.own_steps, chain.own_tally.rates[:, : len(partition.own)], strict=False)
         own = tuple(steps.refitted(states, ess, rates) for steps, rates in pairs)
         return replace(kernel, shared_steps=shared, own_steps=own)
+
+
+def _thinned(kernel: PanelKernel, shared_time: float, own_time: float) -> PanelKernel:
+    """Each kind of move is made as often in a draw as its own autocorrelation time asks."""
+    (block,) = kernel.blocks
+    of_shared = max(PanelPlan.thinning * shared_time * block.repeats, PanelPlan.fewest_shared_moves)
+    sweeps = round(max(PanelPlan.thinning * own_time, of_shared / PanelPlan.most_repeats))
+    sweeps = int(np.clip(sweeps, 1, PanelPlan.most_sweeps))
+    repeats = int(np.clip(round(of_shared / sweeps), 1, PanelPlan.most_repeats))
+    return replace(kernel, blocks=(replace(block, repeats=repeats),), sweeps_per_draw=sweeps)
 
 
 def _quietly[Result](stage: Stage[Result]) -> Stage[Result]:

@@ -31,6 +31,8 @@ class GroupSteps:
     stretched, stretch = 0.15, 2.0
     # Shares of a group's moves, if it has one mode and if it has several.
     leaps, leaps_among_modes = 0.03, 0.5
+    # Seeds of a group that a move renews. Among thousands some are lucky, and must not hold the parameters.
+    renewed = 0.7
     acceptance_bounds = (0.08, 0.25, 0.55)  # Steps get two rungs shorter, one, stay, or get one longer.
     worth = 20  # Draws for each coordinate that a fit counts as, if all its proposals are accepted.
 
@@ -92,3 +94,4 @@ class PanelPlan:
     most_repeats, most_sweeps = 4, 30  # Of shared moves in a sweep, and in a draw. More would hardly help.
     # In autocorrelation times of the tails. With less, some of thousands of R-hats would be high.
     thinning = 0.5
+    fewest_shared_moves = 2  # In a draw. With one, each rejection would repeat all the shared parameters.
