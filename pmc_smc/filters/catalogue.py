@@ -14,6 +14,7 @@ from pmc_smc.filters.beliefs.partial_twist import PartialTwist
 from pmc_smc.filters.beliefs.programs import exact_program
 from pmc_smc.filters.programs import plain
 from pmc_smc.filters.programs.defensive import Linearisation, defensive
+from pmc_smc.filters.programs.moments import MomentTilting
 from pmc_smc.filters.programs.surviving import surviving
 from pmc_smc.filters.programs.tilted import Tilting
 from pmc_smc.filters.programs.twisted import Twist
@@ -123,11 +124,18 @@ FILTERS = {
             follows_anywhere=True,
             first_count=32,
         ),
-        Filter("hedged", 8, (Twist, Tilting), attrgetter("hedged"), fits=Shape.LOG_CONCAVE, fewest=64),
+        Filter(
+            "hedged",
+            8,
+            (Twist, MomentTilting, Tilting),
+            attrgetter("hedged"),
+            fits=Shape.LOG_CONCAVE,
+            fewest=64,
+        ),
         Filter(
             "tilted",
             6,
-            (Tilting,),
+            (MomentTilting, Tilting),
             attrgetter("program"),
             fits=Shape.ONE_PEAK,
             is_steered=True,

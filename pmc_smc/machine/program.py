@@ -6,6 +6,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
+from pmc_smc.machine.moments.plan import ROUTINES, Plan
 from pmc_smc.machine.simd.routine import Loop, Routine, compile_routines
 from pmc_smc.symbolic.expr import BOOLEAN, Expr, Source, leaf, substitute, truth, walk
 
@@ -35,6 +36,10 @@ class Steering(IntEnum):
     STRATA = 2  # They number strata, each of which keeps a share of the offspring.
 
 
+def _is_solvers(name: str) -> bool:
+    return name in (*SOLVER_ROUTINES, *ROUTINES) or name.startswith("sensor")
+
+
 def operation_cost(values: Iterable[Expr]) -> float:
     """Rough nanoseconds for each lane."""
 
@@ -55,6 +60,7 @@ class Program:
     look_range: float = float("inf")
     steering: Steering = Steering.DIRECT
     logged_states: tuple[int, ...] = field(default=())  # States that the particles hold as logarithms.
+    moments: Plan | None = None  # Set if the moment filter fits its twist.
 
     def __getstate__(self) -> dict[str, Any]:
         # Addresses mean nothing in another process.
@@ -71,7 +77,7 @@ class Program:
             return len(node.sources) == 1 and node.sources <= first_free.keys() and node.op != "leaf"
 
         # The solver's come first, so that their columns do not depend on the other routines.
-        names = sorted(self.routines, key=lambda name: name not in SOLVER_ROUTINES)
+        names = sorted(self.routines, key=lambda name: not _is_solvers(name))
         roots = [value for name in names for value in self.routines[name].assignments.values()]
         for node in filter(invariant, walk(roots, lambda node: () if invariant(node) else node.args)):
             (source,) = node.sources
@@ -90,7 +96,7 @@ class Program:
     @cached_property
     def addresses(self) -> dict[str, int]:
         """Filters that fit the same path share the code that finds it, which is most of theirs."""
-        solver = {name: routine for name, routine in self.hoisted.items() if name in SOLVER_ROUTINES}
+        solver = {name: routine for name, routine in self.hoisted.items() if _is_solvers(name)}
         others = {name: routine for name, routine in self.hoisted.items() if name not in solver}
         return compile_routines(others) | (compile_routines(solver) if solver else {})
 

@@ -47,14 +47,58 @@ from pmc_smc.symbolic.matrices import (
 )
 
 _MOST_DRAWS = 30
-_MOST_NARROWED = 6  # Among more shocks each is narrowed little, and their joint root is dear.
+MOST_NARROWED = 6  # Among more shocks each is narrowed little, and their joint root is dear.
 _FINEST_ROOT = 1e-9  # A narrower shock would be lost to rounding.
 _LARGEST_FALL = 0.7  # The share of a positive state that one observation may take off the first guess.
 
 
 @dataclass(frozen=True)
+class Tilts:
+    """What the particles need of a fit."""
+
+    gap: np.ndarray  # x_{t-1} - r_{t-1}, on the fit's scale.
+    shift: np.ndarray
+    feedback: np.ndarray
+    covariance: np.ndarray
+    units: np.ndarray
+    curvature: np.ndarray  # With `slope`, psi's integral over the shocks.
+    slope: np.ndarray
+
+
+def shocks_of(model: Description) -> tuple[Shocks, Shocks]:
+    """Those of the move and of the start."""
+    move = Shocks(model.transition.values)
+    if not (move.all and move.has_stand_in) or (move.has_choices and not move.counts):
+        raise Unsuitable("needs moves that are made of continuous, Binomial or Poisson draws")
+    return move, Shocks(model.initial.values)
+
+
+def tilted_program(
+    model: Description, move: Shocks, start: Shocks, table: TwistTable, tilts: Tilts, hedged: bool
+) -> Program:
+    """With the routines that `table` has collected."""
+    table = copy.copy(table)
+
+    def root(draws: Shocks) -> np.ndarray:
+        if not 0 < (n_plain := len(draws.plain)) <= MOST_NARROWED:
+            return identity(n_plain)
+        lower = cholesky(tilts.covariance[:n_plain, :n_plain])
+        is_sound = every(entry > _FINEST_ROOT for entry in lower.diagonal())
+        return table.keep("finish", elementwise(where, is_sound, lower, identity(n_plain)))
+
+    centres = tilts.shift + product(tilts.feedback, tilts.gap)
+    states, ratio = move.tilted(centres, root(move), tilts.units, hedged)
+    routines = {
+        "start": moving(*start.tilted(tilts.shift, root(start), tilts.units, hedged)),
+        "move": moving(states, model.at(model.log_observation, states).item() + ratio),
+        "look": looking_by_quadratic(tilts.gap, tilts.curvature, tilts.slope),
+    }
+    return assemble(model, table.routines() | routines, steering=Steering.DEFENSIVE)
+
+
+@dataclass(frozen=True)
 class _Fit:
-    """The solver's table, and what the particles need of its result."""
+    """The solver's table, and its result before it is made finite."""
 
     expansion: Expansion
     before: np.ndarray  # r_{t-1}
@@ -62,7 +106,7 @@ class _Fit:
     feedback: np.ndarray
     precision: np.ndarray
     units: np.ndarray
-    curvature: np.ndarray  # With `slope`, psi's integral over the shocks.
+    curvature: np.ndarray
     slope: np.ndarray
 
 
@@ -70,13 +114,7 @@ class Tilting:
     """A model's tilted filter. Raises `Unsuitable` if it has none."""
 
     def __init__(self, model: Description) -> None:
-        self.model, self.move, self.start = (
-            model,
-            Shocks(model.transition.values),
-            Shocks(model.initial.values),
-        )
-        if not (self.move.all and self.move.has_stand_in) or (self.move.has_choices and not self.move.counts):
-            raise Unsuitable("needs moves that are made of continuous, Binomial or Poisson draws")
+        self.model, (self.move, self.start) = model, shocks_of(model)
         if model.layout.size > MAX_STATES or len(self.move.all) > _MOST_DRAWS:
             raise Unsuitable(f"takes at most {MAX_STATES} states and {_MOST_DRAWS} draws a step")
 
@@ -154,22 +192,8 @@ class Tilting:
             table.keep("finish", elementwise(finite_or, part, 0))
             for part in (fit.before, fit.shift, fit.feedback, fit.units, fit.curvature, fit.slope)
         )
-
-        def root(draws: Shocks) -> np.ndarray:
-            if not 0 < (n_plain := len(draws.plain)) <= _MOST_NARROWED:
-                return identity(n_plain)
-            lower = cholesky(inverse(fit.precision)[:n_plain, :n_plain])
-            is_sound = every(entry > _FINEST_ROOT for entry in lower.diagonal())
-            return table.keep("finish", elementwise(where, is_sound, lower, identity(n_plain)))
-
-        gap = model.states - before
-        states, ratio = self.move.tilted(shift + product(feedback, gap), root(self.move), units, hedged)
-        routines = {
-            "start": moving(*self.start.tilted(shift, root(self.start), units, hedged)),
-            "move": moving(states, model.at(model.log_observation, states).item() + ratio),
-            "look": looking_by_quadratic(gap, curvature, slope),
-        }
-        return assemble(model, table.routines() | routines, steering=Steering.DEFENSIVE)
+        tilts = Tilts(model.states - before, shift, feedback, inverse(fit.precision), units, curvature, slope)
+        return tilted_program(model, self.move, self.start, table, tilts, hedged)
 
 
 def _information(model: Description) -> np.ndarray | None:

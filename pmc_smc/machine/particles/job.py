@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pmc_smc.machine.memory import fields
+from pmc_smc.machine.moments.plan import SOLVER
 from pmc_smc.machine.program import SOLVER_ROUTINES
 from pmc_smc.machine.simd.intrinsics import record_at
 from pmc_smc.machine.simd.routine import FRAME_LENGTH
@@ -43,6 +44,7 @@ JOB = np.dtype(
         *fields("seeds spare_states weights scratch normal_buffer uniform_buffer", points_to=float),
         *fields("summary history gains reference", points_to=float),  # For the last two, see pinning.py.
         *fields("ancestors order", points_to=np.int64),
+        *fields("moments", points_to=SOLVER),
         *fields("crew", points_to=np.int64),
         *fields("fewest_in_slice"),  # Particles that are worth another thread. See crew.py.
         *fields("reference_stride pinned"),

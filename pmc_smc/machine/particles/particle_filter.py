@@ -10,6 +10,7 @@ import numpy as np
 from pmc_smc.machine.jit import native
 from pmc_smc.machine.limits import MAX_PARTICLES, require_memory
 from pmc_smc.machine.memory import Records, fenced, row_addresses
+from pmc_smc.machine.moments.solver import solver_address, solver_record, step_cost
 from pmc_smc.machine.particles.crew import CREW, SHORTEST_SLICE
 from pmc_smc.machine.particles.filter_loop import advance
 from pmc_smc.machine.particles.job import FILTER_ROUTINES, JOB, TWIST_ROUTINES, Noise, Scheme
@@ -110,6 +111,10 @@ class ParticleFilter(Tables):
             jobs[name] = program.addresses.get(name, 0)
         if "guess" in program.routines:
             jobs["solve_twist"] = native(solve_twist, CALL_SIGNATURE).address
+        if program.moments:
+            self.records.store(
+                solve_twist=solver_address(), moments=solver_record(program.moments, program.addresses)
+            )
         for prefix, routine in (("start_", "start"), ("", "move")):
             jobs[f"{prefix}normals"] = program.columns(Source.NORMAL, routine)
             jobs[f"{prefix}uniforms"] = program.columns(Source.UNIFORM, routine)
@@ -165,6 +170,7 @@ class ParticleFilter(Tables):
         noise *= 0.5 if settings.noise is Noise.ANTITHETIC else 1
         serial = 2 * program.cost("guess") + 3 * (program.cost("backward") + program.cost("forward"))
         twist = 3 * (program.cost("expand") + serial + program.cost("spread")) + program.cost("widen")
+        twist += step_cost(program, settings.check_every)
         # Blocks of particles overlap in the processor, which hides about half of a move.
         per_particle = 0.5 * program.cost("move") + noise + check + selection * settings.ess_threshold**2
         per_check = 150 if settings.noise is Noise.LATTICE else 55
@@ -186,6 +192,13 @@ class ParticleFilter(Tables):
         for first, last in self._pieces(series, stop, stop):
             self.advance.ctypes(int(self.addresses[series]), first, last)
         return float(self.jobs["loglik"][series])
+
+    def approximate(self, series: int) -> np.ndarray:
+        """What each step adds to the moment filter's log-likelihood, if the program has that filter."""
+        assert self.program.moments
+        job = self.jobs[series]
+        run_routine(int(job["solve_twist"]), self.addresses[series], 1, 0)
+        return self._twist[0, self.program.moments.columns.loglik, : job["last_step"] + 1]
 
     def record(self, series: int, steps_at_once: int | None = None) -> Iterator[Recording]:
         """Run one series through all its steps, and give what happened, `steps_at_once` steps at a time."""

@@ -14,7 +14,7 @@ from pmc_smc.machine.simd.expm import expm
 from pmc_smc.machine.simd.maths import EXPANSIONS
 from pmc_smc.machine.simd.tables import Gather, emit_gather, emit_table
 from pmc_smc.machine.variates import count_quantile, gamma, hypergeometric, log_gamma, student, von_mises
-from pmc_smc.symbolic.expr import Expr, Source, walk
+from pmc_smc.symbolic.expr import Expr, Source, leaf, walk
 from pmc_smc.symbolic.loops import invariants, unpacked
 
 WIDTH = 8  # Two AVX2 registers: the second hides the latency of the first.
@@ -38,12 +38,22 @@ _VARIATES = {
 }
 _COUNTS: dict[str, Callable[..., Expr]] = {"draw_binomial": draw_binomial, "draw_poisson": draw_poisson}
 _EXPANSIONS = EXPANSIONS | _COUNTS
+# The long ones, in multiples of an exponential's code.
+_LENGTHS = dict.fromkeys(
+    ("exp", "expm1", "log", "log1p", "expit", "log_expit", "power", "normal_quantile"), 1
+)
+_LENGTHS |= {"gammaln": 3} | dict.fromkeys(_COUNTS, 6)
+_MOST_COPIED = 100  # In those multiples, which take some seconds to compile. A call costs little beside one.
 _FUSED, _UNROLLED = ("contract",), 4
 
 
 def padded(count: int) -> int:
     """`count` rounded up to whole blocks of lanes."""
     return -(-count // WIDTH) * WIDTH
+
+
+def is_too_long_to_copy(roots: Iterable[Expr]) -> bool:
+    return sum(_LENGTHS.get(node.op, 0) for node in walk(roots)) > _MOST_COPIED
 
 
 @functools.cache
@@ -96,6 +106,7 @@ class Emitter:
         self.builder, self.load, self.gather = builder, load, gather
         self.values: MutableMapping[Expr, Any] = {}
         self.calls: set[tuple[str, int]] = set()
+        self.shares_code = False  # Whether long expansions are called, in place of a copy for each use.
 
     def emit(self, roots: Iterable[Expr]) -> list[Any]:
         def needed_first(node: Expr) -> Iterable[Expr]:
@@ -159,6 +170,8 @@ class Emitter:
             return emit_gather(self, node)
         if op == "part":
             return self.values[node.args[0]][int(node.args[1].value)]
+        if op in _LENGTHS and self.shares_code:
+            return self._shared(op, self._aligned([self.number(self.values[arg]) for arg in node.args]))
         if op in _EXPANSIONS:
             return self.emit([_EXPANSIONS[op](*node.args)])[0]
         args = [self.values[arg] for arg in node.args]
@@ -190,6 +203,19 @@ class Emitter:
     def _call(self, symbol: str, args: list[Any]) -> Any:
         signature = ir.FunctionType(args[0].type, [arg.type for arg in args])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, symbol), args)
+
+    def _shared(self, op: str, args: list[Any]) -> Any:
+        signature = ir.FunctionType(args[0].type, [arg.type for arg in args])
+        function = cgutils.get_or_insert_function(
+            self.builder.module, signature, f"{op}_{_is_vector(args[0])}"
+        )
+        if function.is_declaration:
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            inner = Emitter(ir.IRBuilder(function.append_basic_block()), lambda x: function.args[x.value[1]])
+            inner.builder.ret(*inner.emit([Expr(op, tuple(leaf(Source.STATE, i) for i in range(len(args))))]))
+            self.calls |= inner.calls
+        return self.builder.call(function, args)
 
     def _lane_by_lane(self, op: str, args: list[Any]) -> Any:
         self.calls.add((op, len(args)))

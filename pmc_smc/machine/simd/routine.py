@@ -17,7 +17,7 @@ from typing import Any
 from llvmlite import ir
 
 from pmc_smc.machine.jit import cgutils, compile_library, source_stamp
-from pmc_smc.machine.simd.emit import DOUBLE, WIDTH, WORD, Emitter, link
+from pmc_smc.machine.simd.emit import DOUBLE, WIDTH, WORD, Emitter, is_too_long_to_copy, link
 from pmc_smc.machine.simd.maths import rarely
 from pmc_smc.machine.simd.tables import with_gathers
 from pmc_smc.symbolic.expr import NOISE, PER_PARTICLE, PER_STEP, ZERO, Expr, Source, leaf, substitute, walk
@@ -43,6 +43,8 @@ class Routine:
 NEXT_STEP = 2**32  # With few particles, a call costs as much as their step.
 FRAME_LENGTH = 2 * len(Source)
 _COSTLY = {"gammaln", "erf", "erfc", "erfcx", "gammainc", "gammaincc", "betainc"}  # Far more than a branch.
+# Columns of a twist. More are read where they are used: held across a loop, they stall the register allocator.
+_MOST_HELD = 200
 _PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 
 
@@ -140,9 +142,16 @@ def _emit_loop(
     if routine.loop is Loop.PARTICLES:
         roots = _skipping_unseen(roots)
 
+    fitted = [node for node in starts if node.value[0] is Source.TWIST]
+    is_long = routine.loop is Loop.PARTICLES and len(fitted) > _MOST_HELD
+
     def place(node: Expr) -> tuple[Any, bool]:
         if node.value[0] in varying:
             return builder.gep(starts[node], [position]), in_lanes
+        if is_long and node.value[0] is Source.TWIST:
+            columns, lag = (a - b for a, b in zip(node.value[1:], fitted[0].value[1:], strict=True))
+            distance = builder.sub(builder.mul(stride(Source.TWIST), WORD(columns)), WORD(lag))
+            return builder.gep(starts[fitted[0]], [distance]), False
         return starts[node], False
 
     # A recursion keeps its last step in registers, which start at zero.
@@ -163,7 +172,8 @@ def _emit_loop(
         return builder.load(builder.gep(pointer, [builder.add(distance, WORD(lane * is_vector))]))
 
     emitter = Emitter(builder, load, gather)
-    emitter.emit_invariants(roots, varying)
+    emitter.shares_code = is_too_long_to_copy(roots)
+    emitter.emit_invariants(roots, varying | {Source.TWIST} if is_long else varying)
     with cgutils.for_range_slice(builder, WORD(0), count, WORD(WIDTH if in_lanes else 1)) as (position, _):
         if routine.loop is Loop.BACKWARDS:
             position = builder.sub(builder.sub(count, WORD(1)), position)

@@ -1,0 +1,262 @@
+"""The tilted filter for populations: compartments, stages and other states that are positive.
+
+Their noise is multiplicative, so the later data's density is nearly Gaussian in their logs. This module
+writes the model's part of the moment filter in `machine/moments/`: the mean of a move, its derivatives on
+the log scale, and the observation density along a line. The matrix algebra is numeric, so the code grows
+only with the entries that are not zero. One pass gives the twist, with no iteration that could fail, and a
+likelihood that is smooth in the parameters.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from pmc_smc.filters.programs.newton import TwistTable, lagged
+from pmc_smc.filters.programs.plain import LOG_WEIGHT, Unsuitable
+from pmc_smc.filters.programs.shocks import Shocks
+from pmc_smc.filters.programs.stand_ins import rebuilt
+from pmc_smc.filters.programs.tilted import MOST_NARROWED, Tilts, shocks_of, tilted_program
+from pmc_smc.machine.moments.plan import Columns, Plan
+from pmc_smc.machine.program import Program
+from pmc_smc.machine.simd.routine import Loop, Routine
+from pmc_smc.model.description import Description, leaves, observed_leaves
+from pmc_smc.symbolic.calculus import COUNTS, depends_on, jacobian
+from pmc_smc.symbolic.expr import (
+    NOISE,
+    ONE,
+    ZERO,
+    Expr,
+    Source,
+    at_least,
+    every,
+    exp,
+    finite_or,
+    fold,
+    leaf,
+    total,
+    walk,
+    where,
+)
+from pmc_smc.symbolic.matrices import as_array, elementwise, substituted, symmetric
+
+_MOST_STATES = 100  # A particle's tilts then take 10,000 products a step.
+_FEWEST_POSITIVE = 2  # Newton's method fits one as well, in less time.
+_COUNT_OFFSET, _TINY = 1.0, 1e-100  # Added before the log: a count may well be zero, an amount hardly.
+_NODE = leaf(Source.STATE, 0)
+
+
+def positive_states(model: Description) -> np.ndarray:
+    """Those that are counts, whose noise vanishes with the states, or that the move cannot make negative.
+
+    Parameters are taken to be positive. A mistake costs only variance.
+    """
+    values = model.transition.values
+    at_zero = substituted(values, dict.fromkeys(model.states, 0))
+    is_scaled = [
+        depends_on([a], NOISE) and not depends_on([b], NOISE) for a, b in zip(values, at_zero, strict=True)
+    ]
+    given, found = model.layout.is_whole | is_scaled, np.ones(len(values), bool)
+    while True:
+        signs = dict(zip(model.states, found, strict=True))
+        for node in walk(values):
+            signs.setdefault(node, _is_positive(node, [signs[arg] for arg in node.args]))
+        before, found = found, given | [signs[value] for value in values]
+        if np.array_equal(before, found):
+            return found
+
+
+def _is_positive(node: Expr, args: Sequence[bool]) -> bool:
+    if node.op == "constant":
+        return not node.value < 0
+    if node.sources.isdisjoint({Source.STATE, Source.NORMAL}) or node.op in COUNTS:
+        return Source.UNIFORM not in node.sources or node.op in COUNTS
+    if node.op in ("where", "rarely"):
+        return args[2] if node.op == "rarely" else args[1] and args[2]
+    if node.op in ("add", "multiply", "divide", "minimum"):
+        return all(args)
+    if node.op in ("maximum", "power"):
+        return args[0] or (args[1] and node.op == "maximum")
+    return node.op in ("absolute", "exp", "expit", "sqrt", "draw_gamma")
+
+
+def _sensors(model: Description) -> list[Expr]:
+    """The log density of each component that can be seen alone, and of each group that cannot."""
+    seen = observed_leaves(model.n_observed)[1]
+    groups = [*model.inseparable]
+    groups += [
+        range(i, i + 1) for i in range(len(seen)) if not any(i in group for group in model.inseparable)
+    ]
+    smooth = rebuilt(as_array([model.log_observation]), _alone)
+    return [substituted(smooth, dict.fromkeys(np.delete(seen, group), 0)).item() for group in groups]
+
+
+def _alone(node: Expr, *args: Expr) -> Expr | None:
+    """A change that drops rounding, and the checks that a density shares with those of other states."""
+    if node.op == "where" and args[2].op == "constant" and not np.isfinite(args[2].value):
+        parts = walk([args[0]], lambda part: part.args if part.op == "logical_and" else ())
+        own = _states_in(args[1])
+        checks = (part for part in parts if part.op != "logical_and" and _states_in(part) <= own)
+        return where(every(checks), *args[1:])
+    return args[0] if node.op in ("trunc", "rint") and Source.STATE in node.sources else None
+
+
+def _states_in(value: Expr) -> set[Expr]:
+    return {node for node in walk([value]) if node.op == "leaf" and Source.STATE in node.sources}
+
+
+def _nonzero(*matrices: np.ndarray) -> np.ndarray:
+    return np.argwhere(np.any([matrix != ZERO for matrix in matrices], axis=0))
+
+
+class MomentTilting:
+    """A population model's tilted filter. Raises `Unsuitable` for any other model."""
+
+    def __init__(self, model: Description) -> None:
+        self.model, (self.move, self.start) = model, shocks_of(model)
+        if model.layout.size > _MOST_STATES:
+            raise Unsuitable(f"takes at most {_MOST_STATES} states")
+        self._is_positive = positive_states(model)
+        if self._is_positive.sum() < _FEWEST_POSITIVE:
+            raise Unsuitable("needs several positive states")
+        self._offsets = np.where(
+            self._is_positive, np.where(model.layout.is_whole, _COUNT_OFFSET, _TINY), np.nan
+        )
+
+    @cached_property
+    def program(self) -> Program:
+        return self._written(hedged=False)
+
+    @cached_property
+    def hedged(self) -> Program:
+        """Half of the particles ignore the tilt."""
+        return self._written(hedged=True)
+
+    def _by_sign(self, if_positive: object, otherwise: object) -> np.ndarray:
+        return as_array(np.where(self._is_positive, if_positive, otherwise))  # type: ignore[call-overload]
+
+    def _scales(self, state: np.ndarray) -> np.ndarray:
+        """The change in each state that a unit of the solver's scale makes."""
+        return self._by_sign(state + self._offsets, ONE)
+
+    def _moments(self, draws: Shocks, n_shocks: int) -> tuple[np.ndarray, ...]:
+        """The move's mean, its derivatives by the state and by the shocks, and the shocks' units."""
+        states, shocks = self.model.states, leaves(Source.OTHER, n_shocks)
+        (smooth, units), still = draws.stand_in(shocks), dict.fromkeys(shocks, 0)
+        loading, mean = jacobian(smooth, shocks), substituted(smooth, still)
+        dynamics = jacobian(mean, states)
+        for index in range(len(draws.plain)):  # Other draws' stand-ins have their mean at a shock of zero.
+            bend = substituted(jacobian(loading[:, index], shocks[[index]])[:, 0], still)
+            mean = mean + 0.5 * elementwise(lambda x: x if x is ZERO else finite_or(x, 0), bend)
+        mean = self._by_sign(elementwise(at_least, mean, 0), mean)
+        shrink = 1 / self._scales(mean)
+        dynamics, loading = (
+            shrink[:, None] * dynamics * self._scales(states),
+            substituted(loading.T, still) * shrink,
+        )
+        return mean, dynamics, loading, substituted([*units, *[1] * (n_shocks - len(units))], still)
+
+    @cached_property
+    def _fit(self) -> tuple[Plan, TwistTable, dict[str, Routine], Tilts]:
+        model, table, sensors = self.model, TwistTable(), _sensors(self.model)
+        n, m = model.layout.size, max(len(self.move.all), len(self.start.all))
+        narrowed = max(
+            (len(each.plain) for each in (self.move, self.start) if len(each.plain) <= MOST_NARROWED),
+            default=0,
+        )
+        moves = {"begin": self._moments(self.start, m), "predict": self._moments(self.move, m)}
+        gradients = jacobian(sensors, model.states)
+        dynamics_at, loading_at = (_nonzero(*(move[part] for move in moves.values())) for part in (1, 2))
+        aims_at = _nonzero(gradients)
+
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(Columns.__dataclass_fields__, (n,))
+        shapes |= {
+            "site": (len(sensors), 2),
+            "loglik": (1,),
+            "is_seen": (1,),
+            "shift": (m,),
+            "feedback": (m, n),
+        }
+        shapes |= {"covariance": (narrowed, narrowed), "curvature": (n * (n + 1) // 2,)}
+        shapes |= {"dynamics": (len(dynamics_at),), "loading": (len(loading_at),), "aims": (len(aims_at),)}
+        firsts, own = {}, {}
+        for name, shape in shapes.items():
+            firsts[name], own[name] = table.used, table.columns(math.prod(shape)).reshape(shape)
+        acts = (moves["predict"][1] != ZERO) & ~np.eye(n, dtype=bool)
+        members = 1.0 * (self._is_positive & acts.any(axis=0))
+        plan = Plan(
+            Columns(**firsts),
+            self._offsets,
+            members,
+            dynamics_at,
+            loading_at,
+            aims_at,
+            m,
+            narrowed,
+            len(sensors),
+        )
+
+        mean, units, routines = own["mean"], table.columns(m), {}
+        is_seen = where(fold("logical_or", observed_leaves(model.n_observed)[1], 0), 1, 0)
+        for name, (moved, dynamics, loading, unit) in moves.items():
+            entries = [*dynamics[*dynamics_at.T], *loading[*loading_at.T], *unit]
+            values = model.at([*moved, *(finite_or(entry, 0) for entry in entries), is_seen], lagged(mean, 1))
+            targets = [*mean, *own["dynamics"], *own["loading"], *units, *own["is_seen"]]
+            routines[name] = Routine(Loop.PARTICLES, dict(zip(targets, values, strict=True)))
+        aims = model.at(as_array([self._aim(row) for row in gradients])[*aims_at.T], mean)
+        routines["aim"] = Routine(Loop.PARTICLES, dict(zip(own["aims"], aims, strict=True)))
+        line = own["line"]
+        grown = mean + self._scales(mean) * (elementwise(exp, line * (_NODE - 0.5 * line)) - 1)
+        on_line = self._by_sign(elementwise(at_least, grown, 0), mean + line * _NODE)
+        for index, sensor in enumerate(model.at(sensors, on_line)):
+            routines[f"sensor{index}"] = Routine(Loop.PARTICLES, {LOG_WEIGHT: sensor})
+        is_read = np.any(moves["predict"][1] != ZERO, axis=0)
+        units = elementwise(
+            lambda column, *each: ONE if set(each) == {ONE} else column,
+            units,
+            *(move[3] for move in moves.values()),
+        )
+        return plan, table, routines, self._tilts(table, own, units, is_read)
+
+    def _aim(self, gradient: np.ndarray) -> np.ndarray:
+        """The direction in which a sensor sees the state. On a floor it is taken to see the states' sum."""
+        is_read = gradient != ZERO
+        if is_read.sum() < 2:
+            return as_array(is_read)
+        slopes = elementwise(finite_or, gradient, 0)
+        aim = elementwise(where, total(map(abs, slopes)) > 0, slopes, is_read) * self._scales(
+            self.model.states
+        )
+        return aim / total(map(abs, aim))
+
+    def _tilts(
+        self, table: TwistTable, own: dict[str, np.ndarray], units: np.ndarray, is_read: np.ndarray
+    ) -> Tilts:
+        states, (mean, variance, gap) = (
+            self.model.states,
+            (own[name] for name in ("mean", "variance", "reference")),
+        )
+        centre = self._by_sign(self._scales(mean) * elementwise(exp, gap - 0.5 * variance), mean + gap)
+        before = lagged(table.keep("finish", elementwise(finite_or, centre, 1)), 1)
+        shifted = elementwise(abs, states) + self._offsets
+        # Close to the log of their ratio, yet cheaper, and bounded where a state has died out.
+        gap = self._by_sign(2 * (shifted - before) / (shifted + before), states - before)
+        curvature = np.empty((len(states),) * 2, object)
+        curvature[np.tril_indices(len(states))] = own["curvature"]
+        gap = np.where(is_read, gap, ZERO)
+        return Tilts(
+            gap,
+            own["shift"],
+            own["feedback"],
+            symmetric(own["covariance"]),
+            units,
+            symmetric(curvature),
+            own["slope"],
+        )
+
+    def _written(self, hedged: bool) -> Program:
+        plan, table, routines, tilts = self._fit
+        program = tilted_program(self.model, self.move, self.start, table, tilts, hedged)
+        return replace(program, routines=routines | dict(program.routines), moments=plan)

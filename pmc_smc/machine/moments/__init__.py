@@ -1,0 +1,1 @@
+"""The moment filter: a Gaussian approximation on the log scale, and the twist that follows from it."""
