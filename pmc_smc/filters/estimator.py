@@ -4,21 +4,25 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
+from typing import Any
 
 import numpy as np
 
 from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.filters.choice import Choice, Method, low_bits
+from pmc_smc.filters.programs.moments import MomentTilting
 from pmc_smc.filters.programs.tilted import Tilting
 from pmc_smc.filters.programs.twisted import Twist
 from pmc_smc.filters.simulation.strays import find_strays
 from pmc_smc.filters.spec import Inputs, Spec
+from pmc_smc.machine.moments.solver import step_cost
 from pmc_smc.machine.particles.in_turn import run_in_turn
 from pmc_smc.machine.particles.laplace_solver import LaplaceSolver
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
 from pmc_smc.symbolic.expr import Source
 
 _REMEMBERED = 4
+_TILTED = Method("tilted")
 _FEW_STATES = 3  # The approximation's code grows as the cube of their number.
 CONVERGED = (
     1e-8  # Nats that a further Newton step would gain. The approximation is then smooth to about 1e-4.
@@ -85,7 +89,7 @@ class Estimator:
         Its arrays are written over by the next run.
         """
         if by not in self._solvers:
-            program = self.spec.derived.analysis("hedged").expansion.program(by, inputs.covariates.shape[1])
+            program = _newtons_fit(self.spec).expansion.program(by, inputs.covariates.shape[1])
             self._solvers[by] = LaplaceSolver(program, by, self.data, inputs.covariates)
         solver = self._solvers[by]
         solver.parameters[:], solver.covariates[:] = inputs.parameters, inputs.covariates
@@ -98,6 +102,26 @@ class Estimator:
     def approximate(self, inputs: Inputs, tolerance: float = CONVERGED) -> np.ndarray:
         """Each series' approximate log-likelihood, which depends on `inputs` alone. It may be -inf."""
         return self.approximation(inputs, (), tolerance).logliks.copy()
+
+    @property
+    def has_moments(self) -> bool:
+        """Whether the moment filter suits the model, and particles are needed."""
+        is_sampled = not any(method.kind.integrates for method in self.spec.methods())
+        return is_sampled and isinstance(self.spec.derived.analysis(_TILTED.filter), MomentTilting)
+
+    def moment_logliks(self, inputs: Inputs) -> np.ndarray:
+        """What each row of each series adds to the moment filter's log-likelihood. It is deterministic."""
+        loaded, substeps = self.filter(_TILTED, inputs), self.spec.substeps
+        return np.concatenate(
+            [loaded.approximate(i)[substeps::substeps].copy() for i in range(self.n_series)]
+        )
+
+    def moment_cost(self, inputs: Inputs, n_particles: int = 0) -> float:
+        """Rough nanoseconds for that or, given particles, for the tilted filter that it steers."""
+        loaded = self.filter(_TILTED, inputs)
+        if n_particles:
+            return sum(loaded.cost(n_particles, series) for series in range(self.n_series))
+        return self._last_step.sum() * step_cost(loaded.program, self.spec.substeps, only_forward=True)
 
     @contextmanager
     def first_rows(self, n_rows: int) -> Iterator[None]:
@@ -189,7 +213,13 @@ def has_approximation(spec: Spec) -> bool:
     """
     if any(method.kind.integrates is Integrates.SOME for method in spec.methods()):
         return False
-    return isinstance(spec.derived.analysis("hedged"), Twist | Tilting)
+    return isinstance(_newtons_fit(spec), Twist | Tilting)
+
+
+def _newtons_fit(spec: Spec) -> Any:
+    """The analysis whose solver finds the likeliest path, if the model has one."""
+    analysis = spec.derived.analysis("hedged")
+    return analysis.by_newton if isinstance(analysis, MomentTilting) else analysis
 
 
 def has_exact_gradient(spec: Spec) -> bool:

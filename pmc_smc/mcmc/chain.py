@@ -18,6 +18,7 @@ from pmc_smc.mcmc.loop.chain_loop import iterate
 from pmc_smc.mcmc.loop.chain_records import CHAIN, N_COUNTERS, SAMPLE_TAIL, UNIT, Move, Phase, Task
 from pmc_smc.mcmc.loop.proposing import scratch_size
 from pmc_smc.mcmc.samples import Samples
+from pmc_smc.mcmc.screening.proposal import Screener
 from pmc_smc.mcmc.target import Target
 
 _LONGEST_SILENT_MOVE = 5 * NANOSECONDS_PER_CALL  # A longer one is run in pieces, so that Ctrl-C is seen.
@@ -71,6 +72,7 @@ class Chain:
         self._is_compiled = bool(target.function.address)
         self.kernel = joint_kernel(0, len(self.units))  # Until one is loaded.
         self.leapfrog: Proposer | None = None
+        self.proposer: Proposer | Screener | None = None  # Where the compiled loop does not propose.
         self._loads: list[int] = []
         self.choices: list[Choice] = []
         self.filters: list[tuple[ParticleFilter, int]] = []
@@ -159,10 +161,13 @@ class Chain:
         blocks, self.axis_scales = store_kernel(self._records, kernel)
         self.kernel, self.blocks = kernel, blocks.table
         self.record["task"], self._surrogate_cost = task, 0.0
-        self.leapfrog = None
+        self.leapfrog = self.proposer = None
         if (leapfrog := kernel.blocks[0].leapfrog) and task == Task.SAMPLE:
-            self.leapfrog = Proposer(leapfrog, self.target, self.position)
-            self._surrogate_cost = self.leapfrog.cost
+            self.leapfrog = self.proposer = Proposer(leapfrog, self.target, self.position)
+        if (screen := kernel.blocks[0].screen) and task == Task.SAMPLE:
+            self.proposer = Screener(screen, self.target)
+        if self.proposer:
+            self._surrogate_cost = self.proposer.cost
         mixture, surrogate = kernel.blocks[0].proposal.mixture, kernel.blocks[0].surrogate
         if mixture and surrogate:
             tries, self._surrogate_cost = surrogate_tries(
@@ -183,14 +188,14 @@ class Chain:
         record, address = self.record, self._address
         record["key"] = rng.bit_generator.random_raw() >> 1
         moves = sweeps * int(record["n_slots"])
-        if self._is_compiled and not self.leapfrog and self._costliest_move < _LONGEST_SILENT_MOVE:
+        if self._is_compiled and not self.proposer and self._costliest_move < _LONGEST_SILENT_MOVE:
             at_once = int(NANOSECONDS_PER_CALL / self._costliest_move) + 1
             for done in range(0, moves, at_once):
                 self._iterate(address, Phase.ALL, min(at_once, moves - done))
             return
         for _ in range(moves):
-            if self.leapfrog:
-                self._proposal[:], record["log_proposal_ratio"] = self.leapfrog.propose(self.position, rng)
+            if self.proposer:
+                self._proposal[:], record["log_proposal_ratio"] = self.proposer.propose(self.position, rng)
                 record["move"] = Move.WALK
             else:
                 self._iterate(address, Phase.PROPOSE, 1)

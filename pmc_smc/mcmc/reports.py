@@ -43,7 +43,8 @@ def describe_tuning(chain: Chain) -> str:
     """The log line after warm-up."""
     moves = chain.kernel.sweeps_per_draw * sum(block.repeats for block in chain.kernel.blocks)
     is_correlated = 0 < chain.kernel.blocks[0].seeds_refreshed < chain.units["n_seeds"].max()
-    kind = "leapfrog" if chain.kernel.blocks[0].leapfrog else "proposed"
+    block = chain.kernel.blocks[0]
+    kind = "leapfrog" if block.leapfrog else "screened" if block.screen else "proposed"
     return (
         f"PMH: warm-up chose {describe_filters(chain.choices)} to estimate the likelihood. "
         f"Each draw follows {moves:,} {kind} move{'s' * (moves > 1)}."

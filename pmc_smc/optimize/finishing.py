@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.optimize.quadratic import Quadratic, fit_quadratic
+from pmc_smc.mcmc.screening.quadratic import Quadratic, fit_quadratic
 from pmc_smc.optimize.surface import Surface
 
 _RADII = (0.01, 1.0)  # In standard errors.

@@ -9,6 +9,7 @@ likelihood that is smooth in the parameters.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,7 +19,7 @@ from pmc_smc.filters.programs.newton import TwistTable, lagged
 from pmc_smc.filters.programs.plain import LOG_WEIGHT, Unsuitable
 from pmc_smc.filters.programs.shocks import Shocks
 from pmc_smc.filters.programs.stand_ins import rebuilt
-from pmc_smc.filters.programs.tilted import MOST_NARROWED, Tilts, shocks_of, tilted_program
+from pmc_smc.filters.programs.tilted import MOST_NARROWED, Tilting, Tilts, shocks_of, tilted_program
 from pmc_smc.machine.moments.plan import Columns, Plan
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.routine import Loop, Routine
@@ -31,6 +32,7 @@ from pmc_smc.symbolic.expr import (
     Expr,
     Source,
     at_least,
+    at_most,
     every,
     exp,
     finite_or,
@@ -45,6 +47,8 @@ from pmc_smc.symbolic.matrices import as_array, elementwise, substituted, symmet
 _MOST_STATES = 100  # A particle's tilts then take 10,000 products a step.
 _FEWEST_POSITIVE = 2  # Newton's method fits one as well, in less time.
 _COUNT_OFFSET, _TINY = 1.0, 1e-100  # Added before the log: a count may well be zero, an amount hardly.
+_MOST_BENT = 150  # Entries of the dynamics. With more, their derivatives would take long to compile.
+_LARGEST_BEND = 0.3  # Of a mean. A larger term lies beyond its expansion.
 _NODE = leaf(Source.STATE, 0)
 
 
@@ -118,6 +122,7 @@ class MomentTilting:
         self.model, (self.move, self.start) = model, shocks_of(model)
         if model.layout.size > _MOST_STATES:
             raise Unsuitable(f"takes at most {_MOST_STATES} states")
+        self._covariances: dict[tuple[int, int], Expr] = {}  # Stand-ins for those that the mean reads.
         self._is_positive = positive_states(model)
         if self._is_positive.sum() < _FEWEST_POSITIVE:
             raise Unsuitable("needs several positive states")
@@ -134,6 +139,13 @@ class MomentTilting:
         """Half of the particles ignore the tilt."""
         return self._written(hedged=True)
 
+    @cached_property
+    def by_newton(self) -> Tilting | None:
+        """The general fit, whose approximation has a gradient for many parameters."""
+        with suppress(Unsuitable):
+            return Tilting(self.model)
+        return None
+
     def _by_sign(self, if_positive: object, otherwise: object) -> np.ndarray:
         return as_array(np.where(self._is_positive, if_positive, otherwise))  # type: ignore[call-overload]
 
@@ -145,8 +157,9 @@ class MomentTilting:
         """The move's mean, its derivatives by the state and by the shocks, and the shocks' units."""
         states, shocks = self.model.states, leaves(Source.OTHER, n_shocks)
         (smooth, units), still = draws.stand_in(shocks), dict.fromkeys(shocks, 0)
-        loading, mean = jacobian(smooth, shocks), substituted(smooth, still)
+        loading, mean = jacobian(smooth, shocks), draws.stand_in(as_array([0] * n_shocks))[0]
         dynamics = jacobian(mean, states)
+        mean = mean + self._bend(mean, dynamics)
         for index in range(len(draws.plain)):  # Other draws' stand-ins have their mean at a shock of zero.
             bend = substituted(jacobian(loading[:, index], shocks[[index]])[:, 0], still)
             mean = mean + 0.5 * elementwise(lambda x: x if x is ZERO else finite_or(x, 0), bend)
@@ -157,6 +170,22 @@ class MomentTilting:
             substituted(loading.T, still) * shrink,
         )
         return mean, dynamics, loading, substituted([*units, *[1] * (n_shocks - len(units))], still)
+
+    def _bend(self, mean: np.ndarray, dynamics: np.ndarray) -> np.ndarray:
+        """What the states' covariance adds to a positive state's mean, as through a product S I."""
+        states, entries, terms = self.model.states, _nonzero(dynamics), as_array(np.zeros(len(mean)))
+        if len(entries) > _MOST_BENT:
+            return terms
+        scales, bends = self._scales(states), jacobian(dynamics[*entries.T], states)
+        for entry, k in _nonzero(bends):
+            i, j = entries[entry]
+            if self._is_positive[i] and j <= k:
+                covariance = self._covariances.setdefault((j, k), leaf(Source.WEIGHT, len(self._covariances)))
+                terms[i] += (0.5 if j == k else 1) * bends[entry, k] * (scales[j] * scales[k] * covariance)
+        bounds = _LARGEST_BEND * mean
+        return elementwise(
+            lambda x, b: x if x is ZERO else at_least(at_most(finite_or(x, 0), b), -b), terms, bounds
+        )
 
     @cached_property
     def _fit(self) -> tuple[Plan, TwistTable, dict[str, Routine], Tilts]:
@@ -181,6 +210,7 @@ class MomentTilting:
         }
         shapes |= {"covariance": (narrowed, narrowed), "curvature": (n * (n + 1) // 2,)}
         shapes |= {"dynamics": (len(dynamics_at),), "loading": (len(loading_at),), "aims": (len(aims_at),)}
+        shapes["pairs"] = (len(self._covariances),)
         firsts, own = {}, {}
         for name, shape in shapes.items():
             firsts[name], own[name] = table.used, table.columns(math.prod(shape)).reshape(shape)
@@ -193,6 +223,7 @@ class MomentTilting:
             dynamics_at,
             loading_at,
             aims_at,
+            np.array([*self._covariances], np.int64).reshape(-1, 2),
             m,
             narrowed,
             len(sensors),
@@ -200,7 +231,9 @@ class MomentTilting:
 
         mean, units, routines = own["mean"], table.columns(m), {}
         is_seen = where(fold("logical_or", observed_leaves(model.n_observed)[1], 0), 1, 0)
+        paired = dict(zip(self._covariances.values(), lagged(own["pairs"], 1), strict=True))
         for name, (moved, dynamics, loading, unit) in moves.items():
+            moved, dynamics, loading = (substituted(x, paired) for x in (moved, dynamics, loading))
             entries = [*dynamics[*dynamics_at.T], *loading[*loading_at.T], *unit]
             values = model.at([*moved, *(finite_or(entry, 0) for entry in entries), is_seen], lagged(mean, 1))
             targets = [*mean, *own["dynamics"], *own["loading"], *units, *own["is_seen"]]

@@ -107,7 +107,7 @@ class Shocks:
                 mean, dispersion = count_moments(node, *args)
                 root = sqrt(at_least(mean, 0) + _LEAST_MEAN) + 0.5 * sqrt(abs(dispersion)) * shock
                 units[node] = at_least(abs(root) * sqrt(abs(dispersion)), sqrt(_LEAST_MEAN))
-                return root * root - _LEAST_MEAN
+                return at_least(mean, 0) if shock is ZERO else root * root - _LEAST_MEAN
             if (shape := _fixed_shape(node)) is not None:
                 return shape * exp(shock / sqrt(shape))
             return args[0] if node.op in ("rint", "correlated") else relaxed(node, *args)

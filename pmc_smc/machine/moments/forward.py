@@ -160,3 +160,8 @@ def filter_moments(solver: Any, address: int, n_steps: int) -> None:
         cell(solver, solver.loglik, step)[0] = _observe(solver, address, step) if is_seen else 0.0
         for i in range(solver.n_states):
             cell(solver, solver.variance + i, step)[0] = matrix[i * solver.width + i]
+        at = integers(solver.pairs_at)
+        for pair in range(solver.n_pairs):
+            cell(solver, solver.pairs + pair, step)[0] = matrix[
+                at[2 * pair] * solver.width + at[2 * pair + 1]
+            ]

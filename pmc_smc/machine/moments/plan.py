@@ -30,9 +30,10 @@ class Columns:
     slope: int  # (n,)
     # What the routines write or read.
     is_seen: int
-    dynamics: int  # One for each entry of `Plan.dynamics`, and likewise the next two.
+    dynamics: int  # One for each entry of `Plan.dynamics`, and likewise the next three.
     loading: int
     aims: int
+    pairs: int
     line: int  # (n,): how each state moves with the sensor that is being integrated.
     mean: int  # (n,)
 
@@ -46,6 +47,7 @@ class Plan:
     dynamics: np.ndarray  # (new state, old state)
     loading: np.ndarray  # (shock, state)
     aims: np.ndarray  # (sensor, state)
+    pairs: np.ndarray  # (state, state): the covariances on which the next mean depends.
     n_shocks: int
     n_narrowed: int
     n_sensors: int
@@ -55,8 +57,10 @@ SOLVER = np.dtype(
     [
         ("frame", "i8", FRAME_LENGTH),  # It comes first, so the record's address is also its frame's.
         *fields(" ".join((*ROUTINES, *Columns.__dataclass_fields__))),
-        *fields("n_states n_shocks n_narrowed n_sensors n_dynamics n_loading n_aims width table stride"),
-        *fields("sensors dynamics_at loading_at aims_at", points_to=np.int64),
+        *fields(
+            "n_states n_shocks n_narrowed n_sensors n_dynamics n_loading n_aims n_pairs width table stride"
+        ),
+        *fields("sensors dynamics_at loading_at aims_at pairs_at", points_to=np.int64),
         *fields("offsets members matrix half turned vectors nodes", points_to=float),
     ]
 )

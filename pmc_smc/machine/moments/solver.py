@@ -52,7 +52,7 @@ def solver_record(plan: Plan, addresses: Mapping[str, int]) -> Records:
     record.store(n_states=n_states, width=width, offsets=plan.offsets, members=plan.members, nodes=nodes)
     record.store(n_shocks=plan.n_shocks, n_narrowed=plan.n_narrowed, n_sensors=plan.n_sensors)
     record.store(sensors=np.array([addresses[f"sensor{i}"] for i in range(plan.n_sensors)]))
-    for name in ("dynamics", "loading", "aims"):
+    for name in ("dynamics", "loading", "aims", "pairs"):
         pairs = getattr(plan, name)
         record.store(**{f"{name}_at": fenced(pairs.flatten()), f"n_{name}": len(pairs)})
     for name, rows in {

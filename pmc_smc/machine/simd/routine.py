@@ -43,7 +43,7 @@ class Routine:
 NEXT_STEP = 2**32  # With few particles, a call costs as much as their step.
 FRAME_LENGTH = 2 * len(Source)
 _COSTLY = {"gammaln", "erf", "erfc", "erfcx", "gammainc", "gammaincc", "betainc"}  # Far more than a branch.
-# Columns of a twist. More are read where they are used: held across a loop, they stall the register allocator.
+# Columns of a twist. More are read where they are used: held across a loop, they slow compilation.
 _MOST_HELD = 200
 _PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 

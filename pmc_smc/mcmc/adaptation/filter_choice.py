@@ -64,8 +64,8 @@ class FilterChooser:
     def _proposal_cost(self, kernel: Kernel) -> float:
         """Nanoseconds that a move takes whatever its particles. A move is then worth a quieter estimate."""
         chain = self.chain
-        if kernel.blocks[0].leapfrog:
-            return chain.leapfrog.cost if chain.leapfrog else 0.0
+        if kernel.blocks[0].has_proposer:
+            return chain.proposer.cost if chain.proposer else 0.0
         if len(kernel.blocks) > 1:
             return 0.0
         return Planning.draw_overhead + Planning.runs_spent * float(chain.run_costs.sum())
@@ -98,7 +98,7 @@ class FilterChooser:
                 final,
                 [(own.inputs(output), output[0] - prior) for output in outside],
                 fewest,
-                proposal_cost=self._proposal_cost(kernel) * bool(final or kernel.blocks[0].leapfrog),
+                proposal_cost=self._proposal_cost(kernel) * bool(final or kernel.blocks[0].has_proposer),
             )
             for own, fewest in zip(chain.likelihoods, self._fewest, strict=True)
         ]

@@ -7,6 +7,7 @@
 5. Choose the number of sweeps in a draw.
 
 With many coordinates `leapfrog/warmup.py` takes the place of steps 1 to 4, unless its proposals prove dear.
+With costly filters `screening/warmup.py` does, unless the moment filter proves a poor guide.
 """
 
 from dataclasses import dataclass, replace
@@ -19,11 +20,13 @@ from pmc_smc.mcmc.adaptation.mode_fitting import fit_modes
 from pmc_smc.mcmc.adaptation.search import Search
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.adaptation.trial_fitting import MOST_REGRESSED, TrialFitter
-from pmc_smc.mcmc.kernel.blocks import Kernel, suits_leapfrog
+from pmc_smc.mcmc.kernel.blocks import Kernel, suits_leapfrog, suits_screening
 from pmc_smc.mcmc.leapfrog.warmup import LeapfrogWarmup
 from pmc_smc.mcmc.mixing import autocorrelation_time, effective_share, has_moved
+from pmc_smc.mcmc.screening.warmup import ScreenedWarmup
 from pmc_smc.mcmc.settings.fitting import Planning
 from pmc_smc.mcmc.settings.leapfrog import Scheduling
+from pmc_smc.mcmc.settings.screening import Screening
 from pmc_smc.mcmc.starting import find_start
 
 
@@ -35,24 +38,29 @@ class Warmup(Runner):
     def __post_init__(self) -> None:
         self.filters = FilterChooser(self.chain, self.rng)
         self._is_audited = False  # Once a final choice has been made, a rough one could only undo it.
-        self._follows_gradient = False
+        self._usual_sweeps = 0  # Of a warm-up that has taken the general one's place.
 
     def expected_sweeps(self, kernel: Kernel) -> int:
-        if self._follows_gradient:
-            return Scheduling.usual_sweeps
+        if self._usual_sweeps:
+            return self._usual_sweeps
         return Planning.sweeps_per_coordinate * (1 + max(len(block.coordinates) for block in kernel.blocks))
 
     def plan(self, kernel: Kernel) -> Stage[Kernel]:
         if not self.fits_proposals or not self.chain.target.size:
             return (yield from self._with_fixed_proposals(kernel))
         chain, start, choices = self.chain, self.chain.position.copy(), self.chain.choices
+        if suits_screening(chain.target, start, len(chain.units)):
+            self._usual_sweeps, screened = Screening.usual_sweeps, ScreenedWarmup(self, self.filters, kernel)
+            if time := (yield from screened.plan()):
+                return self._thinned(screened.kernel, time)
+            self._usual_sweeps = 0  # The general search goes on from where that left the chain.
         if not suits_leapfrog(chain.target, start, len(chain.units)):
             return self._thinned(*(yield from self._without_gradients(kernel)))
-        self._follows_gradient, leapfrog = True, LeapfrogWarmup(self, self.filters, kernel)
+        self._usual_sweeps, leapfrog = Scheduling.usual_sweeps, LeapfrogWarmup(self, self.filters, kernel)
         expense = yield from leapfrog.plan()
         if expense > leapfrog.rival_expense():
             end = chain.position.copy(), chain.choices
-            self._follows_gradient, self.filters = False, FilterChooser(chain, self.rng)
+            self._usual_sweeps, self.filters = 0, FilterChooser(chain, self.rng)
             chain.position[:] = start  # The approximation may have led it astray.
             find_start(chain, choices, self.rng)
             fitted, slowest = yield from self._without_gradients(kernel)

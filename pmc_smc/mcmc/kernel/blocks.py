@@ -13,7 +13,10 @@ import numpy as np
 from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.kernel.surrogate import Surrogate
 from pmc_smc.mcmc.leapfrog.proposal import Leapfrog
+from pmc_smc.mcmc.screening.proposal import Screen
+from pmc_smc.mcmc.screening.surface import MomentSurface, has_moments
 from pmc_smc.mcmc.settings.leapfrog import Leaping
+from pmc_smc.mcmc.settings.screening import Screening
 from pmc_smc.mcmc.target import Target
 
 ALL_SEEDS = 2**30
@@ -34,6 +37,11 @@ class Block:
     shears: bool = False
     surrogate: Surrogate | None = None  # For delayed acceptance of the independent proposals.
     leapfrog: Leapfrog | None = None  # If set, it makes every proposal.
+    screen: Screen | None = None  # Likewise.
+
+    @property
+    def has_proposer(self) -> bool:
+        return bool(self.leapfrog or self.screen)
 
 
 @dataclass(frozen=True)
@@ -113,8 +121,21 @@ def find_kernel(target: Target, position: np.ndarray, n_units: int) -> Kernel:
     return Kernel(tuple(blocks), shared, np.zeros((target.size, len(shared))))
 
 
+def suits_screening(target: Target, position: np.ndarray, n_units: int) -> bool:
+    """Whether filter runs are so costly that proposals should come from the moment filter."""
+    if target.context or target.is_large_panel or not 0 < target.size <= Screening.most_coordinates:
+        return False
+    return (
+        has_moments(target)
+        and MomentSurface(target).cost(Screening.usual_particles) > Screening.costly_run
+        and len(find_kernel(target, position, n_units).blocks) == 1
+    )
+
+
 def suits_leapfrog(target: Target, position: np.ndarray, n_units: int) -> bool:
     """Whether proposals that follow a gradient are worth compiling and trying."""
     if target.size < Leaping.fewest_coordinates or target.is_large_panel:
+        return False
+    if suits_screening(target, position, n_units):
         return False
     return len(find_kernel(target, position, n_units).blocks) == 1 and target.has_gradient

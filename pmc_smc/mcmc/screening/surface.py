@@ -1,0 +1,36 @@
+"""The posterior with the moment filter in place of each particle filter."""
+
+import numpy as np
+
+from pmc_smc.mcmc.settings.screening import Screening
+from pmc_smc.mcmc.target import Target
+
+
+class MomentSurface:
+    """Only if `has_moments(target)`, and no other step moves what the target reads."""
+
+    def __init__(self, target: Target) -> None:
+        self._function, self._likelihoods = target.function, target.likelihoods
+
+    def terms(self, point: np.ndarray) -> np.ndarray:
+        """The target's density without the filters, and then each row's log-likelihood. Any may be NaN."""
+        output = self._function(point)
+        rows = (own.estimator.moment_logliks(own.inputs(output)) for own in self._likelihoods)
+        return np.concatenate([output[:1], *rows], axis=None)
+
+    def height(self, point: np.ndarray) -> float:
+        with np.errstate(all="ignore"):
+            height = float(self.terms(point).sum())
+        return height if height < np.inf else -np.inf
+
+    def heights(self, points: np.ndarray) -> np.ndarray:
+        return np.array([self.height(point) for point in points])
+
+    def cost(self, n_particles: int = 0) -> float:
+        """Rough nanoseconds for a height or, given particles, for an estimate by the tilted filters."""
+        costs = (own.estimator.moment_cost(own.fixed, n_particles) for own in self._likelihoods)
+        return Screening.python_cost + sum(costs)
+
+
+def has_moments(target: Target) -> bool:
+    return all(likelihood.estimator.has_moments for likelihood in target.likelihoods)
