@@ -18,6 +18,7 @@ from pmc_smc.symbolic.expr import Source, evaluate
 _PATHS, _MOST_POINTS = 4, 400
 _STRETCHES = np.array([1.0, 0.3, -2.0, 5.0])
 _NUDGE = 1e-6  # Of the way between two states: short enough for the tangent to hold.
+_BORNE_OUT = 0.1  # The share by which a true fall may differ from the tangent's. A rounding step is far off.
 
 
 def has_shape(estimator: Estimator, method: Method, inputs: Inputs, rng: np.random.Generator) -> bool:
@@ -52,7 +53,9 @@ def has_shape(estimator: Estimator, method: Method, inputs: Inputs, rng: np.rand
             nudged = states[:, None] + _NUDGE * (states[None] - states[:, None])
             tables[Source.STATE] = np.moveaxis(nudged, 2, 0)
             (moved,) = evaluate([model.log_observation], lambda source, i: tables[source][i])
-            is_downhill = (rise < -slack) & (moved - height[:, None] < _NUDGE * rise / 2)
+            is_downhill = (rise < -slack) & (
+                abs((moved - height[:, None]) / (_NUDGE * rise) - 1) < _BORNE_OUT
+            )
             rise = np.where(is_downhill, 0, np.inf)  # From there it must not climb again.
         # Where the density is zero the comparison is NaN, so the edge of a support is not held against it.
         return not np.any(height[None] - height[:, None] - rise > slack)

@@ -104,7 +104,7 @@ def _hold_edges(search: Search, peak: Peak) -> Edges:
     # The way to change one entry of a simplex alone is along no axis.
     alone = np.linalg.pinv(_relative_jacobian(own, peak.position)).T
     edges = find_edges(surface, peak, np.vstack([alone, np.eye(len(own.initial))]), search.noise)
-    if edges.peak is peak:
+    if edges.peak is peak or search.is_screened:
         return edges
     return replace(edges, peak=finish(surface, edges.peak, search.noise))
 
@@ -117,8 +117,9 @@ def _relative_jacobian(own: Coordinates, position: np.ndarray) -> np.ndarray:
 def _report(search: Search, edges: Edges, routes: list[Route]) -> Maximum:
     objective, peak = search.objective, edges.peak
     root, ridges = split_ridges(surface := search.surface(peak.position), peak, search.noise)
-    if ridges.size:  # Their bends have spoilt the curvature across them.
-        peak = finish(surface, replace(peak, root=root), search.noise)
+    peak = replace(peak, root=root) if ridges.size else peak
+    if ridges.size and not search.is_screened:  # Their bends have spoilt the curvature across them.
+        peak = finish(surface, peak, search.noise)
     own, position, root = objective.coordinates, peak.position, peak.root
     jacobian, relative = own.jacobian(position), _relative_jacobian(own, position)
 

@@ -1,6 +1,6 @@
 """What is maximised: the log-likelihood of all the model's data, with the log prior if that is asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -15,6 +15,7 @@ from pmc_smc.filters.simulation.strays import require_no_strays
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.filters.tuning import Pilot, choose_once, first_choice, particles_for
 from pmc_smc.mcmc.approximate import ApproximateTarget
+from pmc_smc.mcmc.screening.surface import MomentSurface, is_worth_screening
 from pmc_smc.mcmc.target import Target
 from pmc_smc.model.graphs import as_tensor, evaluate_once
 from pmc_smc.optimize.coordinates import Coordinates
@@ -24,6 +25,17 @@ _CALL_COST = 1e5  # Nanoseconds that Python adds to a height.
 _REPEATS = 12  # Runs that measure the noise.
 _FAILING = 25.0  # The variance ascribed to a filter that sometimes loses every particle.
 _ROUGH_POINTS, _FINAL_POINTS = 4, 8  # At which a pilot measures the filters.
+
+
+class _Bounded(MomentSurface):
+    """Within the prior's support, which the target may not know."""
+
+    def __init__(self, target: Target, log_prior: Callable[[np.ndarray], float]) -> None:
+        super().__init__(target)
+        self._log_prior = log_prior
+
+    def terms(self, point: np.ndarray) -> np.ndarray:
+        return super().terms(point) + (0 if self._log_prior(point) > -np.inf else -np.inf)
 
 
 class Objective:
@@ -53,6 +65,11 @@ class Objective:
     @cached_property
     def has_approximation(self) -> bool:
         return self._target.has_gradient
+
+    @cached_property
+    def moments(self) -> MomentSurface | None:
+        """Heights by the moment filter, where the particle filters are costly."""
+        return _Bounded(self._target, self.log_prior) if is_worth_screening(self._target) else None
 
     @cached_property
     def _approximate(self) -> ApproximateTarget:

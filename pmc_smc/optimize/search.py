@@ -3,6 +3,8 @@
 1. Climb the approximation from each start, and judge the tops by the filters.
 2. If there is no approximation, or the filters disagree with it, race evolution strategies on the filters.
 3. Finish on the filters, with as many particles as precision needs and their cost allows.
+
+Where the filters are costly and the moment filter suits them, `screening.py` takes the place of all three.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,10 +16,14 @@ import numpy as np
 
 from pmc_smc.filters.choice import require_count
 from pmc_smc.machine.progress import Advance
+from pmc_smc.mcmc.screening.climbing import Top
+from pmc_smc.mcmc.screening.climbing import climb as climb_by_scores
+from pmc_smc.mcmc.screening.surface import MomentSurface
 from pmc_smc.optimize.climbing import axis_scales, climb, covariance_root
 from pmc_smc.optimize.evolution import Evolution
 from pmc_smc.optimize.finishing import Peak, finish
 from pmc_smc.optimize.objective import Objective
+from pmc_smc.optimize.screening import corrected_peak
 from pmc_smc.optimize.surface import Surface
 
 type Starts = int | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -73,7 +79,7 @@ class Search:
         widest = np.where(own.is_transformed, _WIDEST_LOG_SPREAD, _VAGUE * (1 + np.abs(own.initial)))
         spread = axis_scales(lambda point: objective.log_prior(point, jacobian=True), own.initial, widest)
         self._spread = np.where((spread < widest) | own.is_transformed, spread, 1 + np.abs(own.initial))
-        self.trusts_approximation, self.noise = False, 0.0
+        self.trusts_approximation, self.is_screened, self.noise = False, False, 0.0
 
     def surface(self, position: np.ndarray) -> Surface:
         plain = _PLAIN_WIDTH * (self._spread + np.abs(position))
@@ -85,9 +91,12 @@ class Search:
         if isinstance(starts, Mapping | Sequence):
             points = own.positions(_listed(starts))
         else:
-            n_later = starts // 2 if objective.cost() < _CHEAP_HEIGHT else 0
+            n_later = starts // 2 if objective.cost() < _CHEAP_HEIGHT and not objective.moments else 0
             reaches = np.append(0, np.geomspace(1, _NEAREST, starts - n_later - 1))
             points = np.array([self._draw(own.initial, reach) for reach in reaches])
+        if objective.moments and (found := self._screen(objective.moments, points)):
+            advance(N_STAGES)
+            return found
         routes = self._explore(points)
         advance(1)
         if n_later:
@@ -107,6 +116,27 @@ class Search:
         peak = self._finish(Peak(best.top, self._root(best)))
         advance(1)
         return routes, peak
+
+    def _screen(self, surface: MomentSurface, starts: np.ndarray) -> tuple[list[Route], Peak] | None:
+        """None if the moment filter proves a poor guide."""
+        objective, tops = self.objective, list[Top]()
+        for start in starts:
+            tops.append(climb_by_scores(surface.terms, start, self._spread, tops))
+        if (highest := max(tops, key=_height)).height == -np.inf:
+            return None
+        for _ in range(_MOST_UPGRADES):
+            before = objective.choices
+            objective.choose_roughly(highest.point)
+            if objective.choices == before:
+                break
+        judged = {top: objective.measure(top.point, _JUDGING_RUNS) for top in dict.fromkeys(tops)}
+        if not (peak := corrected_peak(objective, max(judged, key=judged.__getitem__), self._spread)):
+            return None
+        objective.require_valid_draws(peak.position)
+        self.is_screened, self.noise = True, objective.noise(peak.position)
+        return [
+            Route(one, top.point, top.root, *judged[top]) for one, top in zip(starts, tops, strict=True)
+        ], peak
 
     def _draw(self, centre: np.ndarray, reach: float) -> np.ndarray:
         """A point of positive likelihood if one is found, about `reach` times the prior's spread away."""

@@ -14,9 +14,8 @@ from pmc_smc.mcmc.kernel.proposals import BlockProposal
 from pmc_smc.mcmc.kernel.surrogate import Surrogate
 from pmc_smc.mcmc.leapfrog.proposal import Leapfrog
 from pmc_smc.mcmc.screening.proposal import Screen
-from pmc_smc.mcmc.screening.surface import MomentSurface, has_moments
+from pmc_smc.mcmc.screening.surface import is_worth_screening
 from pmc_smc.mcmc.settings.leapfrog import Leaping
-from pmc_smc.mcmc.settings.screening import Screening
 from pmc_smc.mcmc.target import Target
 
 ALL_SEEDS = 2**30
@@ -123,13 +122,7 @@ def find_kernel(target: Target, position: np.ndarray, n_units: int) -> Kernel:
 
 def suits_screening(target: Target, position: np.ndarray, n_units: int) -> bool:
     """Whether filter runs are so costly that proposals should come from the moment filter."""
-    if target.context or target.is_large_panel or not 0 < target.size <= Screening.most_coordinates:
-        return False
-    return (
-        has_moments(target)
-        and MomentSurface(target).cost(Screening.usual_particles) > Screening.costly_run
-        and len(find_kernel(target, position, n_units).blocks) == 1
-    )
+    return is_worth_screening(target) and len(find_kernel(target, position, n_units).blocks) == 1
 
 
 def suits_leapfrog(target: Target, position: np.ndarray, n_units: int) -> bool:

@@ -5,7 +5,7 @@ changes the weights, so the draws are used again.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from pmc_smc.mcmc.screening.climbing import Top
 from pmc_smc.mcmc.screening.correction import Correction
 from pmc_smc.mcmc.screening.proposal import draw
 from pmc_smc.mcmc.screening.surface import MomentSurface
-from pmc_smc.mcmc.settings.screening import Pooling
+from pmc_smc.mcmc.settings.screening import Correcting, Pooling
 
 
 class Pool:
@@ -26,7 +26,28 @@ class Pool:
         self.mixture = Multimodal.of(modes, np.ones(len(tops)))
         self.correction = Correction.none(self._size)
         self._rounds = deque[tuple[np.ndarray, np.ndarray, Mixture]](maxlen=Pooling.kept_rounds)
+        self.anchor: Callable[[np.ndarray], np.ndarray | float] = lambda _: 0.0  # A further log density.
+        self.forget_runs()
         self._add_round()
+
+    def forget_runs(self) -> None:
+        self._judged, self._gaps = np.empty((0, self._size)), np.empty(0)
+
+    @np.errstate(all="ignore")
+    def correct(self, points: np.ndarray, log_densities: np.ndarray) -> float:
+        """Learn from filter runs. Gives the variance that the last correction left: infinity if many fail."""
+        heights = self._surface.heights(points)
+        is_known, gaps = heights > -np.inf, log_densities - heights
+        if np.isfinite(gaps).mean() < Correcting.least_finite:
+            return np.inf
+        points, gaps = points[is_known], gaps[is_known]
+        errors = gaps - self.correction(points)
+        errors -= np.median(errors)
+        # A run that is far too low is only rejected.
+        errors = np.maximum(errors, -Correcting.outlying * np.median(np.abs(errors)))
+        self._judged, self._gaps = np.vstack([self._judged, points]), np.append(self._gaps, gaps)
+        self.correction = Correction.fit(self._judged, self._gaps, *self.mixture.overall(), len(points))
+        return float(errors.var())
 
     @np.errstate(all="ignore")
     def refine(self, ess: float) -> None:
@@ -45,7 +66,7 @@ class Pool:
         """Gives the draws' ESS."""
 
         def corrected(points: np.ndarray, heights: np.ndarray) -> Samples:
-            heights = heights + self.correction(points)
+            heights = heights + self.correction(points) + self.anchor(points)
             return Samples(
                 np.column_stack([points, heights, heights, np.full(len(points), Move.INDEPENDENT)])
             )
@@ -71,6 +92,11 @@ class Pool:
         """Roughly from the corrected surrogate, with more from its small modes, which it may underrate."""
         keys = self._chances / self._rng.standard_exponential(len(self._chances))
         return self.weighted.trials.points[self._rng.permutation(np.argsort(-keys)[:count])]
+
+
+def is_poor_fit(misfit: float, size: int) -> bool:
+    """`misfit` is the variance of the corrected surrogate's error, less the filters' noise."""
+    return misfit > Correcting.poor_fit + Correcting.poor_fit_per_coordinate * size
 
 
 def _tempered(log_weights: np.ndarray, ess: float) -> np.ndarray:

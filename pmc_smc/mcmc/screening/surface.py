@@ -7,7 +7,7 @@ from pmc_smc.mcmc.target import Target
 
 
 class MomentSurface:
-    """Only if `has_moments(target)`, and no other step moves what the target reads."""
+    """For a target that `is_worth_screening`."""
 
     def __init__(self, target: Target) -> None:
         self._function, self._likelihoods = target.function, target.likelihoods
@@ -32,5 +32,11 @@ class MomentSurface:
         return Screening.python_cost + sum(costs)
 
 
-def has_moments(target: Target) -> bool:
-    return all(likelihood.estimator.has_moments for likelihood in target.likelihoods)
+def is_worth_screening(target: Target) -> bool:
+    """Whether the moment filter suits the model, and the particle filters' runs are costly."""
+    if target.context or target.is_large_panel or not 0 < target.size <= Screening.most_coordinates:
+        return False
+    has_moments = all(likelihood.estimator.has_moments for likelihood in target.likelihoods)
+    return bool(has_moments and target.likelihoods) and (
+        MomentSurface(target).cost(Screening.usual_particles) > Screening.costly_run
+    )

@@ -17,8 +17,7 @@ from pmc_smc.mcmc.loop.chain_records import Task
 from pmc_smc.mcmc.mixing import independent_time
 from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.screening.climbing import Top, climb
-from pmc_smc.mcmc.screening.correction import Correction
-from pmc_smc.mcmc.screening.pool import Pool
+from pmc_smc.mcmc.screening.pool import Pool, is_poor_fit
 from pmc_smc.mcmc.screening.proposal import Screen
 from pmc_smc.mcmc.screening.surface import MomentSurface
 from pmc_smc.mcmc.settings.screening import Correcting, Pooling, Scoring, Screening
@@ -37,7 +36,6 @@ class ScreenedWarmup:
     def __post_init__(self) -> None:
         self._chain, self._rng, self._size = self.runner.chain, self.runner.rng, self.runner.chain.target.size
         self._surface = MomentSurface(self._chain.target)
-        self._points, self._gaps = np.empty((0, self._size)), np.empty(0)
 
     def plan(self) -> Stage[float | None]:
         """Gives the autocorrelation time in sweeps, or None if the moment filter proves a poor guide."""
@@ -63,13 +61,13 @@ class ScreenedWarmup:
                 points, is_chosen = pool.points(runs), True
                 self.kernel = self.filters.choose(self.kernel, points, points[:0])
                 if self.filters.was_misled:
-                    self._points, self._gaps = self._points[:0], self._gaps[:0]
+                    pool.forget_runs()
                 self._enter()
             _, trials = yield from self.runner.run(self.kernel, runs)
             variance = self._correct(trials, Pooling.final_ess_per_coordinate * self._size)
             if (misfit := variance - self.filters.noise) < Correcting.good_fit:
                 break
-        if misfit > Correcting.poor_fit + Correcting.poor_fit_per_coordinate * self._size:
+        if is_poor_fit(misfit, self._size):
             return None
         self._use()
         flat = np.zeros(len(_NORMAL_QUANTILES))
@@ -90,7 +88,7 @@ class ScreenedWarmup:
             is_lesser = kept and top.height < kept[0].height - Scoring.negligible
             if not (is_lesser or any(self._are_joined(top, other) for other in kept)):
                 kept.append(top)
-        return kept
+        return kept[: Scoring.most_tops]
 
     def _are_joined(self, lower: Top, higher: Top) -> bool:
         """Whether no valley lies between them."""
@@ -135,16 +133,6 @@ class ScreenedWarmup:
             self.kernel = self.filters.choose_roughly(self.kernel, self._pool.points(Correcting.runs))
 
     def _correct(self, trials: Samples, ess: float) -> float:
-        """Learn from filter runs. Gives the variance of what the correction before them had left."""
-        pool, heights = self._pool, self._surface.heights(trials.points)
-        points, gaps = trials.points[heights > -np.inf], (trials.log_densities - heights)[heights > -np.inf]
-        if np.isfinite(gaps).sum() < Correcting.least_finite * len(trials):
-            return np.inf
-        errors = gaps - pool.correction(points)
-        errors -= np.median(errors)
-        # A run that is far too low is only rejected.
-        errors = np.maximum(errors, -Correcting.outlying * np.median(np.abs(errors)))
-        self._points, self._gaps = np.vstack([self._points, points]), np.append(self._gaps, gaps)
-        pool.correction = Correction.fit(self._points, self._gaps, *pool.mixture.overall(), len(points))
-        pool.refine(ess)
-        return float(errors.var())
+        variance = self._pool.correct(trials.points, trials.log_densities)
+        self._pool.refine(ess)
+        return variance
