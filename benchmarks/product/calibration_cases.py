@@ -122,6 +122,53 @@ def _simulate_sir(rng: np.random.Generator) -> Simulated:
     return {"beta": beta, "gamma": gamma}, path, rng.poisson(0.3 * path + 0.5)
 
 
+_TOWN, _FIRST_EXPOSED = 2_000, 15
+
+
+def _seir(**options: object) -> None:
+    """Transmission is multiplied by gamma white noise."""
+    beta, noise = pm.LogNormal("beta", -0.2, 0.3), pm.LogNormal("noise", -1, 0.4)
+    reported = pm.Beta("reported", 6, 6)
+
+    def move(x, dt):
+        force = beta * x["I"] / _TOWN * pm.Gamma.dist(dt / noise**2, noise**-2)
+        exposed, ill = pm.Binomial.dist(x["S"], -pt.expm1(-force)), pm.Binomial.dist(x["E"], 0.3)
+        cured = pm.Binomial.dist(x["I"], 0.2)
+        return {
+            "S": x["S"] - exposed,
+            "E": x["E"] + exposed - ill,
+            "I": x["I"] + ill - cured,
+            "C": x["C"] + ill,
+        }
+
+    smc.StateSpace(
+        "y",
+        initial={"S": _TOWN - _FIRST_EXPOSED, "E": _FIRST_EXPOSED, "I": 0, "C": 0},
+        transition=move,
+        observation=lambda x: pm.Poisson.dist(reported * x["C"] + 0.5),
+        substeps=_SUBSTEPS,
+        accumulate=["C"],
+        **options,
+    )
+
+
+def _simulate_seir(rng: np.random.Generator) -> Simulated:
+    beta, noise, reported = rng.lognormal(-0.2, 0.3), rng.lognormal(-1, 0.4), rng.beta(6, 6)
+    counts, path, cases = (
+        np.array([_TOWN - _FIRST_EXPOSED, _FIRST_EXPOSED, 0]),
+        np.empty(ROWS),
+        np.zeros(ROWS),
+    )
+    for row in range(ROWS):
+        for _ in range(_SUBSTEPS):
+            force = beta * counts[2] / _TOWN * rng.gamma(1 / _SUBSTEPS / noise**2, noise**2)
+            leaving = rng.binomial(counts, [-np.expm1(-force), 0.3, 0.2])
+            counts += np.append(0, leaving[:2]) - leaving
+            cases[row] += leaving[1]
+        path[row] = counts[2]
+    return {"beta": beta, "noise": noise, "reported": reported}, path, rng.poisson(reported * cases + 0.5)
+
+
 _DESIGN = np.random.default_rng(0).standard_normal((ROWS, 47)) / np.sqrt(47)
 
 
@@ -177,4 +224,5 @@ CASES = {
     "trend": Case(_trend, _simulate_trend, {"y_state_dim": "trend"}),
     "regression": Case(_regression, _simulate_regression),
     "sir": Case(_sir, _simulate_sir, {"y_state_dim": "I"}),
+    "seir": Case(_seir, _simulate_seir, {"y_state_dim": "I"}),
 }

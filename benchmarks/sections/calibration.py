@@ -12,6 +12,7 @@ _RUNS = {
     "ricker": ("Ricker", "default_sampler", "ricker"),
     "shocks": ("Student-t moves, counts", "default_sampler", "shocks"),
     "sir": ("SIR", "default_sampler", "sir"),
+    "seir": ("SEIR with gamma noise", "default_sampler", "seir"),
     "trend": ("Trend with volatility, integrated out", "default_sampler", "trend"),
     "regression": ("Counts, 50 parameters, hierarchical prior", "default_sampler", "regression"),
     "reestimating": ("LGSS, wrong sampler", "reestimating_sampler", "lgss"),
@@ -33,8 +34,8 @@ def measurements(quick: bool) -> list[Measurement]:
 _METHOD = """
 Each data set has {rows} rows, simulated in plain NumPy from parameters drawn from the prior. It gets one
 chain of {draws} draws under default settings, and paths from `sample_states`. If the posterior is right,
-the true value's rank among the draws is uniform. "state" is the state halfway through; for SIR, the number
-infected. "beta" is the first coefficient.
+the true value's rank among the draws is uniform. "state" is the state halfway through; for epidemics, the
+number infectious. "beta" is the first coefficient.
 
 "Too high" and "too wide" say how far the draws err in that way, in standard errors. p is from Neyman's
 smooth test of order 4, and a row is rejected below {level} divided by its model's number of rows. The wrong

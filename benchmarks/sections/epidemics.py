@@ -1,15 +1,19 @@
-"""Filters on published epidemic models beside pypomp's, and the jump process beside a plain loop."""
+"""Filters and fits of published epidemic models beside pypomp's, and the jump process beside a plain loop."""
 
 import numpy as np
 
 from benchmarks.harness.clock import timed
 from benchmarks.harness.markdown import paragraphs, speedup, table
 from benchmarks.harness.measurement import PRODUCT, Measurement, Results
+from benchmarks.posterior import draws_of, summarise
 
 TITLE = "Epidemic models"
 
 _TITLES = {"measles": "London measles, 5,110 sub-steps", "cholera": "Dhaka cholera, 12,000 sub-steps"}
 _PARTICLES, _RUNS = 1_000, 30
+# Each model's title, and the model whose pypomp run is its unit of cost.
+_FITS = {"measles": ("London measles", "measles"), "cholera": ("Dhaka cholera", "cholera")}
+_FITS |= {"blowflies": ("Blowflies", "measles"), "age_groups": ("SIR, 20 age groups", "measles")}
 _JUMPS = {"rates": [1, 0.005, 0.6], "start": [50, 100], "duration": 2.0, "observed": 160.0}
 
 
@@ -24,6 +28,10 @@ def measurements(quick: bool) -> list[Measurement]:
         found.append(
             Measurement(f"{name}/pypomp", f"{__name__}:peer_runs", size | {"name": name}, expected_seconds=60)
         )
+    for name in () if quick else _FITS:  # Warm-up alone takes minutes.
+        slow = {"arguments": {"name": name}, "expected_seconds": 600}
+        found.append(Measurement(f"fit/{name}", f"{__name__}:fit", digest=summarise, **slow))
+        found += [Measurement(f"maximum/{name}", f"{__name__}:maximum", **slow)] * (name in _TITLES)
     jumps = _JUMPS | {"count": 100 if quick else 500_000}
     return [
         *found,
@@ -41,6 +49,26 @@ def own_runs(name: str, filter_name: str, n_particles: int, runs: int) -> dict:
     smc.estimate_loglik(point, replicates=1, **options)
     logliks, seconds = timed(lambda: smc.estimate_loglik(point, replicates=runs, **options))
     return {"logliks": logliks, "seconds": seconds / runs}
+
+
+def fit(name: str, draws: int = 1_000) -> dict:
+    import pymc as pm
+
+    from benchmarks.product.epidemics import MODELS
+
+    build, point = MODELS[name]
+    options = {"model": build(), "chains": 2, "cores": 1, "random_seed": 1, "progressbar": False}
+    trace, seconds = timed(lambda: pm.sample(draws, **options))
+    return {"draws": draws_of(trace, tuple(point)), "seconds": seconds}
+
+
+def maximum(name: str) -> dict:
+    import pmc_smc as smc
+    from benchmarks.product.epidemics import MODELS
+
+    model = MODELS[name][0]()
+    found, seconds = timed(lambda: smc.maximize(model=model, random_seed=1, progressbar=False))
+    return {"loglik": found.loglik, "error": found.loglik_error, "seconds": seconds}
 
 
 def peer_runs(name: str, n_particles: int, runs: int) -> dict:
@@ -102,9 +130,38 @@ def _rows(runs: dict[str, dict]) -> list[list]:
     return rows
 
 
+_FITTING = """
+`pm.sample()` and `maximize` with their defaults, from the priors' centres. The fits have two chains, and
+the time includes compilation. A pypomp run is one of 1,000 particles: on cholera for cholera, and on
+measles for the others.
+"""
+_FIT_HEADER = ("Model", "Parameters", "CPU, s", "Least ESS", "Worst R-hat", "pypomp runs for ESS 400")
+_MAXIMUM_HEADER = ("Model", "CPU, s", "Maximum log L", "Its error")
+
+
+def _fit_rows(runs: dict[str, dict]) -> list[list]:
+    rows = []
+    for name, (title, unit) in _FITS.items():
+        if run := runs.get(f"fit/{name}"):
+            peer = runs.get(f"{unit}/pypomp")
+            cost = run["seconds"] / peer["seconds"] * 400 / run["ess"] if peer else "-"
+            rows.append(
+                [title, len(run["parameters"]), run["seconds"], run["ess"], f"{run['rhat']:.3f}", cost]
+            )
+    return rows
+
+
+def _maximum_rows(runs: dict[str, dict]) -> list[list]:
+    found = ((title, runs.get(f"maximum/{name}")) for name, (title, _) in _FITS.items())
+    return [[title, run["seconds"], f"{run['loglik']:.1f}", run["error"]] for title, run in found if run]
+
+
 def render(results: Results) -> str:
     runs = results["epidemics"]
     blocks = [_METHOD, table(_HEADER, _rows(runs))]
+    tables = [(_FIT_HEADER, _fit_rows(runs)), (_MAXIMUM_HEADER, _maximum_rows(runs))]
+    if fitted := [table(header, rows) for header, rows in tables if rows]:
+        blocks += [_FITTING, *fitted]
     if (own := runs.get(f"jumps/{PRODUCT}")) and (peer := runs.get("jumps/numba")):
         blocks.append(
             f"`gillespie` moves predators and prey {peer['seconds'] / own['seconds']:.1f} times as fast as "
