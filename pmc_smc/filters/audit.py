@@ -23,6 +23,7 @@ _FEWEST_POINTS, _MOST_POINTS = 4, 16
 _FIRST_RUNS, _MOST_RUNS = 3, 24  # Of the chosen filter, at a point and in a round.
 # The budget, in nanoseconds and in runs of the chosen filter, of which a chain makes some 3,000.
 _LEAST_BUDGET, _RUNS_IN_BUDGET, _RUNS_IF_STEERED = 4e7, 100, 400
+_MOST_BUDGET = 2e10  # Such a filter's chain is short too, so it would show only a larger shortfall.
 
 # Shortfalls in log-likelihood. One of 0.1 in half of a posterior moves its CDF by 0.025, which a chain of
 # 1,500 effective draws can just show.
@@ -84,7 +85,7 @@ class Audit:
             len(each) * self.gauge.cost(each[0]) for each in (self.choices, self._refereeing())
         )
         allowed = _RUNS_IF_STEERED if self.choices[0].method.kind.is_steered else _RUNS_IN_BUDGET
-        budget = max(_LEAST_BUDGET, allowed * own_cost)
+        budget = np.clip(allowed * own_cost, _LEAST_BUDGET, _MOST_BUDGET)
         affordable = budget / (2 * (_FIRST_RUNS * own_cost + robust_cost))
         points = self.gauge.points[::-1][: int(np.clip(affordable, _FEWEST_POINTS, _MOST_POINTS))]
         runs, found = np.empty((len(points), 0, len(self.choices))), np.array(-np.inf)
