@@ -8,6 +8,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.pytensorf import compile as compile_function
 from pymc.pytensorf import rewrite_pregrad
+from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
@@ -100,7 +101,8 @@ class FlatFunction:
     """`outputs`, ravelled and joined, as a function of `inputs`, ravelled and joined.
 
     Graphs that are small, but for products with constant matrices, become routines that compile in a
-    fraction of a second. The rest go through PyTensor.
+    fraction of a second. The rest go through PyTensor, which takes seconds to compile one: a caller that
+    may soon be done can have some `calls_interpreted` first.
 
     `pm.Data` is read when the function is made. The first `n_densities` outputs are
     scalar log densities.
@@ -116,6 +118,7 @@ class FlatFunction:
         self.inputs, self.shapes, self.outputs = list(inputs), list(shapes), list(outputs)
         self.ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)])
         self._products, self._workspace = list[_Product](), 0
+        self.calls_interpreted = 0
         self.routine = self._lower(n_densities)
         self.address = self._compile(self.routine) if self.routine else 0
 
@@ -156,8 +159,22 @@ class FlatFunction:
         products = ENTRY_COST * sum(product.matrix.size for product in self._products)
         return products + _ONE_LANE * sum(operation_cost(each.assignments.values()) for each in routines)
 
+    def _general(self, argument: np.ndarray) -> np.ndarray:
+        if self.calls_interpreted:
+            self.calls_interpreted -= 1
+            return self._interpreted(argument)
+        return self._compiled(argument)
+
     @cached_property
-    def _general(self) -> Any:
+    def _interpreted(self) -> Any:
+        # NumPy would run a fused operation one entry at a time.
+        return self._through_pytensor(Mode("py", "fast_run").excluding("fusion", "inplace"))
+
+    @cached_property
+    def _compiled(self) -> Any:
+        return self._through_pytensor(None)
+
+    def _through_pytensor(self, mode: Mode | None) -> Any:
         flat = pt.dvector()
         pieces = {
             variable: variable.type.filter_variable(flat[first:last].reshape(shape).astype(variable.dtype))
@@ -167,7 +184,7 @@ class FlatFunction:
         }
         joined = pt.concatenate([output.astype("float64").ravel() for output in self.outputs])
         joined = graph_replace(joined, pieces, strict=False)
-        return compile_function([flat], joined, on_unused_input="ignore", trust_input=True)
+        return compile_function([flat], joined, mode=mode, on_unused_input="ignore", trust_input=True)
 
     def pullback(self, n_inputs: int) -> FlatFunction:
         """From the argument and then a weight for each output, to the weighted sum's gradient.

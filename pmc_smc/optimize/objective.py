@@ -22,6 +22,7 @@ from pmc_smc.optimize.coordinates import Coordinates
 from pmc_smc.variables.terms import find_terms
 
 _CALL_COST = 1e5  # Nanoseconds that Python adds to a height.
+_CALLS_INTERPRETED = 5_000  # Of a PyTensor graph. They take about as long as compiling it.
 _REPEATS = 12  # Runs that measure the noise.
 _FAILING = 25.0  # The variance ascribed to a filter that sometimes loses every particle.
 _ROUGH_POINTS, _FINAL_POINTS = 4, 8  # At which a pilot measures the filters.
@@ -52,6 +53,7 @@ class Objective:
         self._target = Target(model, own.values, own.initial_point, terms)
         self._priors = own.function([pt.as_tensor(model.logp(own.rvs, jacobian=j)) for j in (False, True)])
         self._likelihoods = self._target.likelihoods
+        self._target.function.calls_interpreted = _CALLS_INTERPRETED
         self._load = sum(likelihood.estimator.n_series for likelihood in self._likelihoods)
         self.choices = [
             [first_choice(own.estimator, own.estimator.spec.methods()[0])] * own.estimator.n_series
@@ -73,6 +75,8 @@ class Objective:
 
     @cached_property
     def _approximate(self) -> ApproximateTarget:
+        for function in filter(None, (self._target.pullback, self._target.exact)):
+            function.calls_interpreted = _CALLS_INTERPRETED
         return ApproximateTarget(self._target, self.coordinates.initial)
 
     def approximate(self, position: np.ndarray) -> tuple[float, np.ndarray]:

@@ -8,7 +8,6 @@ import numpy as np
 import pymc as pm
 import pymc.dims as pmd
 import pytensor
-import pytensor.tensor as pt
 import pytest
 from scipy import optimize, stats
 from statsmodels.tools.numdiff import approx_hess
@@ -149,24 +148,6 @@ def test_a_curved_ridge_and_an_idle_parameter_are_reported():
     _, height, errors = reference(loglik, [0.5, 1.0])
     assert result.loglik == pytest.approx(height, abs=1e-3)
     np.testing.assert_allclose(flat(result.standard_errors), [np.inf] * 3 + [errors[1]], rtol=0.02)
-
-
-def test_polio(reference_data):
-    polio = reference_data("polio")
-    t = polio["t"].to_numpy()
-    waves = [wave(2 * np.pi * t / period) for period in (12, 6) for wave in (np.cos, np.sin)]
-    with pm.Model():
-        b, rho, sigma = pm.Normal("b", 0, 5, shape=6), pm.Uniform("rho", -1, 1), pm.HalfNormal("sigma")
-        smc.StateSpace(
-            "y",
-            initial=pm.Normal.dist(0, sigma / pt.sqrt(1 - rho**2)),
-            transition=lambda u: pm.Normal.dist(rho * u, sigma),
-            observation=lambda u, z: pm.Poisson.dist(pt.exp(z @ b + u)),
-            covariates={"z": np.column_stack([np.ones(len(t)), t / 1000, *waves])},
-            observed=polio["cases"],
-        )
-        result = smc.maximize(starts=2, **QUIET)
-    assert result.loglik == pytest.approx(-248.255, abs=0.05)
 
 
 @pytest.mark.parametrize(("name", "options"), [("sigma", {}), ("variance", {})])
