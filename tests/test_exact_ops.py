@@ -13,7 +13,8 @@ from pmc_smc.exact.forward import forward_filter
 from pmc_smc.exact.kalman_states import kalman_filter
 from pmc_smc.model.description import leaves
 from pmc_smc.model.lowering.lower import Lowering
-from pmc_smc.symbolic.expr import Source, evaluate
+from pmc_smc.symbolic.evaluation import evaluate
+from pmc_smc.symbolic.expr import Source
 from pmc_smc.variables.exact.ops import ExactLoglik, forward_loglik, kalman_loglik
 from pmc_smc.variables.named.stationary import SmallSolve, stationary
 

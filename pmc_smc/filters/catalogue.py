@@ -129,7 +129,7 @@ FILTERS = {
             8,
             (Twist, MomentTilting, Tilting),
             attrgetter("hedged"),
-            fits=Shape.LOG_CONCAVE,
+            fits=Shape.ONE_PEAK,
             fewest=64,
         ),
         Filter(

@@ -13,7 +13,8 @@ from pmc_smc.filters.spec import Inputs
 from pmc_smc.machine.particles.particle_filter import Recording
 from pmc_smc.machine.sampler import Sampler
 from pmc_smc.symbolic.calculus import depends_on
-from pmc_smc.symbolic.expr import Expr, Source, evaluate
+from pmc_smc.symbolic.evaluation import evaluate
+from pmc_smc.symbolic.expr import Expr, Source
 
 _RUNS, _ROWS_NAMED = 4, 4
 _VALUES_AT_ONCE = 2**20

@@ -13,7 +13,8 @@ from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.simulation.simulate import simulate_steps
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.symbolic.calculus import jacobian
-from pmc_smc.symbolic.expr import Source, evaluate
+from pmc_smc.symbolic.evaluation import evaluate
+from pmc_smc.symbolic.expr import Source
 
 _PATHS, _MOST_POINTS = 4, 400
 _STRETCHES = np.array([1.0, 0.3, -2.0, 5.0])

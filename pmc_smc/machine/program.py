@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from pmc_smc.machine.moments.plan import ROUTINES, Plan
@@ -36,8 +37,10 @@ class Steering(IntEnum):
     STRATA = 2  # They number strata, each of which keeps a share of the offspring.
 
 
-def _is_solvers(name: str) -> bool:
-    return name in (*SOLVER_ROUTINES, *ROUTINES) or name.startswith("sensor")
+def _library(name: str) -> int:
+    """Routines are compiled in three parts, so that filters share what they have in common."""
+    is_solvers = name in (*SOLVER_ROUTINES, *ROUTINES) or name.startswith("sensor")
+    return 0 if is_solvers else 1 if name == "finish" else 2
 
 
 def operation_cost(values: Iterable[Expr]) -> float:
@@ -77,7 +80,7 @@ class Program:
             return len(node.sources) == 1 and node.sources <= first_free.keys() and node.op != "leaf"
 
         # The solver's come first, so that their columns do not depend on the other routines.
-        names = sorted(self.routines, key=lambda name: not _is_solvers(name))
+        names = sorted(self.routines, key=_library)
         roots = [value for name in names for value in self.routines[name].assignments.values()]
         for node in filter(invariant, walk(roots, lambda node: () if invariant(node) else node.args)):
             (source,) = node.sources
@@ -96,9 +99,10 @@ class Program:
     @cached_property
     def addresses(self) -> dict[str, int]:
         """Filters that fit the same path share the code that finds it, which is most of theirs."""
-        solver = {name: routine for name, routine in self.hoisted.items() if _is_solvers(name)}
-        others = {name: routine for name, routine in self.hoisted.items() if name not in solver}
-        return compile_routines(others) | (compile_routines(solver) if solver else {})
+        addresses: dict[str, int] = {}
+        for _, names in groupby(sorted(self.hoisted, key=_library), _library):
+            addresses |= compile_routines({name: self.hoisted[name] for name in names})
+        return addresses
 
     @cached_property
     def _nodes(self) -> dict[str, list[Expr]]:

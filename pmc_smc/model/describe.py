@@ -1,7 +1,6 @@
 """Lower a model's graphs to its `Description`."""
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,15 +9,12 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
-from pymc.logprob import conditional_logp
 from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.type import TensorType
 
-from pmc_smc.model.binding import NO_DENSITY, Binding
+from pmc_smc.model.binding import Binding
 from pmc_smc.model.description import (
     INTERVAL,
     RESTARTS,
@@ -27,23 +23,21 @@ from pmc_smc.model.description import (
     Description,
     RandomMap,
     StateLayout,
-    Whole,
     lag_leaves,
     leaves,
     observed_leaves,
 )
 from pmc_smc.model.graphs import AT_ROWS, PAST, Graphs, shape_of
 from pmc_smc.model.lowering.array_ops import MAX_ENTRIES
-from pmc_smc.model.lowering.degenerate import with_limits
 from pmc_smc.model.lowering.lower import StrayDraw
 from pmc_smc.model.lowering.scalar_ops import Unsupported
+from pmc_smc.model.move_density import move_density
 from pmc_smc.model.observation import GeneralDraw, lower_observation
 from pmc_smc.model.parameters import Cut, Input, cut_parameters
 from pmc_smc.model.past.reach import require_enough_lags
 from pmc_smc.symbolic.expr import Expr, Source, total, truth, walk, where
 from pmc_smc.symbolic.faults import Invalid
-from pmc_smc.symbolic.matrices import as_array, substituted
-from pmc_smc.symbolic.rounding import less_rounding
+from pmc_smc.symbolic.matrices import as_array
 
 _FUNCTIONS = ("initial", "transition", "observation", "proposal", "lookahead", "derived")
 _PASS_NAN_ON = {"add", "subtract", "multiply", "divide", "negative", "exp", "draw_poisson", "draw_binomial"}
@@ -101,7 +95,7 @@ def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variab
     if graphs.proposal:
         with _blaming("proposal"):
             proposal = _valid(binding.random_map(graphs.proposal, shapes)).given(restarted)
-            log_proposal = _log_density(graphs.proposal, binding, layout, restarted)
+            log_proposal = move_density(graphs.proposal, binding, layout, restarted)
     if graphs.lookahead:
         with _blaming("lookahead"):
             lookahead = _lookahead(graphs.lookahead[0], binding, observed)
@@ -123,46 +117,12 @@ def describe(graphs: Graphs, setting: Setting) -> tuple[Description, list[Variab
         proposal=proposal,
         log_proposal=log_proposal,
         lookahead=lookahead,
-        derive_log_transition=partial(_log_density, graphs.transition, binding, layout, restarted),
+        derive_log_transition=partial(move_density, graphs.transition, binding, layout, restarted),
         quantities=quantities,
         quantity_layout=quantity_layout,
         diffuse=diffuse,
     )
     return description, [cut.value for cut in cuts]
-
-
-@dataclass(frozen=True)
-class Matrices:
-    """A linear Gaussian model as whole arrays, named as in `LinearSystem`. Those over time are covariates."""
-
-    values: Mapping[str, Variable]
-    over_time: Collection[str]
-    is_flat: np.ndarray
-
-    def describe(self, graphs: Graphs, setting: Setting) -> tuple[Description, list[Variable]]:
-        """As `describe`, which sees a blank model of the same size, and any derived quantities."""
-        if setting.accumulate:
-            raise ValueError("A linear model of this size takes no `accumulate`. Put zeros in `A` instead.")
-        p, n = shape_of(self.values["C"])[-2:]
-        zeros, noise = [pt.constant(np.zeros(n))], [pm.Normal.dist(shape=p)]
-        graphs = replace(
-            graphs, initial=zeros, transition=zeros, observation=noise, proposal=[], lookahead=[]
-        )
-        blank, values = describe(graphs, setting)
-        shapes = {"c": (n,), "m0": (n,), "d": (p,), "C": (p, n), "R": (p, p)}
-        wholes, parameters = {}, list(blank.parameters)
-        for name, value in self.values.items():
-            shape = shapes.get(name, (n, n))
-            if name in self.over_time:
-                wholes[name] = Whole(Source.COVARIATE, setting.covariates[name].column, shape)
-            else:
-                wholes[name] = Whole(Source.PARAMETER, sum(known.size for known in parameters), shape)
-                parameters.append(Input(shape, False, wholes[name].column))
-                values.append(value)
-        diffuse = tuple(np.flatnonzero(self.is_flat).tolist())
-        return replace(
-            blank, parameters=tuple(parameters), observation=None, diffuse=diffuse, matrices=wholes
-        ), values
 
 
 def _quantities(graphs: Graphs, binding: Binding) -> tuple[RandomMap | None, StateLayout]:
@@ -289,40 +249,6 @@ def _require_entry_for(state: int, graphs: Graphs, binding: Binding, size: int) 
         raise ValueError(
             f"it has nothing for state {state} ({error}). Give one entry for each state"
         ) from None
-
-
-def _log_density(
-    moves: list[Variable], binding: Binding, layout: StateLayout, restarted: dict[Expr, Expr]
-) -> Expr | None:
-    """The joint log density of a move, unless part of it is determined by the rest."""
-    if not _have_own_draws(moves):
-        return None
-    # A continuous move at its limit has no density, which tells the filters and the smoother of the atom.
-    moves = with_limits(moves, counts_only=True)
-    values = [move.type() for move in moves]
-    binding = binding.given(dict(zip(values, layout.split(leaves(Source.OTHER, layout.size)), strict=True)))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            terms = conditional_logp(dict(zip(moves, values, strict=True)), warn_rvs=False)
-        lowered = binding.lower([terms[value] for value in values])
-    except (*NO_DENSITY, Unsupported):
-        return None
-    return less_rounding(
-        substituted(total(entry for term in lowered for entry in term.flat), restarted).item()
-    )
-
-
-def _have_own_draws(moves: list[Variable]) -> bool:
-    """PyMC would score a draw that moves two states as if it were two independent draws."""
-    claimed: set[Variable] = set()
-    for move in moves:
-        others = [other for other in moves if other is not move]
-        parts = (v for v in ancestors([move], blockers=others) if v.owner and v not in others)
-        draws = {v for v in parts if isinstance(v.owner.op, RNGConsumerOp) and isinstance(v.type, TensorType)}
-        if draws & claimed or sum(math.prod(shape_of(draw)) for draw in draws) < math.prod(shape_of(move)):
-            return False
-        claimed |= draws
-    return True
 
 
 def _lookahead(result: Variable, binding: Binding, observed: np.ndarray) -> Expr:

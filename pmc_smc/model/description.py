@@ -17,7 +17,8 @@ import numpy as np
 from pmc_smc.model.lowering.draws import NoiseSupply, noise_of
 from pmc_smc.model.parameters import Input
 from pmc_smc.model.past.lags import Lags
-from pmc_smc.symbolic.expr import NOISE, Expr, Source, equal, evaluate, every, leaf, truth, walk, where
+from pmc_smc.symbolic.evaluation import evaluate
+from pmc_smc.symbolic.expr import NOISE, Expr, Source, equal, every, leaf, truth, walk, where
 from pmc_smc.symbolic.matrices import as_array, elementwise, substituted
 
 FIRST_OBSERVED_COLUMN = 6

@@ -22,7 +22,8 @@ from pmc_smc.model.graphs import shape_of
 from pmc_smc.model.lowering.lower import StrayDraw
 from pmc_smc.model.lowering.scalar_ops import Unsupported
 from pmc_smc.model.structure import gaussian_form
-from pmc_smc.symbolic.expr import Expr, Source, evaluate, every, total, where
+from pmc_smc.symbolic.evaluation import evaluate
+from pmc_smc.symbolic.expr import Expr, Source, every, total, where
 from pmc_smc.symbolic.matrices import normal_logpdf
 from pmc_smc.symbolic.rounding import less_rounding
 

@@ -4,9 +4,6 @@ Equal expressions are one object, so a repeated term is computed once. Constants
 identities apply as the graph is built, which is what makes sparse matrices free.
 """
 
-from __future__ import annotations
-
-import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import IntEnum
@@ -157,7 +154,7 @@ def _look_up(index: Any, *entries: Any) -> Any:
     return np.take_along_axis(table, places, axis=-1)[..., 0]
 
 
-def _numpy_function(op: str) -> Any:
+def numpy_function(op: str) -> Any:
     if op == "look_up":
         return _look_up
     if op in ("true", "correlated"):
@@ -172,7 +169,7 @@ def apply(op: str, *values: Value) -> Expr:
         args[0].op == "constant"
         and op != "where"  # Its identity keeps the chosen constant as it is, with any mark.
         and all(arg.op == "constant" for arg in args)
-        and (function := _numpy_function(op))
+        and (function := numpy_function(op))
     ):
         with np.errstate(all="ignore"):
             return as_expr(function(*(arg.value for arg in args)))
@@ -380,24 +377,3 @@ def substitute(roots: Iterable[Expr], replacements: Mapping[Expr, Value]) -> lis
             args = tuple(new.get(arg, arg) for arg in node.args)
             new[node] = node if args == node.args else apply(node.op, *args)
     return [new.get(root, root) for root in roots]
-
-
-def evaluate(roots: Iterable[Expr], read: Callable[[Source, int], Any]) -> list[Any]:
-    """The values of `roots` by NumPy, where `read(source, column)` gives a leaf's."""
-    roots, values = list(roots), dict[Expr, Any]()
-    with np.errstate(all="ignore"):
-        for node in walk(roots):
-            if node.op == "leaf":
-                values[node] = read(*node.value[:2])
-            elif node.op == "constant":
-                values[node] = np.float64(node.value)
-            elif node.op == "expm":
-                flat = np.stack(np.broadcast_arrays(*(values[arg] for arg in node.args)), axis=-1)
-                square = flat.reshape(*flat.shape[:-1], -1, math.isqrt(len(node.args)))
-                values[node] = scipy.linalg.expm(square).reshape(flat.shape)
-            elif node.op == "part":
-                values[node] = values[node.args[0]][..., int(node.args[1].value)]
-            else:
-                result = _numpy_function(node.op)(*(values[arg] for arg in node.args))
-                values[node] = result.astype("float64") if node.op in BOOLEAN else result
-    return [values[root] for root in roots]

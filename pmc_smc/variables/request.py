@@ -7,8 +7,8 @@ from typing import Any
 from pytensor.graph.basic import Variable
 
 from pmc_smc.data.dims import Dims
-from pmc_smc.model.describe import Matrices
 from pmc_smc.model.graphs import Functions
+from pmc_smc.model.whole_matrices import Matrices
 
 
 @dataclass(frozen=True)

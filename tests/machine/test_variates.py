@@ -9,7 +9,8 @@ from pmc_smc.machine.jit import native
 from pmc_smc.machine.simd.counts import INVERSION_LIMIT, smooth_count
 from pmc_smc.machine.simd.routine import FRAME_LENGTH, Loop, Routine, compile_routines, run_routine
 from pmc_smc.machine.variates import gamma, log_gamma
-from pmc_smc.symbolic.expr import Expr, Source, as_expr, evaluate, leaf
+from pmc_smc.symbolic.evaluation import evaluate
+from pmc_smc.symbolic.expr import Expr, Source, as_expr, leaf
 
 UNIFORMS = (np.random.default_rng(1).integers(2**52, size=400_000) + 0.5) / 2**52
 EXTREMES = np.array([2.0**-53, 0.5, 1 - 2.0**-53])

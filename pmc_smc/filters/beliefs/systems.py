@@ -9,7 +9,8 @@ from pmc_smc.filters.beliefs.exact import ExactBelief
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, Whole
 from pmc_smc.model.structure import AT_THE_START, LinearSystem
-from pmc_smc.symbolic.expr import Source, evaluate
+from pmc_smc.symbolic.evaluation import evaluate
+from pmc_smc.symbolic.expr import Source
 
 
 class Systems:

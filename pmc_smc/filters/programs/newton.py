@@ -144,9 +144,6 @@ class Tilt:
         return product(self._closed.T, self._slope)
 
 
-tilt_noise = Tilt
-
-
 class Sensor:
     """The log observation density as a function of the state.
 

@@ -21,11 +21,11 @@ from pmc_smc.filters.programs.newton import (
     STEP_LENGTH,
     Jumps,
     Sensor,
+    Tilt,
     TwistTable,
     backward_pass,
     kalman_correction,
     lagged,
-    tilt_noise,
 )
 from pmc_smc.filters.programs.plain import Unsuitable, assemble, looking_by_quadratic, moving
 from pmc_smc.filters.programs.shocks import Shocks
@@ -173,7 +173,7 @@ class Tilting:
         fit = replace(back, psi=(curvature, slope), newton=newton), loading, dynamics, pull
         write_widening(table, sensor, *fit)
         expansion = Expansion(model, table, sensor, path, shocks, moved, jumps.sizes, *fit)
-        precision = tilt_noise(curvature, slope, loading).precision
+        precision = Tilt(curvature, slope, loading).precision
         return _Fit(
             expansion, before, shift, feedback, precision, scales, back.later_curvature, back.later_slope
         )

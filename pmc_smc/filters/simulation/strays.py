@@ -22,7 +22,8 @@ from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
 from pmc_smc.machine.sampler import Sampler
 from pmc_smc.model.description import FIRST_OBSERVED_COLUMN, Description
-from pmc_smc.symbolic.expr import PER_PARTICLE, Expr, Source, evaluate, walk
+from pmc_smc.symbolic.evaluation import evaluate
+from pmc_smc.symbolic.expr import PER_PARTICLE, Expr, Source, walk
 from pmc_smc.symbolic.faults import KEEP_IN_RANGE, Fault, trace_faults
 
 POINTS_CHECKED = 4  # Of a posterior. Strays that matter occur at most of its points.

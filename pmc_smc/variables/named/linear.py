@@ -13,8 +13,8 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.variable import TensorConstant
 
 from pmc_smc.data.covariates import Shared
-from pmc_smc.model.describe import Matrices
 from pmc_smc.model.graphs import Functions, as_tensor, evaluate_once, shape_of
+from pmc_smc.model.whole_matrices import Matrices
 from pmc_smc.variables.named.arguments import indexed, read_argument, whole_row
 from pmc_smc.variables.request import Definition
 from pmc_smc.variables.state_space import StateSpace
