@@ -12,12 +12,16 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
+from scipy import ndimage, special
 
 from pmc_smc.analysis.draws import Draws, select_terms
 from pmc_smc.analysis.forward_pass import describing_filter, each_draw
 from pmc_smc.machine.progress import Advance, progress
 from pmc_smc.variables.labels import Labels, as_one_dataset
 from pmc_smc.variables.terms import Term
+
+_LEVEL = 0.975  # The quantile at which a normal interval is made to match Student's.
+_FEWEST_DEGREES = 4  # That widens an error by two fifths. More would only follow the luck of one large term.
 
 
 def predictive_scores(
@@ -88,17 +92,32 @@ def variance_of_total(scores: np.ndarray) -> float:
     """Of the sum of (series, row) terms, of which NaN are absent. It is NaN if any is infinite.
 
     Terms may be correlated over time, within a series or through the panel as a whole, and the larger
-    estimate serves. Autocovariances are added while their pairs stay positive (Geyer 1992).
+    estimate serves.
     """
     present = scores[~np.isnan(scores)]
     if not present.size or np.isinf(present).any():
         return np.nan
     centred = np.nan_to_num(scores - present.mean())
-    estimates = [np.sum(centred**2)]
-    for products in map(lagged_products, (centred, centred.sum(axis=0, keepdims=True))):
-        pairs = products[::2] + products[1::2]
-        estimates.append(2 * np.minimum.accumulate(pairs).clip(0).sum() - products[0])
-    return max(estimates)
+    return max(_long_run_variance(centred), _long_run_variance(centred.sum(axis=0, keepdims=True)))
+
+
+def _long_run_variance(centred: np.ndarray) -> float:
+    """Autocovariances are added while their pairs stay positive (Geyer 1992).
+
+    An estimate from many lags, or from a few large terms, is itself uncertain. It is widened to Student's t,
+    with the degrees of freedom that match its own variance (Satterthwaite 1946).
+    """
+    products, count = lagged_products(centred), np.count_nonzero(centred)
+    pairs = np.minimum.accumulate(products[::2] + products[1::2]).clip(0)
+    if not (variance := max(2 * pairs.sum() - products[0], products[0])):
+        return 0.0
+    lag_share = min(max(4 * np.count_nonzero(pairs) - 1, 1) / count, 0.5)
+    width = round(2 * variance / products[0] - 1)  # Terms farther apart are nearly independent.
+    sums = ndimage.uniform_filter1d(np.pad(centred, ((0, 0), (width, width))), width)
+    excess_kurtosis = width * (np.sum(sums**4) / np.sum(sums**2) ** 2 - 3 / count)  # Of the total.
+    degrees = max(1 / (lag_share + max(excess_kurtosis, 0) / 2), _FEWEST_DEGREES)
+    # Centring takes a share of each autocovariance away.
+    return variance / (1 - lag_share) * (special.stdtrit(degrees, _LEVEL) / special.ndtri(_LEVEL)) ** 2
 
 
 def lagged_products(values: np.ndarray) -> np.ndarray:

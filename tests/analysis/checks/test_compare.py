@@ -34,7 +34,16 @@ def test_the_standard_error_is_the_spread_of_the_total(n_series, phi, shared):
     scores = series(rng, (100, n_series, 1000), phi) + shared * rng.normal(size=(100, 1, 1000))
     exact = np.sqrt(1000 * (n_series / (1 - phi) ** 2 + shared * n_series**2))
     # The estimate errs on the side of caution.
-    assert 0.95 < np.mean([np.sqrt(variance_of_total(each)) for each in scores]) / exact < 1.1
+    assert 0.95 < np.mean([np.sqrt(variance_of_total(each)) for each in scores]) / exact < 1.2
+
+
+def test_intervals_cover_a_total_of_skewed_and_persistent_terms():
+    """As the scores of a model that ignores persistence are. With no widening, 89% are covered."""
+    terms = series(np.random.default_rng(1), (2000, 1, 300), 0.7)[..., 100:] ** 2
+    errors = np.sqrt([variance_of_total(each) for each in terms])
+    gaps = terms.sum(axis=(1, 2)) - 200 / (1 - 0.7**2)
+    assert np.mean(np.abs(gaps) < 1.96 * errors) > 0.91
+    assert errors.mean() < 1.3 * gaps.std()
 
 
 def test_rows_that_a_diffuse_start_uses_up_count_for_no_model():
