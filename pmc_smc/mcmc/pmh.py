@@ -32,7 +32,7 @@ from pmc_smc.mcmc.long_runs import narration
 from pmc_smc.mcmc.long_runs.cores import cores_per_chain, lent
 from pmc_smc.mcmc.long_runs.encoding import as_stored
 from pmc_smc.mcmc.long_runs.gathering import gathered
-from pmc_smc.mcmc.long_runs.narration import Narrator, logger
+from pmc_smc.mcmc.long_runs.narration import Narrator, Pace, logger
 from pmc_smc.mcmc.long_runs.reuse import KeptTuning, data_digest, homing, register
 from pmc_smc.mcmc.long_runs.snapshots import STAT, Journal, Point
 from pmc_smc.mcmc.panel.chain import chain_for
@@ -227,7 +227,7 @@ class PMH(Step):
         doing = "warming up" if self.tune else f"{done - tune:,} of {draws:,} draws made"
         if self._timed_from and done > self._timed_from[1]:
             return doing, left * (narration.now() - self._timed_from[0]) / (done - self._timed_from[1])
-        sweep = chain.sweep_cost() / 1e9 * self._narrator.slowdown()
+        sweep = (self._warmup.pace if self._plan else Pace()).seconds(chain.sweep_cost())
         if self.kernel:
             return doing, min(left, draws) * self.kernel.sweeps_per_draw * sweep
         size = max(len(block.coordinates) for block in chain.kernel.blocks)
@@ -236,7 +236,8 @@ class PMH(Step):
         for loaded, series in filters:  # The search begins on the first rows.
             sweep *= loaded.n_steps / loaded.jobs["n_steps"][series]
         doing += f", for now on {describe_filters(choices)}" if choices else ""
-        return doing, (self._sweeps_left(chain) + draws * per_draw) * sweep
+        # Searches and trials of filters are as likely to be under half done as over.
+        return doing, (self._sweeps_left(chain) + draws * per_draw) * sweep + self._warmup.pace.untimed()
 
     def _follow(self, point: Point) -> Chain:
         """The chain, at `point`. The estimate is held unless another step has changed its inputs."""

@@ -1,12 +1,13 @@
 """Warm-up as generators, so that its work can be spread over PyMC's tuning draws."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from pmc_smc.mcmc.chain import Chain
 from pmc_smc.mcmc.kernel.blocks import Kernel
+from pmc_smc.mcmc.long_runs.narration import Pace
 from pmc_smc.mcmc.loop.chain_records import Task
 from pmc_smc.mcmc.samples import Samples
 
@@ -19,6 +20,7 @@ class Runner:
     chain: Chain
     rng: np.random.Generator
     sweeps_done: int = 0
+    pace: Pace = field(default_factory=Pace, kw_only=True)
 
     def run(
         self, kernel: Kernel, sweeps: int, noise: np.ndarray | None = None
@@ -29,7 +31,8 @@ class Runner:
         parts = []
         while sweeps:
             allowed = min(sweeps, (yield sweeps))
-            parts.append(self.chain.observe(allowed, self.rng))
+            with self.pace.timing(allowed * self.chain.sweep_cost()):
+                parts.append(self.chain.observe(allowed, self.rng))
             sweeps, self.sweeps_done = sweeps - allowed, self.sweeps_done + allowed
         states, trials = map(Samples.join, zip(*parts, strict=True))
         return states, trials

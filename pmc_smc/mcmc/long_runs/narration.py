@@ -14,6 +14,7 @@ _WORTH_SAYING = 10.0  # With fewer seconds than this to go, a message would be s
 _SOONEST, _LATEST = 15.0, 900.0  # Between these, each silence is as long as all the time before it.
 _REVISED, _HASTE = 2.0, 5.0  # A forecast that was out by the first factor is corrected so much sooner.
 _TICK = 0.5
+_BENEFIT_OF_DOUBT = 0.02  # Seconds for which the cost model is taken to have been right.
 
 logger = logging.getLogger("pymc")
 now = time.monotonic
@@ -27,6 +28,27 @@ def in_words(seconds: float) -> str:
     return f"{max(5, 5 * round(seconds / 5))} seconds"
 
 
+class Pace:
+    """How long work takes on this machine, as busy as it is, against what the cost model expects."""
+
+    def __init__(self) -> None:
+        self._taken = self._expected = _BENEFIT_OF_DOUBT
+        self._began = now() - self._taken
+
+    @contextmanager
+    def timing(self, nanoseconds: float) -> Iterator[None]:
+        began = now()
+        yield
+        self._taken, self._expected = self._taken + now() - began, self._expected + nanoseconds / 1e9
+
+    def seconds(self, nanoseconds: float) -> float:
+        return nanoseconds / 1e9 * self._taken / self._expected
+
+    def untimed(self) -> float:
+        """The seconds so far that went on other work, for which there is no cost model."""
+        return now() - self._began - self._taken
+
+
 class Narrator:
     """`status` gives what is going on, and the seconds that are left if it can tell."""
 
@@ -34,11 +56,7 @@ class Narrator:
         self._subject, self._status, self._began = subject, status, now()
         self._due = self._began + _PATIENCE if shown else float("inf")
         self._spoke_at, self._promised = -float("inf"), 1.0
-        self._said, self._cpu_before = "", time.process_time()
-
-    def slowdown(self) -> float:
-        """Seconds on the clock for each of work so far: above 1 on a busy machine, below it with threads."""
-        return (now() - self._began + _TICK) / (time.process_time() - self._cpu_before + _TICK)
+        self._said = ""
 
     def speak_if_due(self) -> None:
         if (moment := now()) < self._due:
