@@ -35,6 +35,10 @@ def _nuts(case: Case, draws: int = 50) -> Call:
     return partial(pm.sample, draws, tune=draws, chains=1, compute_convergence_checks=False, **case.quietly)
 
 
+def _stream(case: Case, method: str) -> None:
+    smc.SMC2(method=method, draws=256, cores=1, **case.quietly).idata  # noqa: B018
+
+
 # Each prepares what its call needs, off the clock, and gives the call.
 CALLS: dict[str, Callable[[Case], Call]] = {
     "build": lambda c: partial(c.build, c.rows),
@@ -50,10 +54,23 @@ CALLS: dict[str, Callable[[Case], Call]] = {
         smc.sample_states, c.seedless.isel(draw=slice(5)), **c.quietly
     ),
     "forecast": lambda c: c.forecast,
+    "forecast, counterfactual": lambda c: c.counterfactual,
+    "simulate": lambda c: partial(smc.simulate, c.trace, **c.quietly),
+    "simulate, prior": lambda c: partial(smc.simulate, draws=c.draws, **c.quietly),
+    "most_likely_states": lambda c: partial(smc.most_likely_states, c.point, model=c.model),
+    "compare": lambda c: partial(
+        smc.compare, {"a": (c.trace, c.model), "b": (c.point, c.model)}, draws=5, progressbar=False
+    ),
+    "maximize": lambda c: partial(smc.maximize, starts=2, **c.quietly),
+    "profile": lambda c: partial(smc.profile, *c.profiled, starts=2, **c.quietly),
+    "resume": lambda c: partial(smc.resume, c.sampled, c.draws // 10, cores=1, **c.quietly),
+    "SMC2, variational": lambda c: partial(_stream, c, "variational"),
+    "SMC2, particle learning": lambda c: partial(_stream, c, "particle-learning"),
     "predictive_scores": lambda c: partial(smc.predictive_scores, c.trace, draws=5, **c.quietly),
     "diagnose": lambda c: partial(smc.diagnose, c.trace, draws=4, **c.quietly),
     "compare_posteriors": lambda c: partial(smc.compare_posteriors, c.trace, c.seedless),
     "plot_states": lambda c: partial(_drawn, smc.plot_states, c.smoothed),
+    "plot_residuals": lambda c: partial(_drawn, smc.plot_residuals, c.filtered),
     "plot_filter": lambda c: partial(_drawn, smc.plot_filter, c.filtered),
     "plot_forecast": lambda c: partial(_drawn, smc.plot_forecast, c.predicted),
     "plot_comparison": lambda c: partial(_drawn, smc.plot_comparison, c.trace, c.seedless),

@@ -137,6 +137,23 @@ class Case:
     def predicted(self) -> xr.DataTree:
         return self.forecast()
 
+    @cached_property
+    def sampled(self) -> xr.DataTree:
+        """A short run of PMH with no warm-up, to be resumed."""
+        options = {"tune": 0, "chains": 1, "initvals": self.point, "compute_convergence_checks": False}
+        return pm.sample(2, **options, **self.quietly)
+
+    @property
+    def profiled(self) -> tuple[str, np.ndarray]:
+        name, value = list(self.point.items())[-1]
+        return name, value * np.array([0.8, 1.0, 1.25])
+
+    def counterfactual(self) -> xr.DataTree:
+        """The last tenth of the rows again, with the first parameter a tenth lower."""
+        (term,), steps, name = find_terms(self.model), self.rows // 10, next(iter(self.point))
+        start = self.rows - steps if term.spec.index is None else term.spec.index[-1 - steps]
+        return smc.forecast(self.trace, steps, start=start, do={name: 0.9 * self.model[name]}, **self.quietly)
+
     def forecast(self) -> xr.DataTree:
         steps = self.rows // 10
         covariates = {"rain": _wave(steps)} if self.build is herd else None
