@@ -68,7 +68,7 @@ class FilterChooser:
             return chain.proposer.cost if chain.proposer else 0.0
         if len(kernel.blocks) > 1:
             return 0.0
-        return Planning.draw_overhead + Planning.runs_spent * float(chain.run_costs.sum())
+        return Planning.fixed_work + Planning.runs_spent * float(chain.run_costs.sum())
 
     def _choose(
         self, kernel: Kernel, points: np.ndarray, final: bool, beyond: Iterable[np.ndarray] = ()

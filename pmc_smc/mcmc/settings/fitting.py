@@ -14,7 +14,8 @@ class Planning:
     most_climbs, hides_a_slope = 6, 2.5  # The second is a mean gap between two log-likelihood estimates.
     most_restarts = 2  # Each repeats the whole search.
     sweeps_per_coordinate = 400  # What warm-up usually takes. It only spreads the work over the tuning draws.
-    runs_spent = 0.4  # For each draw, by the time that the particle count is chosen.
+    # For each draw, what no particle count changes: nanoseconds of Python, and earlier runs.
+    fixed_work, runs_spent = 3e5, 0.3
     usual_draws = 1_000  # Among which warm-up's cost is shared.
     noisier = 2  # A filter that needs this many times the particles has misled the last round.
 
