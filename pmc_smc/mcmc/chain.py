@@ -10,7 +10,7 @@ from pmc_smc.machine.memory import Records, fenced
 from pmc_smc.machine.particles.job import N_STREAMS, STREAM_SCALE
 from pmc_smc.machine.particles.particle_filter import NANOSECONDS_PER_CALL, ParticleFilter
 from pmc_smc.machine.simd.intrinsics import CALL_SIGNATURE
-from pmc_smc.mcmc.kernel.blocks import Kernel, joint_kernel, suits_leapfrog
+from pmc_smc.mcmc.kernel.blocks import Kernel, joint_kernel, starts_with_leapfrog
 from pmc_smc.mcmc.kernel.records import store_kernel, surrogate_record, surrogate_tries
 from pmc_smc.mcmc.leapfrog.proposal import Proposer
 from pmc_smc.mcmc.leapfrog.surface import compile_surface
@@ -22,7 +22,7 @@ from pmc_smc.mcmc.screening.proposal import Screener
 from pmc_smc.mcmc.target import Target
 
 _LONGEST_SILENT_MOVE = 5 * NANOSECONDS_PER_CALL  # A longer one is run in pieces, so that Ctrl-C is seen.
-_MOVE_COST, _PYTHON_MOVE_COST = 1e3, 2e4  # Nanoseconds besides the filters: compiled, and through PyTensor.
+_MOVE_COST, _PYTHON_MOVE_COST = 1e3, 2e4  # Nanoseconds besides the filters: compiled, and through Python.
 
 
 class Chain:
@@ -88,8 +88,8 @@ class Chain:
         return self.output[0] + self.record["loglik"]
 
     def compile(self) -> None:
-        """Compile every filter and gradient that tuning might choose."""
-        if suits_leapfrog(self.target, self.position, len(self.units)):
+        """Compile every filter that tuning might choose, and the gradient if it is sure to be tried."""
+        if starts_with_leapfrog(self.target, self.position, len(self.units)):
             compile_surface(self.target, self.position)
         for likelihood in self.likelihoods:
             estimator, spec = likelihood.estimator, likelihood.estimator.spec
@@ -177,7 +177,7 @@ class Chain:
 
     def sweep_cost(self) -> float:
         """Rough nanoseconds for one move of every block."""
-        move = _MOVE_COST if self._is_compiled else _PYTHON_MOVE_COST
+        move = _MOVE_COST if self._is_compiled and not self.proposer else _PYTHON_MOVE_COST
         move += self._surrogate_cost
         return sum(
             b.repeats * (move + self.run_costs[b.units.start : b.units.stop].sum())
@@ -199,7 +199,10 @@ class Chain:
                 record["move"] = Move.WALK
             else:
                 self._iterate(address, Phase.PROPOSE, 1)
-            self._proposed_output[:] = self.target.function(self._proposal)
+            if self._is_compiled:
+                self._iterate(address, Phase.EVALUATE, 1)
+            else:
+                self._proposed_output[:] = self.target.function(self._proposal)
             if self._costliest_move < _LONGEST_SILENT_MOVE:
                 self._iterate(address, Phase.STAGE | Phase.FILTER | Phase.DECIDE, 1)
                 continue

@@ -10,6 +10,7 @@ from scipy import linalg, stats
 
 import pmc_smc as smc
 from pmc_smc.machine.callbacks import callback
+from pmc_smc.mcmc.adaptation.warmup import Warmup
 from pmc_smc.mcmc.leapfrog.surface import Surface
 from pmc_smc.mcmc.leapfrog.trajectory import Integrator
 from pmc_smc.mcmc.target import Target
@@ -175,6 +176,22 @@ def test_a_useless_approximation_makes_way_for_the_other_proposals(monkeypatch):
     with pm.Model() as model:
         series(DESIGN @ pm.Normal("beta", shape=COUNT), y)
     assert_matches(sample(model, draws=300), {"beta": (conjugate(y, 1.0)[0], None)}, least_ess=150)
+
+
+@pytest.mark.parametrize(("time", "leaps"), [(1e4, True), (20, False)])
+def test_few_coordinates_get_gradients_if_the_mixture_proves_slow(monkeypatch, time, leaps):
+    plain = Warmup._without_gradients
+
+    def slow(self, kernel):
+        return self._tuned((yield from plain(self, kernel)).kernel, time)
+
+    monkeypatch.setattr(Warmup, "_without_gradients", slow)
+    with pm.Model() as model:
+        series(DESIGN[:, 0] * pm.Normal("beta"), ERRORS)
+    trace = sample(model, step=(step := smc.PMH(model=model)), draws=300)
+    precision = 1 + DESIGN[:, 0] @ (weights := np.linalg.solve(NOISE, DESIGN[:, 0]))
+    assert bool(step.kernel.blocks[0].leapfrog) == leaps
+    assert_matches(trace, {"beta": (weights @ ERRORS / precision, precision**-0.5)}, least_ess=150)
 
 
 def test_a_skewed_scale_has_its_posterior_and_the_run_can_be_resumed():

@@ -6,7 +6,8 @@
 4. Choose the filter again across the posterior, and once more whenever the chain moves on or struggles.
 5. Choose the number of sweeps in a draw.
 
-With many coordinates `leapfrog/warmup.py` takes the place of steps 1 to 4, unless its proposals prove dear.
+`leapfrog/warmup.py` can take the place of steps 1 to 4. It goes first if there are many coordinates. If the
+first of the two proves dear, the other is run too, and the one that measured cheaper is kept.
 With costly filters `screening/warmup.py` does, unless the moment filter proves a poor guide.
 """
 
@@ -14,13 +15,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pmc_smc.filters.choice import Choice
 from pmc_smc.mcmc.adaptation.filter_choice import FilterChooser
 from pmc_smc.mcmc.adaptation.fitting import HOPELESS_NOISE, Fitter
 from pmc_smc.mcmc.adaptation.mode_fitting import fit_modes
 from pmc_smc.mcmc.adaptation.search import Search
 from pmc_smc.mcmc.adaptation.stages import Runner, Stage
 from pmc_smc.mcmc.adaptation.trial_fitting import MOST_REGRESSED, TrialFitter
-from pmc_smc.mcmc.kernel.blocks import Kernel, suits_leapfrog, suits_screening
+from pmc_smc.mcmc.kernel.blocks import Kernel, starts_with_leapfrog, suits_leapfrog, suits_screening
 from pmc_smc.mcmc.leapfrog.warmup import LeapfrogWarmup
 from pmc_smc.mcmc.mixing import autocorrelation_time, effective_share, has_moved
 from pmc_smc.mcmc.screening.warmup import ScreenedWarmup
@@ -28,6 +30,18 @@ from pmc_smc.mcmc.settings.fitting import Planning
 from pmc_smc.mcmc.settings.leapfrog import Scheduling
 from pmc_smc.mcmc.settings.screening import Screening
 from pmc_smc.mcmc.starting import find_start
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """How a warm-up ended."""
+
+    kernel: Kernel
+    slowest: float  # The autocorrelation time, in sweeps.
+    expense: float  # Rough nanoseconds for an effective draw.
+    position: np.ndarray
+    choices: list[Choice]
+    filters: FilterChooser
 
 
 @dataclass
@@ -38,6 +52,7 @@ class Warmup(Runner):
     def __post_init__(self) -> None:
         self.filters = FilterChooser(self.chain, self.rng)
         self._is_audited = False  # Once a final choice has been made, a rough one could only undo it.
+        self._n_modes = 0  # That the latest search found.
         self._usual_sweeps = 0  # Of a warm-up that has taken the general one's place.
 
     def expected_sweeps(self, kernel: Kernel) -> int:
@@ -54,30 +69,51 @@ class Warmup(Runner):
             if time := (yield from screened.plan()):
                 return self._thinned(screened.kernel, time)
             self._usual_sweeps = 0  # The general search goes on from where that left the chain.
-        if not suits_leapfrog(chain.target, start, len(chain.units)):
-            return self._thinned(*(yield from self._without_gradients(kernel)))
-        self._usual_sweeps, leapfrog = Scheduling.usual_sweeps, LeapfrogWarmup(self, self.filters, kernel)
-        expense = yield from leapfrog.plan()
-        if expense > leapfrog.rival_expense():
-            end = chain.position.copy(), chain.choices
-            self._usual_sweeps, self.filters = 0, FilterChooser(chain, self.rng)
-            chain.position[:] = start  # The approximation may have led it astray.
-            find_start(chain, choices, self.rng)
-            fitted, slowest = yield from self._without_gradients(kernel)
-            if slowest * chain.sweep_cost() < expense:
-                return self._thinned(fitted, slowest)
-            chain.position[:], self.filters = end[0], leapfrog.filters
-            find_start(chain, end[1], self.rng)
-        chain.load(leapfrog.kernel)
-        return self._thinned(leapfrog.kernel, leapfrog.slowest)
+        n_units = len(chain.units)
+        if starts_with_leapfrog(chain.target, start, n_units):
+            best, leapfrog = yield from self._with_gradients(kernel)
+            if best.expense > leapfrog.rival_expense():
+                chain.position[:], self.filters = start, FilterChooser(chain, self.rng)
+                find_start(chain, choices, self.rng)  # The approximation may have led it astray.
+                best = self._cheaper(best, (yield from self._without_gradients(kernel)))
+        else:
+            best = yield from self._without_gradients(kernel)
+            if self._may_gain_by_gradients(best) and suits_leapfrog(chain.target, start, n_units):
+                self.filters = FilterChooser(chain, self.rng)
+                best = self._cheaper(best, (yield from self._with_gradients(kernel))[0], Scheduling.must_save)
+        chain.load(best.kernel)
+        return self._thinned(best.kernel, best.slowest)
 
-    def _without_gradients(self, kernel: Kernel) -> Stage[tuple[Kernel, float]]:
-        """Gives the kernel, which is left loaded, and its autocorrelation time."""
+    def _tuned(self, kernel: Kernel, slowest: float) -> Tuned:
+        chain = self.chain
+        chain.load(kernel)
+        expense = slowest * chain.sweep_cost()
+        return Tuned(kernel, slowest, expense, chain.position.copy(), chain.choices, self.filters)
+
+    def _cheaper(self, earlier: Tuned, latest: Tuned, margin: float = 1.0) -> Tuned:
+        """The chain is left where the winner ended."""
+        if margin * latest.expense < earlier.expense:
+            return latest
+        self.chain.position[:], self.filters = earlier.position, earlier.filters
+        find_start(self.chain, earlier.choices, self.rng)
+        return earlier
+
+    def _may_gain_by_gradients(self, tuned: Tuned) -> bool:
+        """Whether the chain is slow for the shape of one mode, and not for noise or for other steps."""
+        is_slow = tuned.slowest > Scheduling.slow_time and tuned.expense > Scheduling.worth_compiling
+        return is_slow and self._n_modes == 1 and self.filters.noise < 1 and not self.chain.target.context
+
+    def _with_gradients(self, kernel: Kernel) -> Stage[tuple[Tuned, LeapfrogWarmup]]:
+        self._usual_sweeps, leapfrog = Scheduling.usual_sweeps, LeapfrogWarmup(self, self.filters, kernel)
+        yield from leapfrog.plan()
+        self._usual_sweeps = 0
+        return self._tuned(leapfrog.kernel, leapfrog.slowest), leapfrog
+
+    def _without_gradients(self, kernel: Kernel) -> Stage[Tuned]:
         fitter = yield from self._find_posterior(kernel)
         while not (yield from self._fit(fitter)):
             fitter = yield from self._find_posterior(kernel)
-        self.chain.load(fitter.kernel)
-        return fitter.kernel, fitter.slowest
+        return self._tuned(fitter.kernel, fitter.slowest)
 
     def _find_posterior(self, kernel: Kernel) -> Stage[Fitter]:
         chain, search = self.chain, Search(self, kernel)
@@ -90,6 +126,7 @@ class Warmup(Runner):
             if chain.choices == before:
                 break
         found = search.explore(climbed)
+        self._n_modes = max(len(explorer.modes) for explorer in found.explorers)
         if (is_quiet or found.climb is not climbed) and not self._is_audited:
             search.kernel = self.filters.choose_roughly(search.kernel, found.climb.last.points)
         kernel, climbed = fit_modes(self, search.kernel, found)
@@ -151,6 +188,8 @@ class Warmup(Runner):
         is_costly = cost > Planning.costly_sweep or block.leapfrog
         sweeps = np.arange(1, most + 1)
         means, squares = (effective_share(time, sweeps) for time in (of_means, of_squares))
+        if block.leapfrog:  # Most coordinates overshoot, so two sweeps bring them back to where they were.
+            means = np.minimum(means, effective_share(Scheduling.quickest_time, sweeps))
         is_enough = means >= (Planning.least_share_if_costly if is_costly else Planning.least_share)
         is_enough &= squares >= Planning.least_share_of_squares
         is_enough[-1] = True

@@ -126,9 +126,11 @@ def suits_screening(target: Target, position: np.ndarray, n_units: int) -> bool:
 
 
 def suits_leapfrog(target: Target, position: np.ndarray, n_units: int) -> bool:
-    """Whether proposals that follow a gradient are worth compiling and trying."""
-    if target.size < Leaping.fewest_coordinates or target.is_large_panel:
-        return False
-    if suits_screening(target, position, n_units):
+    """Whether proposals can follow a gradient. To find out may take a second of compiling."""
+    if target.is_large_panel or suits_screening(target, position, n_units):
         return False
     return len(find_kernel(target, position, n_units).blocks) == 1 and target.has_gradient
+
+
+def starts_with_leapfrog(target: Target, position: np.ndarray, n_units: int) -> bool:
+    return target.size >= Leaping.fewest_coordinates and suits_leapfrog(target, position, n_units)

@@ -38,11 +38,11 @@ class LeapfrogWarmup:
     _accepted_moves: float = 1.0  # In that time.
     _skew: Skew = UNSKEWED  # No one skew suits several modes, or a target that other steps change.
 
-    def plan(self) -> Stage[float]:
-        """Gives rough nanoseconds for an effective draw: infinity if the approximation is given up."""
+    def plan(self) -> Stage[None]:
+        """`slowest` stays infinite if the approximation is given up."""
         surface, modes = find_modes(self.runner, self.kernel)
         if not modes:
-            return np.inf
+            return
         masses = np.array([mode.height + np.linalg.slogdet(mode.steps)[1] for mode in modes])
         self._precisions, basins, masses = surface.precisions, list[Basin](), masses - masses.max()
         # The largest comes last, so that the chain is left there, with the filter that suits it.
@@ -58,10 +58,12 @@ class LeapfrogWarmup:
                 Scheduling.usual_sweeps + Scheduling.jumps_per_mode * len(basins), Leaping.longest_round
             )
             self._judge((yield from self.runner.run(self.kernel, sweeps))[0])
-        return self.slowest * self.runner.chain.sweep_cost()
 
     def rival_expense(self) -> float:
-        """What `plan` would give without gradients. A shape that slows accepted moves slows a walk too."""
+        """Rough nanoseconds for an effective draw without gradients.
+
+        A shape that slows accepted moves slows a walk too.
+        """
         chain = self.runner.chain
         sweeps = Scheduling.sweeps_without_gradients * chain.target.size**2 * max(1.0, self._accepted_moves)
         return sweeps * (chain.run_costs.sum() + Scheduling.move_cost)

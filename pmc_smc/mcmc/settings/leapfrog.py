@@ -6,7 +6,7 @@ import numpy as np
 class Leaping:
     """For `proposal.py`."""
 
-    fewest_coordinates = 10  # With fewer, a mixture fits well, and its proposals cost far less.
+    fewest_coordinates = 10  # With fewer a mixture is tried first: it mostly fits, and compiles nothing.
     longest_round = 1_600  # Moves that are remembered, for warm-up.
     # Nats. A tuned trajectory swings by about one, and with this many it is rarely accepted.
     widest_swing = 4.0
@@ -97,7 +97,7 @@ class Refitting:
 class Scheduling:
     """For `warmup.py`."""
 
-    usual_sweeps = 400  # Of all the rounds in one mode.
+    usual_sweeps = 450  # Of all the rounds in one mode.
     rounds = 40, 80, 240, 600, Leaping.longest_round  # They start short: the climb's metric is close.
     fewest_rounds = 3  # The skew shows in the second, and the third tunes the step for it.
     hopeless = 4.0  # Times the rival's expense. More rounds would not make that up.
@@ -108,4 +108,9 @@ class Scheduling:
     # Times the squared dimension: sweeps for an effective draw, warm-up included, on regressions.
     sweeps_without_gradients = 0.1
     move_cost = 2e4  # Nanoseconds for such a sweep, besides its filter.
+    # A mixture's autocorrelation time, and its nanoseconds for an effective draw, past which gradients are
+    # tried. Their own time is a few sweeps, each as dear as three, and they take seconds to compile.
+    slow_time, worth_compiling = 12.0, 2e6
+    must_save = 2.0  # Their time is the more likely to be underrated, for a tail that they have not seen.
+    quickest_time = 0.45  # Of a Gaussian coordinate's mean.
     jumps_per_mode = 100  # Sweeps in the last round.
