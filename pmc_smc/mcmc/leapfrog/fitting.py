@@ -34,16 +34,29 @@ def refit_metric(basin: Basin, visited: np.ndarray, gradients: np.ndarray) -> Ba
     half = _power(bend, 0.5)
     metric = np.linalg.solve(half, np.linalg.solve(half, _power(half @ spread @ half, 0.5)).T)
     root = basin.root + basin.root @ axes.T @ (_power(metric, 0.5) - np.eye(len(axes))) @ axes
+    centre = mean + root @ ((slope + basin.correction) @ root)
+    root, width = _widened(root, visited - mean, gradients - slope)
     # A triangular root matches like coordinates when a jump maps one basin onto another.
     root = np.linalg.qr(root.T, mode="r").T
     root *= np.sign(root.diagonal())
-    # The widest coordinate sets the length. By Stein's identity the divisor has the metric's diagonal for its
-    # mean. It shares the noise of the variance above it, so that none looks wide by chance.
-    pulls = ((visited - mean) * ((slope - gradients) @ root @ root.T)).mean(axis=0)
-    widths = np.sqrt(visited.var(axis=0) / np.maximum(pulls, Refitting.least_pull * (root**2).sum(axis=1)))
-    length = Refitting.usual_length * float(np.clip(widths.max(), 1, Refitting.longest))
-    centre = mean + root @ ((slope + basin.correction) @ root)
-    return replace(basin, centre=centre, root=root, length=length)
+    return replace(basin, centre=centre, root=root, length=Refitting.usual_length * width)
+
+
+def _widened(root: np.ndarray, points: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, float]:
+    """Stretch the metric along coordinates that are wider than it, as those with heavy tails are.
+
+    Also gives the factor by which one is wider still. The points and the gradients are centred.
+    """
+    variances = (root**2).sum(axis=1)
+    # By Stein's identity the mean of a pull is the metric's variance. It shares the noise of the points'
+    # own, so that no coordinate looks wide by chance.
+    pulls = np.maximum(-(points * (gradients @ root @ root.T)).mean(axis=0), Refitting.least_pull * variances)
+    widths = np.sqrt(points.var(axis=0) / pulls)
+    for i in np.flatnonzero(widths > Refitting.stretches[0]):
+        axis = root[i] / (sd := np.linalg.norm(root[i]))
+        wanted = min(widths[i], Refitting.stretches[1]) * np.sqrt(variances[i])
+        root = root + max(wanted / sd - 1, 0) * np.outer(root @ axis, axis)
+    return root, float(np.clip(widths.max() / Refitting.stretches[1], 1, Refitting.longest))
 
 
 def _errors(basin: Basin, move: Tried) -> tuple[float, float]:

@@ -82,7 +82,9 @@ class Refitting:
     steepest = 1e3  # A whitened gradient, usually near 1. A larger one would drown the others in rounding.
     prior_moves = 3.0  # Imaginary ones that agree with the old metric.
     least_pull = 0.7  # Of its mean. A lower one is noise, from a few steep gradients.
-    longest = 4.0  # Times the usual length. A direction that is wider still waits for the next metric.
+    # The least that is not noise, and the most that leaves a step about right. Length makes up the rest.
+    stretches = 1.05, 1.4
+    longest = 3.0  # Times the usual length. A direction that is wider still waits for the next metric.
     step_changes = np.geomspace(0.4, 2.5, 25)  # After one round, whose errors speak only of like steps.
     longest_step = 1.5  # Past this, the error in the energy grows much faster than its square.
     most_steps = 128  # In a trajectory, which bounds the cost of a move.
