@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from pmc_smc.mcmc.screening.climbing import Top, climb
+from pmc_smc.mcmc.screening.correction import corrected
 from pmc_smc.mcmc.screening.pool import Pool, is_poor_fit
 from pmc_smc.mcmc.screening.quadratic import fit_quadratic
 from pmc_smc.mcmc.settings.screening import Correcting, Pooling
@@ -33,9 +34,9 @@ def corrected_peak(objective: Objective, top: Top, spread: np.ndarray) -> Peak |
     pool, ess = Pool(surface, [top], objective.rng), Pooling.rough_ess_per_coordinate * size
     runs = Correcting.runs + Correcting.runs_per_coordinate * size
 
-    def corrected(point: np.ndarray) -> np.ndarray:
+    def anchored(point: np.ndarray) -> np.ndarray:
         terms = surface.terms(point)
-        terms[0] += pool.correction(point) + pool.anchor(point)
+        terms[0] += pool.anchor(point) + (pool.correction(point, terms) if pool.correction else 0)
         return terms
 
     for done in range(_MOST_ROUNDS):
@@ -45,14 +46,14 @@ def corrected_peak(objective: Objective, top: Top, spread: np.ndarray) -> Peak |
         variance = pool.correct(points, np.array([objective.height(point) for point in points]))
         if variance == np.inf:
             return None
-        before, top = corrected(top.point).sum(), climb(corrected, top.point, spread)
+        before, top = anchored(top.point).sum(), climb(anchored, top.point, spread)
         if is_settled := done > 0 and top.height < before + _ENOUGH:
             break
     if is_poor_fit(variance - objective.noise(top.point) ** 2, size):
         return None
     white = _RADIUS * objective.rng.standard_normal((_POINTS_PER_ENTRY * (size + 2) ** 2 // 2, size))
     points = top.point + white @ top.root.T
-    fit = fit_quadratic(white, surface.heights(points) + pool.correction(points))
+    fit = fit_quadratic(white, corrected(points, surface.table(points), pool.correction))
     sizes, directions = np.linalg.eigh(fit.curvature)
     root = top.root @ directions / np.sqrt(np.maximum(sizes, _FLATTEST))
     return Peak(top.point, root, size * variance / (2 * runs), is_settled)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmc_smc.mcmc.screening.surface import total
 from pmc_smc.mcmc.settings.screening import Scoring
 
 type Terms = Callable[[np.ndarray], np.ndarray]  # At a point: the log prior, then each row's log density.
@@ -26,7 +27,7 @@ class Top:
 
 
 def _total(terms: np.ndarray) -> float:
-    return total if (total := float(terms.sum())) < np.inf else -np.inf
+    return float(total(terms))
 
 
 def _differences(terms: Terms, point: np.ndarray, nudges: np.ndarray) -> np.ndarray:

@@ -1,42 +1,56 @@
-"""The gap between the filters' log-likelihood and the moment filter's, regressed on filter runs."""
+"""The gap between the filters' log-likelihood and the moment filter's, regressed on filter runs.
+
+Besides a quadratic in the parameters, the regressors are the moment filter's own log-likelihoods of the rows.
+It errs most at a few surprising rows, so these predict the gap's shape from far fewer runs.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from pmc_smc.mcmc.screening.quadratic import fit_quadratic
+from pmc_smc.mcmc.screening.surface import total
 from pmc_smc.mcmc.settings.screening import Correcting
 
 
 @dataclass(frozen=True, eq=False)
 class Correction:
-    """A quadratic within a ball, and constant along each ray outside it, so that it cannot run away."""
+    """It is bounded, so that it cannot run away: the quadratic is constant along each ray outside a ball."""
 
     centre: np.ndarray
     whitening: np.ndarray
     slope: np.ndarray
     curvature: np.ndarray
-
-    @classmethod
-    def none(cls, size: int) -> Correction:
-        return cls(np.zeros(size), np.eye(size), np.zeros(size), np.zeros((size, size)))
+    loadings: np.ndarray  # Of the rows.
+    trend: np.ndarray  # The level and the slopes of their weighted sum, which the quadratic has taken over.
 
     @classmethod
     def fit(
-        cls, points: np.ndarray, gaps: np.ndarray, centre: np.ndarray, root: np.ndarray, n_fresh: int
+        cls, points: np.ndarray, terms: np.ndarray, gaps: np.ndarray, moments: tuple, n_fresh: int
     ) -> Correction:
-        """To the last `n_fresh` points, and to earlier ones in the ball. `root` is that of a covariance."""
-        whitening = np.linalg.inv(root)
+        """To the last `n_fresh` points, and earlier ones in the ball. `moments` are a mean and a root."""
+        centre, whitening = moments[0], np.linalg.inv(moments[1])
         white = (points - centre) @ whitening.T
         is_used = np.linalg.norm(white, axis=1) < _radius(len(centre))
         is_used[-n_fresh:] = True
-        white = _in_ball(white[is_used])
-        fit = fit_quadratic(white, gaps[is_used] - 0.5 * (white**2).sum(axis=1))
-        return cls(centre, whitening, fit.slope, fit.curvature - np.eye(len(centre)))
+        white, rows = _in_ball(white[is_used]), terms[is_used, 1:]
+        linear = np.column_stack([np.ones(len(white)), white])
+        trends = np.linalg.lstsq(linear, rows)[0]
+        fit = fit_quadratic(white, gaps[is_used] - 0.5 * (white**2).sum(axis=1), rows - linear @ trends)
+        curvature = fit.curvature - np.eye(len(centre))
+        return cls(centre, whitening, fit.slope, curvature, fit.loadings, trends @ fit.loadings)
 
-    def __call__(self, points: np.ndarray) -> np.ndarray:
+    def __call__(self, points: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        """At a point or at several, given `MomentSurface.terms` there."""
         white = _in_ball((points - self.centre) @ self.whitening.T)
-        return np.vecdot(white, self.slope - 0.5 * white @ self.curvature)
+        by_rows = np.nan_to_num(terms[..., 1:] @ self.loadings - self.trend[0] - white @ self.trend[1:])
+        by_rows = np.clip(by_rows, -Correcting.most_by_rows, Correcting.most_by_rows)
+        return np.vecdot(white, self.slope - 0.5 * white @ self.curvature) + by_rows
+
+
+def corrected(points: np.ndarray, terms: np.ndarray, correction: Correction | None) -> np.ndarray:
+    """The surrogate's log density."""
+    return total(terms) + (correction(points, terms) if correction else 0.0)
 
 
 def _radius(size: int) -> float:

@@ -13,9 +13,9 @@ from pmc_smc.mcmc.kernel.proposals import Mixture, Multimodal, effective_size, f
 from pmc_smc.mcmc.loop.chain_records import Move
 from pmc_smc.mcmc.samples import Samples, WeightedTrials
 from pmc_smc.mcmc.screening.climbing import Top
-from pmc_smc.mcmc.screening.correction import Correction
+from pmc_smc.mcmc.screening.correction import Correction, corrected
 from pmc_smc.mcmc.screening.proposal import draw
-from pmc_smc.mcmc.screening.surface import MomentSurface
+from pmc_smc.mcmc.screening.surface import MomentSurface, total
 from pmc_smc.mcmc.settings.screening import Correcting, Pooling
 
 
@@ -24,29 +24,29 @@ class Pool:
         self._surface, self._rng, self._size = surface, rng, len(tops[0].point)
         modes = [Mixture.single(top.point, top.root) for top in tops]
         self.mixture = Multimodal.of(modes, np.ones(len(tops)))
-        self.correction = Correction.none(self._size)
+        self.correction: Correction | None = None
         self._rounds = deque[tuple[np.ndarray, np.ndarray, Mixture]](maxlen=Pooling.kept_rounds)
         self.anchor: Callable[[np.ndarray], np.ndarray | float] = lambda _: 0.0  # A further log density.
         self.forget_runs()
         self._add_round()
 
     def forget_runs(self) -> None:
-        self._judged, self._gaps = np.empty((0, self._size)), np.empty(0)
+        self._runs: list[tuple[np.ndarray, ...]] = []  # Each round's points, terms and gaps.
 
     @np.errstate(all="ignore")
     def correct(self, points: np.ndarray, log_densities: np.ndarray) -> float:
         """Learn from filter runs. Gives the variance that the last correction left: infinity if many fail."""
-        heights = self._surface.heights(points)
-        is_known, gaps = heights > -np.inf, log_densities - heights
+        terms = self._surface.table(points)
+        is_known, gaps = total(terms) > -np.inf, log_densities - total(terms)
         if np.isfinite(gaps).mean() < Correcting.least_finite:
             return np.inf
-        points, gaps = points[is_known], gaps[is_known]
-        errors = gaps - self.correction(points)
+        self._runs.append((points[is_known], terms[is_known], gaps[is_known]))
+        errors = (log_densities - corrected(points, terms, self.correction))[is_known]
         errors -= np.median(errors)
         # A run that is far too low is only rejected.
         errors = np.maximum(errors, -Correcting.outlying * np.median(np.abs(errors)))
-        self._judged, self._gaps = np.vstack([self._judged, points]), np.append(self._gaps, gaps)
-        self.correction = Correction.fit(self._judged, self._gaps, *self.mixture.overall(), len(points))
+        points, terms, gaps = map(np.concatenate, zip(*self._runs, strict=True))
+        self.correction = Correction.fit(points, terms, gaps, self.mixture.overall(), len(errors))
         return float(errors.var())
 
     @np.errstate(all="ignore")
@@ -60,18 +60,18 @@ class Pool:
 
     def _add_round(self) -> None:
         points = draw(self.mixture, Pooling.draws + Pooling.draws_per_coordinate * self._size, self._rng)
-        self._rounds.append((points, self._surface.heights(points), self.mixture))
+        self._rounds.append((points, self._surface.table(points), self.mixture))
 
     def _refit(self) -> float:
         """Gives the draws' ESS."""
 
-        def corrected(points: np.ndarray, heights: np.ndarray) -> Samples:
-            heights = heights + self.correction(points) + self.anchor(points)
+        def trials_of(points: np.ndarray, terms: np.ndarray) -> Samples:
+            heights = corrected(points, terms, self.correction) + self.anchor(points)
             return Samples(
                 np.column_stack([points, heights, heights, np.full(len(points), Move.INDEPENDENT)])
             )
 
-        self.weighted = WeightedTrials.of([(corrected(*drawn), source) for *drawn, source in self._rounds])
+        self.weighted = WeightedTrials.of([(trials_of(*drawn), source) for *drawn, source in self._rounds])
         trials, log_weights = self.weighted.trials, self.weighted.log_weights
         owners, modes, masses = self.mixture.owners(trials.points), list(self.mixture.modes), []
         self._chances = np.zeros(len(trials))
@@ -87,6 +87,14 @@ class Pool:
         self._chances *= shares[owners] ** Pooling.share_power
         self.mixture = Multimodal.of(modes, shares)
         return self.weighted.ess
+
+    def step_time(self, longest: float) -> float:
+        """The autocorrelation time of independent proposals from the mixture, with no stay over `longest`."""
+        weighted = self.weighted
+        log_ratios = weighted.trials.log_densities - self.mixture.logpdf(weighted.trials.points)
+        log_mass = np.logaddexp.reduce(weighted.log_weights)  # The source's density counts all the draws.
+        stays = np.exp(np.fmin(log_ratios - log_mass, np.log(longest)))
+        return 2 * max(1.0, float(np.average(stays, weights=weighted.weights))) - 1
 
     def points(self, count: int) -> np.ndarray:
         """Roughly from the corrected surrogate, with more from its small modes, which it may underrate."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmc_smc.mcmc.kernel.proposals import Mixture
-from pmc_smc.mcmc.screening.correction import Correction
+from pmc_smc.mcmc.screening.correction import Correction, corrected
 from pmc_smc.mcmc.screening.surface import MomentSurface
 from pmc_smc.mcmc.settings.screening import Screening
 from pmc_smc.mcmc.target import Target
@@ -20,7 +20,7 @@ from pmc_smc.mcmc.target import Target
 @dataclass(frozen=True)
 class Screen:
     mixture: Mixture
-    correction: Correction
+    correction: Correction | None
     steps: int  # On the surrogate, in a proposal.
 
 
@@ -43,7 +43,7 @@ class Screener:
         self.cost = screen.steps * self._surface.cost()  # Rough nanoseconds for a proposal.
 
     def _height(self, point: np.ndarray) -> float:
-        return self._surface.height(point) + float(self._screen.correction(point))
+        return float(corrected(point, self._surface.terms(point), self._screen.correction))
 
     @np.errstate(all="ignore")
     def propose(self, position: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _RATIOS = np.logspace(-12, 4, 33)  # Of the noise's variance to that of D's entries.
+_FEATURES_SHARE, _FLAT = 3.0, 1e-6  # Their prior variance beside D's, unless their squares sum to this.
 _FAR_BELOW = 5.0  # Interquartile ranges. A lower height is raised to this, so that no square overflows.
 _OUTLYING, _ROBUST_PASSES = 3.0, 4  # Residuals count up to so many sds: a filter's failures have no limit.
 
@@ -24,15 +25,22 @@ class Quadratic:
     scatter: float  # The sd of the residuals: noise and misfit together.
     slope_error: float  # Standard errors of a typical entry.
     curvature_error: float
+    loadings: np.ndarray  # Of the further features.
 
 
-def fit_quadratic(z: np.ndarray, heights: np.ndarray) -> Quadratic:
-    """`z` is (point, coordinate), with more points than coordinates. A few heights may be -inf."""
+def fit_quadratic(z: np.ndarray, heights: np.ndarray, features: np.ndarray | None = None) -> Quadratic:
+    """`z` is (point, coordinate), with more points than coordinates. A few heights may be -inf.
+
+    Further `features`, as (point, feature), get coefficients that are shrunk like D's entries.
+    """
     (count, size), excess = z.shape, heights + (z**2).sum(axis=1) / 2
     low, offset, high = np.quantile(excess, [0.25, 0.5, 0.75], method="higher")
     excess = np.maximum(excess, low - _FAR_BELOW * (high - low))
     linear, kernel = np.column_stack([np.ones(count), z]), (z @ z.T) ** 2 / 4
     basis, inverse = np.linalg.qr(linear, mode="complete")[0][:, size + 1 :], np.linalg.pinv(linear)
+    features = np.zeros((count, 0)) if features is None else features
+    scale = _FEATURES_SHARE * np.trace(basis.T @ kernel @ basis) / (np.sum((basis.T @ features) ** 2) + _FLAT)
+    kernel = kernel + scale * features @ features.T
     sizes, modes = np.linalg.eigh(basis.T @ kernel @ basis)
     sizes, modes, values = np.maximum(sizes, 0), basis @ modes, excess - offset
     totals = sizes + sizes.mean() * _RATIOS[:, None]
@@ -53,4 +61,5 @@ def fit_quadratic(z: np.ndarray, heights: np.ndarray) -> Quadratic:
         scatter,
         scatter * np.sqrt(np.sum(inverse[1:] ** 2) / size),
         np.sqrt(scales[best] * unknown / 2),
+        scale * weights @ features,
     )

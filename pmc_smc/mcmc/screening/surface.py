@@ -18,18 +18,21 @@ class MomentSurface:
         rows = (own.estimator.moment_logliks(own.inputs(output)) for own in self._likelihoods)
         return np.concatenate([output[:1], *rows], axis=None)
 
-    def height(self, point: np.ndarray) -> float:
-        with np.errstate(all="ignore"):
-            height = float(self.terms(point).sum())
-        return height if height < np.inf else -np.inf
-
-    def heights(self, points: np.ndarray) -> np.ndarray:
-        return np.array([self.height(point) for point in points])
+    def table(self, points: np.ndarray) -> np.ndarray:
+        """The terms, a line for each point."""
+        return np.array([self.terms(point) for point in points])
 
     def cost(self, n_particles: int = 0) -> float:
         """Rough nanoseconds for a height or, given particles, for an estimate by the tilted filters."""
         costs = (own.estimator.moment_cost(own.fixed, n_particles) for own in self._likelihoods)
         return Screening.python_cost + sum(costs)
+
+
+@np.errstate(all="ignore")
+def total(terms: np.ndarray) -> np.ndarray:
+    """Over the last axis. It is -inf where it is not a finite number."""
+    height = terms.sum(axis=-1)
+    return np.where(height < np.inf, height, -np.inf)
 
 
 def is_worth_screening(target: Target) -> bool:

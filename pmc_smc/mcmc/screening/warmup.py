@@ -19,7 +19,7 @@ from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.screening.climbing import Top, climb
 from pmc_smc.mcmc.screening.pool import Pool, is_poor_fit
 from pmc_smc.mcmc.screening.proposal import Screen
-from pmc_smc.mcmc.screening.surface import MomentSurface
+from pmc_smc.mcmc.screening.surface import MomentSurface, total
 from pmc_smc.mcmc.settings.screening import Correcting, Pooling, Scoring, Screening
 from pmc_smc.mcmc.starting import find_start
 
@@ -81,7 +81,7 @@ class ScreenedWarmup:
         affordable = Scoring.budget / (Scoring.usual_steps * 2 * (self._size + 1) * surface.cost())
         for reach in np.linspace(0, 1, int(np.clip(affordable, *Scoring.starts))) ** 0.5:
             drawn = self._rng.normal(start, reach * spread, (Scoring.drawn_for_a_start, self._size))
-            top = climb(surface.terms, max(drawn, key=surface.height), spread, tops)
+            top = climb(surface.terms, drawn[total(surface.table(drawn)).argmax()], spread, tops)
             tops += [top] * (top not in tops and top.height > -np.inf)
         kept: list[Top] = []
         for top in sorted(tops, key=lambda top: -top.height):
@@ -94,7 +94,8 @@ class ScreenedWarmup:
         """Whether no valley lies between them."""
         between = np.linspace(lower.point, higher.point, Scoring.between + 2)[1:-1]
         return (
-            higher.holds(lower.point) or self._surface.heights(between).min() > lower.height - Scoring.valley
+            higher.holds(lower.point)
+            or total(self._surface.table(between)).min() > lower.height - Scoring.valley
         )
 
     @np.errstate(all="ignore")
@@ -109,9 +110,7 @@ class ScreenedWarmup:
     def _use(self) -> None:
         """Screen by the pool's fit, with the steps that give the most movement for a move's cost."""
         pool, steps = self._pool, np.arange(*Screening.steps)
-        time = pool.weighted.time(pool.mixture.logpdf(pool.weighted.trials.points)) / (
-            1 - Screening.walk_share
-        )
+        time = pool.step_time(Screening.longest_stay) / (1 - Screening.walk_share)
         staying = ((time - 1) / (time + 1)) ** (steps / Screening.optimism)
         best = np.argmax((1 - staying) / (steps * self._surface.cost() + self._chain.run_costs.sum()))
         self._staying = 1 - (1 - staying[best]) * (1 - Screening.blind_share)

@@ -13,6 +13,7 @@ class Screening:
     usual_sweeps = 300  # Of warm-up.
     steps = 5, 200  # The range of their number. The most bounds the cost of a proposal.
     optimism = 2.0  # A chain mixes this much slower than the points that its mixture was fitted to predict.
+    longest_stay = 30.0  # Steps at one point, after which a walk has surely left it.
     walk_share, walk_scale = 0.2, 2.0  # Walks leave a place that the mixture seldom proposes.
     # Short walks that skip the surrogate, and so can enter a place where it fails.
     blind_share, blind_scale = 0.02, 0.5
@@ -51,6 +52,7 @@ class Correcting:
 
     runs, runs_per_coordinate = 25, 4  # In a round. Its slopes then err by a quarter of the noise's variance.
     reach = 4.0  # Of the correction, in sds past a Gaussian's shell.
+    most_by_rows = 5.0  # Nats: several times their part's sd over a posterior.
     most_rounds, settled = 8, 1.5  # The second is the distance, in sds, by which a round may move the mean.
     most_growths, noisy = 3, 2.0  # Each is fourfold, while the estimate has this variance.
     least_finite = 0.8  # The share of a round's runs that must not fail.
