@@ -23,18 +23,17 @@ _ERRORS = {
     "error_nile": ("Nile, vague prior", "vague_level", "nile", 100, 150),
     "error_hierarchy": ("Hierarchy of 16 parameters", "hierarchy", "plain", 20, 24),
 }
-_STOPS = [2_000, 10_000, 20_000, 100_000]
+_STOPS = [2_000, 20_000, 100_000]
 # The method, the filter, the draws and how many of the stops. The first gives the exact posterior.
 _STREAMS = {
-    "stream_exact": ("smc2", "exact", 2000, 4),
-    "stream_exact_variational": ("variational", "exact", 2000, 4),
+    "stream_exact": ("smc2", "exact", 2000, 3),
+    "stream_exact_variational": ("variational", "exact", 2000, 3),
     "stream_particles": ("smc2", "adapted", 512, 1),
-    "stream_variational": ("variational", "adapted", 512, 4),
-    "stream_learning": ("particle-learning", "adapted", 512, 4),
+    "stream_variational": ("variational", "adapted", 512, 3),
+    "stream_learning": ("particle-learning", "adapted", 512, 3),
 }
 _HIERARCHIES = {
-    "hierarchy_short": ("adapted", 40),
-    "hierarchy_long": ("adapted", 100),
+    "hierarchy_particles": ("adapted", 100),
     "hierarchy_exact": ("auto", 100),
 }
 
