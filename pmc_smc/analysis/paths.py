@@ -17,12 +17,12 @@ import numpy as np
 from pmc_smc.analysis.draws import DrawBatch, Draws
 from pmc_smc.filters.beliefs.series import Smoothing, choose_smoothing
 from pmc_smc.filters.choice import low_bits
-from pmc_smc.filters.conditional import N_POINTS
+from pmc_smc.filters.conditional import N_POINTS, last_states
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.programs.backward import backward
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
-from pmc_smc.machine.particles.smoother import Smoother, draw_last_state
+from pmc_smc.machine.particles.smoother import Smoother, draw_last_states
 from pmc_smc.machine.progress import Advance
 from pmc_smc.variables.terms import Term, find_terms
 
@@ -59,6 +59,16 @@ class Paths:
         smoothing = choose_smoothing(term.spec, term.observed, points, self.rng)
         for batch, paths in self._shared(_Afresh, self._task(term, row, smoothing), draws.batches(term)):
             out[stale[batch.span]] = paths
+
+    def fill_last_at_a_point(self, term: Term, out: np.ndarray) -> None:
+        """As `fill` for the last row, where all draws are one point. They can then share their filters."""
+        inputs, states = next(self.draws.batches(term, 1)).inputs(0), None
+        if not term.spec.derived.exact:
+            states = last_states(term.spec, term.observed, inputs, len(out), self.rng)
+        if states is None:
+            return self.fill(term, out, term.observed.shape[1] - 1)
+        out[:, :, 0] = states
+        return self.advance(len(out))
 
     def _replay(self, term: Term, out: np.ndarray, row: int | None) -> np.ndarray:
         """Fill in the paths that seeds give, and return the numbers of the draws that are left."""
@@ -160,8 +170,10 @@ class _Replayed:
                 continue
             for series, loaded in enumerate(filters):
                 key = task.entropy + (batch.first + draw) * len(seeds) + series
-                trace = draw_last_state if is_last else self._smoother_for(loaded).draw_path
-                path, loglik = trace(loaded, series, key)
+                if is_last:
+                    (path,), loglik = draw_last_states(loaded, series, range(key, key + 1))
+                else:
+                    path, loglik = self._smoother_for(loaded).draw_path(loaded, series, key)
                 held.append(path.copy())
                 logliks[draw] += loglik
             if is_last:

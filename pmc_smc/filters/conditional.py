@@ -23,7 +23,7 @@ from pmc_smc.filters.reach import OutOfReach
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.filters.tuning import choose_once, pilot_at_point
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
-from pmc_smc.machine.particles.smoother import Smoother
+from pmc_smc.machine.particles.smoother import Smoother, draw_last_states
 
 N_POINTS = 4  # Noise is measured at so many values of the parameters,
 _RUNS = 8  # by so many runs at each, which gives a variance to about a quarter.
@@ -37,6 +37,8 @@ _LONG_SERIES, _MOST_FOR_LENGTH = 500, 256  # Rows, and particles that quieten so
 _GROWTH = 4  # Variance is not extrapolated further than this factor in the particles.
 _SURE = 3.0  # Standard errors by which a noisy filter must be higher, to rule out a quiet one.
 _ATTEMPTS = 4  # At a first path, each with `_GROWTH` times the particles of the last.
+_MOST_IN_A_SHARED_RUN = 2**14  # Particles. More would not stay in the processor's cache.
+_FEWEST_SHARING = 16  # Draws. Their particles leave as little bias as the sweeps would.
 
 _PINNABLE = FilterOptions(resampling="multinomial", ess_threshold=0.5, noise="independent")
 _MEASURABLE = FilterOptions(ess_threshold=1.0, noise="independent")
@@ -61,6 +63,28 @@ def choose_for_paths(
                     best = rival
         choices.append(best.choice)
     return choices
+
+
+def last_states(
+    spec: Spec, observed: np.ndarray, inputs: Inputs, count: int, rng: np.random.Generator
+) -> np.ndarray | None:
+    """`count` draws of the last row's state at one point, as (draw, series, state). None if a run fails.
+
+    Draws pool the particles that each would have had, and a run with so many has next to no bias.
+    """
+    estimator = Estimator(replace(spec, options=_PINNABLE), observed, inputs.times)
+    states = np.empty((count, len(observed), spec.description.layout.size))
+    for series, choice in enumerate(choose_for_paths(spec, observed, [inputs], rng)):
+        loaded, belief = estimator.filter(choice.method, inputs), estimator.spec.belief_of(choice.method)
+        sharing = max(_MOST_IN_A_SHARED_RUN // choice.n_particles, _FEWEST_SHARING)
+        for out in np.array_split(states[:, series], -(-count // sharing)):
+            loaded.set_particles(max(len(out), _FEWEST_SHARING) * choice.n_particles)
+            loaded.seeds[series], key = rng.random(), int(rng.integers(2**62))
+            held, loglik = draw_last_states(loaded, series, range(key, key + len(out)))
+            if loglik == -np.inf:
+                return None
+            out[:] = belief.points(held, rng)
+    return states
 
 
 class _Trial(NamedTuple):

@@ -6,6 +6,7 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
+from scipy import stats
 
 import pmc_smc as smc
 from tests import oracles
@@ -264,3 +265,22 @@ def test_one_long_series_has_its_stationary_law_and_shares_its_noise():
     assert_moments(states[1:] - 0.25 * states[:-1], 0, 1.25)
     assert_moments(low["y"].values.ravel() - states, 0, 0.25)
     np.testing.assert_allclose((high - low)["y"][0, 0, 20:], 2, atol=1e-6)
+
+
+def test_forecasts_at_a_point_share_a_filter_and_start_from_the_filtered_state():
+    y, grid = np.array([[1, 0, 3, 6], [4, 2, 0, np.nan]]), np.linspace(-6, 6, 601)
+    moves = stats.norm.pdf(grid[:, None], 0.8 * grid, 0.5)
+    with pm.Model():
+        functions = {
+            "transition": lambda x: pm.Normal.dist(0.8 * x, 0.5),
+            "observation": lambda x: pm.Poisson.dist(pm.math.exp(x)),
+        }
+        smc.StateSpace("y", initial=0.0, **functions, observed=y)
+        states = smc.forecast({}, 1, draws=4000, random_seed=1).predictions["y_state"].values[0, :, :, 0]
+    for series, drawn in zip(y, states.T, strict=True):
+        masses = stats.norm.pdf(grid, 0, 0.5)
+        for count in series:
+            masses = moves @ (masses * (1 if np.isnan(count) else stats.poisson.pmf(count, np.exp(grid))))
+        for power in (1, 2):
+            error = np.std(drawn**power) / np.sqrt(len(drawn))
+            assert abs(np.mean(drawn**power) - np.average(grid**power, weights=masses)) < 4 * error

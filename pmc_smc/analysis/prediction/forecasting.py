@@ -12,7 +12,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pmc_smc.analysis.draws import Draws, select_terms
+from pmc_smc.analysis.draws import Draws, is_point, select_terms
 from pmc_smc.analysis.paths import Paths
 from pmc_smc.analysis.prediction.future import futures, require_fitted_past
 from pmc_smc.analysis.prediction.onwards import Onwards
@@ -66,6 +66,7 @@ def forecast(
     """
     require_count(steps, "steps")
     terms = [term.drawing_lags() for term in select_terms(model, var_names)]
+    at_a_point = is_point(idata)
     kept = Draws(idata := as_trace(idata, draws, terms, steps))
     require_room(2 * kept.count * steps, kept.count, steps)
     require_fitted_past(idata, terms)
@@ -81,6 +82,9 @@ def forecast(
             onwards = Onwards(scenario, kept, len(terms) > 1, rng, "the forecast")
             kept.require_valid(term)
             first = np.empty((kept.count, len(term.observed), 1, term.spec.description.layout.size))
-            paths.fill(term, first, scenario.stretch.first - 1)
+            if at_a_point and scenario.stretch.first == term.observed.shape[1]:
+                paths.fill_last_at_a_point(term, first)
+            else:
+                paths.fill(term, first, scenario.stretch.first - 1)
             predictions |= onwards.run(advance, first[:, :, 0], baseline, delay)
     return with_groups(idata, {"predictions": predictions})

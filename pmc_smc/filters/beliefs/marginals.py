@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
+from pmc_smc.machine.quantiles import weighted_quantiles
+
 
 @dataclass(frozen=True)
 class WeightedPoints:
@@ -35,9 +37,12 @@ class WeightedPoints:
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         """As (component, row, level)."""
         values, weights = self._usable
-        order = np.argsort(values, axis=-1)
-        values, weights = (np.take_along_axis(array, order, axis=-1) for array in (values, weights[None]))
-        return _at_levels(values, weights, levels)
+        found = np.empty((*values.shape[:2], len(levels)))
+        for component, out in zip(values, found, strict=True):
+            weighted_quantiles(
+                *(np.ascontiguousarray(each, float) for each in (component, weights, levels)), out
+            )
+        return found
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """`count` points of equal weight, as (component, row, point)."""

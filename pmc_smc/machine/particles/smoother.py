@@ -104,13 +104,14 @@ def _on_natural_scale(states: np.ndarray, program: Program) -> np.ndarray:
     return states
 
 
-def draw_last_state(loaded: ParticleFilter, series: int, seed: int) -> tuple[np.ndarray, float]:
-    """Run a filter, storing no history. Gives its path's end, as (state,), and its estimate."""
-    state = np.full(loaded.program.n_states, np.nan)
+def draw_last_states(loaded: ParticleFilter, series: int, seeds: range) -> tuple[np.ndarray, float]:
+    """Run a filter with no history. Gives a last state for each seed, as (seed, state), and the estimate."""
+    states = np.full((len(seeds), loaded.program.n_states), np.nan)
     if (loglik := _run_to_the_end(loaded, series)) == -np.inf:
-        return state, loglik
-    native(pick_last, "void(i8, i8, i8)").ctypes(int(loaded.addresses[series]), seed, state.ctypes.data)
-    return _on_natural_scale(state, loaded.program), loglik
+        return states, loglik
+    for seed, state in zip(seeds, states, strict=True):
+        native(pick_last, "void(i8, i8, i8)").ctypes(int(loaded.addresses[series]), seed, state.ctypes.data)
+    return _on_natural_scale(states.T, loaded.program).T, loglik
 
 
 class Smoother:
