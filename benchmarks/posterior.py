@@ -27,13 +27,14 @@ def summarise(result: dict) -> dict:
     return {key: value for key, value in result.items() if key != "draws"} | {
         "parameters": parameters,
         "ess": float(np.min([each["ess"] for each in parameters.values()])),
+        "tail_ess": float(np.min([each["tail_ess"] for each in parameters.values()])),
         "rhat": float(np.max([each["rhat"] for each in parameters.values()])),
     }
 
 
 def summarise_seeds(result: dict) -> dict:
     """The summary of the run whose rate is the median, with the lowest rate and the worst R-hat of all."""
-    runs = [summarise({"call_seconds": run["loop_seconds"]} | run) for run in result["runs"]]
+    runs = [summarise({"call_seconds": run.get("loop_seconds")} | run) for run in result["runs"]]
     ranked = sorted(runs, key=lambda run: ess_per_second(run, "call_seconds"))
     return ranked[len(runs) // 2] | {
         "seeds": len(runs),
@@ -49,13 +50,15 @@ def _summary(chains: np.ndarray) -> dict[str, float]:
 
     if np.ptp(chains) == 0:
         # ArviZ gives a chain that never moved its full length as ESS.
-        return {"mean": float(chains.mean()), "sd": 0.0, "mcse": math.nan, "ess": 1.0, "rhat": math.inf}
+        stuck = {"sd": 0.0, "mcse": math.nan, "ess": 1.0, "tail_ess": 1.0, "rhat": math.inf}
+        return {"mean": float(chains.mean())} | stuck
     compared = chains if len(chains) > 1 else chains[0, : chains.size // 2 * 2].reshape(2, -1)
     return {
         "mean": float(chains.mean()),
         "sd": float(chains.std()),
         "mcse": float(array_stats.mcse(chains, method="mean")),
         "ess": float(array_stats.ess(chains, method="bulk")),
+        "tail_ess": float(array_stats.ess(chains, method="tail", prob=(0.05, 0.95))),
         "rhat": float(array_stats.rhat(compared)),
     }
 

@@ -4,6 +4,7 @@ Continuous states are explicit: centred where the data pin them, and otherwise n
 out by hand, in a scan. Each function gives the log-likelihood that its variables leave out.
 """
 
+import functools
 import itertools
 
 import numpy as np
@@ -165,12 +166,17 @@ MODELS = {
 }
 
 
-def sample(workload: str, draws: int, seed: int = 1) -> dict:
+@functools.cache
+def _compiled(workload: str):
     with pm.Model() as model:
         pm.Potential("rest", MODELS[workload]())
     names = tuple(rv.name for rv in model.free_RVs if not rv.name.startswith("_"))
-    compiled = nutpie.compile_pymc_model(model, var_names=names)
+    return nutpie.compile_pymc_model(model, var_names=names), names
+
+
+def sample(workload: str, draws: int, seed: int = 1) -> dict:
+    compiled, names = _compiled(workload)
     options = {"chains": 2, "cores": 1, "seed": seed, "progress_bar": False, "save_warmup": False}
-    trace, seconds = timed(lambda: nutpie.sample(compiled, draws=draws, tune=min(draws, 400), **options))
+    trace, seconds = timed(lambda: nutpie.sample(compiled, draws=draws, tune=min(draws, 500), **options))
     divergences = int(trace.sample_stats["diverging"].sum())
     return {"draws": draws_of(trace, names), "call_seconds": seconds, "divergences": divergences}

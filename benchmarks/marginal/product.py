@@ -1,5 +1,6 @@
 """Each model as a user would write it, with no hint of what can be integrated out."""
 
+import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -180,12 +181,9 @@ MODELS = {
 def sample(workload: str, draws: int, seed: int = 1) -> dict:
     with pm.Model() as model:
         MODELS[workload]()
-        smc.PMH()  # Compiles, off the clock.
-        trace, seconds = timed(
-            lambda: pm.sample(
-                draws, chains=2, cores=1, random_seed=seed, quiet=True, compute_convergence_checks=False
-            )
-        )
+        smc.PMH()  # This compiles, and the next line loads ArviZ, off the clock.
+        az.ess(np.arange(20.0).reshape(2, -1))
+        trace, seconds = timed(lambda: pm.sample(draws, chains=2, cores=1, random_seed=seed, quiet=True))
     stats, names = trace.sample_stats, tuple(rv.name for rv in model.free_RVs if rv.name != "y_seed")
     return {
         "draws": draws_of(trace, names),

@@ -109,7 +109,10 @@ def _detail_rows(results: Results) -> Iterator[list]:
         others = ", ".join(
             f"{_label(name, run)} {number(_rate(run))}" for name, run in list(peers.items())[1:]
         )
-        figures = own["call_seconds"], own["compile_seconds"], own["ess"], f"{own['worst_rhat']:.3f}"
+        best = next(iter(peers.values()))
+        tails = [run["tail_ess"] / run["call_seconds"] for run in (own, best) if converged(run)]
+        figures = [own["call_seconds"], own["compile_seconds"], own["ess"], own["tail_ess"]]
+        figures += [speedup(tails[0] / tails[1]) if len(tails) == 2 else ABSENT, f"{own['worst_rhat']:.3f}"]
         yield [COMPARED[workload].title, *figures, deviation, others or ABSENT]
 
 
@@ -125,12 +128,15 @@ far slower than another, or does not converge, runs one seed.
 _DETAILS = """
 For pmc_smc's median seed: *Compile* is building the model plus the first call's extra, with the disk caches
 as they were. *Deviation* is the largest distance of a posterior mean from the reference, in standard errors.
+Overrelaxation helps the bulk more than the tails, so the ratio to the fastest peer is given for tail ESS too.
 """
 _DETAIL_HEADER = (
     "Workload",
     "Call, s",
     "Compile, s",
     "ESS",
+    "Tail ESS",
+    "Ratio in the tails",
     "Worst R-hat",
     "Deviation",
     "Other peers' rates",
