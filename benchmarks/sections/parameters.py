@@ -27,7 +27,7 @@ def measurements(quick: bool) -> Iterator[Measurement]:
                 "benchmarks.repeats:with_seeds",
                 {"target": f"benchmarks.{module}:sample", "arguments": arguments, "seeds": seeds},
                 digest=posterior.summarise_seeds,
-                expected_seconds=50,
+                expected_seconds=20 if sampler == PRODUCT else 50,
             )
 
 
