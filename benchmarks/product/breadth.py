@@ -54,6 +54,7 @@ CALLS: dict[str, Callable[[Case], Call]] = {
         smc.sample_states, c.seedless.isel(draw=slice(5)), **c.quietly
     ),
     "forecast": lambda c: c.forecast,
+    "forecast, point": lambda c: partial(smc.forecast, c.point, c.rows // 10, draws=c.draws, **c.quietly),
     "forecast, counterfactual": lambda c: c.counterfactual,
     "simulate": lambda c: partial(smc.simulate, c.trace, **c.quietly),
     "simulate, prior": lambda c: partial(smc.simulate, draws=c.draws, **c.quietly),
@@ -129,7 +130,9 @@ def _long_calls(scale: float) -> dict[str, Callable[[], Call]]:
         return lambda: [function(np.zeros(2)) for _ in range(100)]
 
     long_series = ("estimate_loglik", "filter_states, point", "sample_states", "sample_states, no seed")
-    long_series += ("forecast", "predictive_scores", "diagnose", "plot_particles")
+    long_series += ("forecast", "predictive_scores", "diagnose", "plot_particles", "forecast, point")
+    long_series += ("forecast, counterfactual", "simulate", "compare", "maximize", "profile")
+    long_series += ("SMC2, variational",)
     many_draws = ("pm.sample_prior_predictive", "pm.sample_posterior_predictive", "sample_states")
     return {
         "build; a list of 3,000,000 rows": lambda: partial(cases.level, int(3e6 * scale)),
@@ -137,6 +140,11 @@ def _long_calls(scale: float) -> dict[str, Callable[[], Call]]:
         "filter_states; 2,000,000 particles": with_particles(smc.filter_states),
         **{f"{name}; 300,000 rows": on(name, "volatility", 300_000) for name in long_series},
         **{f"{name}; 20,000 draws": on(name, "herd", 300, 20_000) for name in many_draws},
+        "resume; 20,000 draws": on("resume", "volatility", 300, 200_000),
+        "SMC2, particle learning; 300,000 rows": on("SMC2, particle learning", "level", 300_000),
+        "most_likely_states; forward, 16 states, 1,000,000 rows": on(
+            "most_likely_states", "regimes", 10**6, 8, states=16
+        ),
         "estimate_loglik; Kalman, 60 states, 200,000 rows": on(
             "estimate_loglik", "track", 200_000, states=60
         ),

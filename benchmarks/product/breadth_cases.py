@@ -11,10 +11,13 @@ import pytensor.tensor as pt
 import xarray as xr
 
 import pmc_smc as smc
+from pmc_smc.analysis.draws import Draws
 from pmc_smc.filters.choice import Choice
+from pmc_smc.filters.estimator import Estimator
 from pmc_smc.variables.terms import find_terms
 
 DRAWS, PARTICLES, PANEL_ROWS = 200, 64, 30
+_MOST_REPLAYED = 10**6  # Draws times rows.
 
 
 def _wave(rows: int) -> np.ndarray:
@@ -117,13 +120,22 @@ class Case:
 
     @cached_property
     def trace(self) -> xr.DataTree:
-        """The same, with the seeds that PMH would store."""
+        """The same, with the seeds that PMH would store and, unless that takes too long, their estimates."""
         (term,) = find_terms(self.model)
         if term.seed is None:
             return self.seedless
         shape = (2, self.draws // 2, *term.seed.type.shape)
         seeds = Choice(term.spec.methods()[0], PARTICLES).fresh_seeds(np.random.default_rng(8), shape)
-        return _trace(dict(self.seedless["posterior"].data_vars) | {"y_seed": _draws("y_seed", seeds)})
+        trace = _trace(dict(self.seedless["posterior"].data_vars) | {"y_seed": _draws("y_seed", seeds)})
+        if self.draws * self.rows <= _MOST_REPLAYED:
+            logliks = []
+            for batch in Draws(trace).batches(term):
+                estimator = Estimator(term.spec, term.observed, batch.times, batch.seeds.shape[2])
+                logliks += [estimator.loglik(batch.inputs(i), own).sum() for i, own in enumerate(batch.seeds)]
+            trace["sample_stats"] = _trace({"pmh_loglik": _draws("", np.reshape(logliks, (2, -1)))})[
+                "posterior"
+            ]
+        return trace
 
     @cached_property
     def smoothed(self) -> xr.DataTree:

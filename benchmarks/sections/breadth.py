@@ -6,21 +6,32 @@ from benchmarks.harness.measurement import Measurement, Results
 TITLE = "Every call"
 
 _AFTER_A_FIT = ["filter_states, trace", "sample_states", "forecast"]
-_PLOTS = ["plot_states", "plot_filter", "plot_forecast", "plot_comparison", "plot_particles"]
+_WHAT_IF = ["simulate", "forecast, counterfactual", "compare"]
+_PLOTS = [
+    "plot_states",
+    "plot_filter",
+    "plot_residuals",
+    "plot_forecast",
+    "plot_comparison",
+    "plot_particles",
+]
 _PROCESSES = {
     "particles": {
         "herd": [
             *("build", "pm.sample_prior_predictive", "pm.sample_posterior_predictive", "estimate_loglik"),
             *("filter_states, point", *_AFTER_A_FIT, "sample_states, no seed", "predictive_scores"),
-            *("diagnose", "compare_posteriors", *_PLOTS),
+            *(*_WHAT_IF, "simulate, prior", "resume", "diagnose", "compare_posteriors", *_PLOTS),
         ],
     },
     "others": {
-        "track": ["build", "estimate_loglik", *_AFTER_A_FIT, "pm.sample"],
-        "regimes": ["build", "estimate_loglik", *_AFTER_A_FIT, "pm.sample"],
-        "panel": ["build", "exact_model", "sample_states", "diagnose"],
-        "volatility": ["build"],
-        "level": ["build"],
+        "track": ["build", "estimate_loglik", *_AFTER_A_FIT, "most_likely_states", "pm.sample", "profile"],
+        "regimes": [
+            *("build", "estimate_loglik", "filter_states, point", *_AFTER_A_FIT, *_WHAT_IF),
+            *("most_likely_states", "pm.sample", "SMC2, variational"),
+        ],
+        "panel": ["build", "exact_model", "sample_states", "simulate", "diagnose"],
+        "volatility": ["build", "forecast, point", "maximize", "SMC2, variational"],
+        "level": ["build", "SMC2, particle learning"],
     },
 }
 _MODELS = {
@@ -38,7 +49,7 @@ def measurements(quick: bool) -> list[Measurement]:
     return [
         *(
             Measurement(
-                name, "benchmarks.product.breadth:growth", {"calls": calls, "rows": rows}, expected_seconds=35
+                name, "benchmarks.product.breadth:growth", {"calls": calls, "rows": rows}, expected_seconds=60
             )
             for name, calls in _PROCESSES.items()
         ),
@@ -48,9 +59,10 @@ def measurements(quick: bool) -> list[Measurement]:
 
 _GROWTH = """
 CPU seconds, and the rise in peak memory, on models that no other section uses. Calls share a process, with
-compiled code cached on disk. A trace has 200 draws of 64 particles. `filter_states`, `predictive_scores` and
-`diagnose` use 4 or 5 of them, and `sample_states` with no seed 10. Prior predictive sampling makes 1,000
-draws, `pm.sample` takes 100 steps of NUTS, and a forecast is a tenth of the series.
+compiled code cached on disk. A trace has 200 draws of 64 particles. `filter_states`, `predictive_scores`,
+`compare` and `diagnose` use 4 or 5 of them, and `sample_states` with no seed 10. Prior predictive sampling
+makes 1,000 draws, `pm.sample` takes 100 steps of NUTS, and a forecast is a tenth of the series. `resume` adds
+20 draws, `maximize` and `profile` have two starts, and `SMC2` has 256 draws.
 """
 _INTERRUPTS = """
 The longest that a real SIGINT waited, when one was sent every 20 ms through the first second of a long call.
