@@ -8,7 +8,6 @@ likelihood that is smooth in the parameters.
 """
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -24,9 +23,9 @@ from pmc_smc.machine.moments.plan import Columns, Plan
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.routine import Loop, Routine
 from pmc_smc.model.description import Description, leaves, observed_leaves
-from pmc_smc.symbolic.calculus import COUNTS, depends_on, jacobian
+from pmc_smc.model.signs import positive_states
+from pmc_smc.symbolic.calculus import jacobian
 from pmc_smc.symbolic.expr import (
-    NOISE,
     ONE,
     ZERO,
     Expr,
@@ -50,40 +49,6 @@ _COUNT_OFFSET, _TINY = 1.0, 1e-100  # Added before the log: a count may well be 
 _MOST_BENT = 150  # Entries of the dynamics. With more, their derivatives would take long to compile.
 _LARGEST_BEND = 0.3  # Of a mean. A larger term lies beyond its expansion.
 _NODE = leaf(Source.STATE, 0)
-
-
-def positive_states(model: Description) -> np.ndarray:
-    """Those that are counts, whose noise vanishes with the states, or that the move cannot make negative.
-
-    Parameters are taken to be positive. A mistake costs only variance.
-    """
-    values = model.transition.values
-    at_zero = substituted(values, dict.fromkeys(model.states, 0))
-    is_scaled = [
-        depends_on([a], NOISE) and not depends_on([b], NOISE) for a, b in zip(values, at_zero, strict=True)
-    ]
-    given, found = model.layout.is_whole | is_scaled, np.ones(len(values), bool)
-    while True:
-        signs = dict(zip(model.states, found, strict=True))
-        for node in walk(values):
-            signs.setdefault(node, _is_positive(node, [signs[arg] for arg in node.args]))
-        before, found = found, given | [signs[value] for value in values]
-        if np.array_equal(before, found):
-            return found
-
-
-def _is_positive(node: Expr, args: Sequence[bool]) -> bool:
-    if node.op == "constant":
-        return not node.value < 0
-    if node.sources.isdisjoint({Source.STATE, Source.NORMAL}) or node.op in COUNTS:
-        return Source.UNIFORM not in node.sources or node.op in COUNTS
-    if node.op in ("where", "rarely"):
-        return args[2] if node.op == "rarely" else args[1] and args[2]
-    if node.op in ("add", "multiply", "divide", "minimum"):
-        return all(args)
-    if node.op in ("maximum", "power"):
-        return args[0] or (args[1] and node.op == "maximum")
-    return node.op in ("absolute", "exp", "expit", "sqrt", "draw_gamma")
 
 
 def _sensors(model: Description) -> list[Expr]:
@@ -278,7 +243,7 @@ class MomentTilting:
         gap = self._by_sign(2 * (shifted - before) / (shifted + before), states - before)
         curvature = np.empty((len(states),) * 2, object)
         curvature[np.tril_indices(len(states))] = own["curvature"]
-        gap = np.where(is_read, gap, ZERO)
+        gap = gap * as_array(is_read)
         return Tilts(
             gap,
             own["shift"],
