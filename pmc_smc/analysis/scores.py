@@ -111,7 +111,7 @@ def _long_run_variance(centred: np.ndarray) -> float:
     pairs = np.minimum.accumulate(products[::2] + products[1::2]).clip(0)
     if not (variance := max(2 * pairs.sum() - products[0], products[0])):
         return 0.0
-    lag_share = min(max(4 * np.count_nonzero(pairs) - 1, 1) / count, 0.5)
+    lag_share = float(np.clip((4 * np.count_nonzero(pairs) - 1) / count, 1 / count, 0.5))
     width = round(2 * variance / products[0] - 1)  # Terms farther apart are nearly independent.
     sums = ndimage.uniform_filter1d(np.pad(centred, ((0, 0), (width, width))), width)
     excess_kurtosis = width * (np.sum(sums**4) / np.sum(sums**2) ** 2 - 3 / count)  # Of the total.
