@@ -30,7 +30,7 @@ SURFACE = np.dtype(
     + fields("evaluation", points_to=EVALUATION)
 )
 surface_at = record_at(SURFACE)
-_bend, _straighten, _curl, _uncurl = map(inlined, (bend, straighten, curl, uncurl))
+_bend, _straighten, _curl, _uncurl = inlined(bend), inlined(straighten), inlined(curl), inlined(uncurl)
 
 
 @inlined
