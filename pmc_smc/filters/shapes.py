@@ -8,7 +8,6 @@ between paths drawn from the prior and paths pulled towards or pushed past one a
 import numpy as np
 
 from pmc_smc.filters.catalogue import Shape
-from pmc_smc.filters.choice import Method
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.simulation.simulate import simulate_steps
 from pmc_smc.filters.spec import Inputs
@@ -22,11 +21,14 @@ _NUDGE = 1e-6  # Of the way between two states: short enough for the tangent to 
 _BORNE_OUT = 0.1  # The share by which a true fall may differ from the tangent's. A rounding step is far off.
 
 
-def has_shape(estimator: Estimator, method: Method, inputs: Inputs, rng: np.random.Generator) -> bool:
-    if method.kind.fits is Shape.ANY:
+def has_shape(
+    estimator: Estimator, shape: Shape, name: str, inputs: Inputs, rng: np.random.Generator
+) -> bool:
+    """On the scale on which the filter `name` fits the state."""
+    if shape is Shape.ANY:
         return True
-    spec, logged = estimator.spec, estimator.spec.derived.program(method.filter).logged_states
-    model, n_states = spec.derived.analysis(method.filter).model, spec.description.layout.size
+    spec, logged = estimator.spec, estimator.spec.derived.program(name).logged_states
+    model, n_states = spec.derived.analysis(name).model, spec.description.layout.size
     seen = np.argwhere(~np.isnan(estimator.observed).all(axis=2))
     series, rows = seen[rng.permutation(len(seen))[:_MOST_POINTS]].T
     steps = (rows + 1) * spec.substeps
@@ -49,7 +51,7 @@ def has_shape(estimator: Estimator, method: Method, inputs: Inputs, rng: np.rand
             slope[:, None] * (states[None, :, i] - states[:, None, i]) for i, slope in enumerate(slopes)
         )
         slack = 1e-6 * (1 + np.abs(height[:, None]) + np.abs(height[None]) + np.abs(rise))
-        if method.kind.fits is Shape.ONE_PEAK:
+        if shape is Shape.ONE_PEAK:
             # A difference of CDFs is all rounding in a far tail, so the height must bear a slope out.
             nudged = states[:, None] + _NUDGE * (states[None] - states[:, None])
             tables[Source.STATE] = np.moveaxis(nudged, 2, 0)
@@ -60,3 +62,9 @@ def has_shape(estimator: Estimator, method: Method, inputs: Inputs, rng: np.rand
             rise = np.where(is_downhill, 0, np.inf)  # From there it must not climb again.
         # Where the density is zero the comparison is NaN, so the edge of a support is not held against it.
         return not np.any(height[None] - height[:, None] - rise > slack)
+
+
+def has_sure_approximation(estimator: Estimator, inputs: Inputs, rng: np.random.Generator) -> bool:
+    """Whether the approximation is exact or fits the only peak, which a log-concave observation assures."""
+    fitted = estimator.spec.referee(fitted=True)
+    return not fitted.kind.fits or has_shape(estimator, Shape.LOG_CONCAVE, fitted.filter, inputs, rng)

@@ -103,9 +103,11 @@ class Pilot:
         if all(method.kind.fits for method in left):  # The user has named it.
             return left
         points = self.gauge.points[:: max(1, len(self.gauge.points) - 1)][: 1 + self.final]
-        askers = {method.kind.fits: method for method in left if method.kind.fits}
+        askers = {method.kind.fits: method.filter for method in left if method.kind.fits}
         for shape in (shape for shape in Shape if shape in askers):  # Each implies those after it.
-            if all(has_shape(self.estimator, askers[shape], inputs, self.gauge.rng) for inputs in points):
+            if all(
+                has_shape(self.estimator, shape, askers[shape], inputs, self.gauge.rng) for inputs in points
+            ):
                 break
             left = [method for method in left if method.kind.fits is not shape]
         return left

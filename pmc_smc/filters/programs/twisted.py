@@ -197,7 +197,8 @@ class Twist:
         if start:
             slope = psi[1] - product(psi[0], start.mean - reference)
             parts = parts_of(Tilt(psi[0], slope, start.loading))
-            shocks = _Shocks(*if_sound(parts, [identity(len(parts[0])), 0, 0]), hedged)
+            root, log_determinant, centre = if_sound(parts, [identity(len(parts[0])), 0, 0])
+            shocks = _Shocks(root, log_determinant, centre, hedged)
             routines["start"] = moving(*shocks.drawn(start))
 
         level: Value = 0

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pmc_smc.filters.shapes import has_sure_approximation
 from pmc_smc.mcmc.adaptation.climbing import STEP_IN_SDS
 from pmc_smc.mcmc.adaptation.filter_choice import FilterChooser
 from pmc_smc.mcmc.adaptation.mode import Mode
@@ -120,7 +121,7 @@ class LeapfrogWarmup:
                 self.kernel = self.filters.choose(self.kernel, piloted, piloted[:0])
             if done == Scheduling.fewest_rounds - 1:
                 self._use(replace(basin, walk_share=1.0))
-                if (yield from misses_mass(self.runner, self.kernel, basin)):
+                if not self._is_sure() or (yield from misses_mass(self.runner, self.kernel, basin)):
                     basin = replace(
                         basin, walk_share=Walking.share_if_misled, held=few_coordinates(chain.target)
                     )
@@ -128,6 +129,13 @@ class LeapfrogWarmup:
             if is_last:
                 break
         return basin
+
+    def _is_sure(self) -> bool:
+        """Where the states may have several peaks, a search for missed mass fails too often to rely on."""
+        chain, rng = self.runner.chain, self.runner.rng
+        return all(
+            has_sure_approximation(own.estimator, own.inputs(chain.output), rng) for own in chain.likelihoods
+        )
 
     @np.errstate(all="ignore")
     def _reshaped(self, basin: Basin, seen: np.ndarray, refits_skew: bool) -> Basin:
