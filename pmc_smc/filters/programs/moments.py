@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from pmc_smc.filters.programs.newton import TwistTable, lagged
-from pmc_smc.filters.programs.plain import LOG_WEIGHT, Unsuitable
+from pmc_smc.filters.programs.plain import LOG_WEIGHT, Hedgeable, Unsuitable
 from pmc_smc.filters.programs.shocks import Shocks
 from pmc_smc.filters.programs.stand_ins import rebuilt
 from pmc_smc.filters.programs.tilted import MOST_NARROWED, Tilting, Tilts, shocks_of, tilted_program
@@ -80,7 +80,7 @@ def _nonzero(*matrices: np.ndarray) -> np.ndarray:
     return np.argwhere(np.any([matrix != ZERO for matrix in matrices], axis=0))
 
 
-class MomentTilting:
+class MomentTilting(Hedgeable):
     """A population model's tilted filter. Raises `Unsuitable` for any other model."""
 
     def __init__(self, model: Description) -> None:
@@ -94,15 +94,6 @@ class MomentTilting:
         self._offsets = np.where(
             self._is_positive, np.where(model.layout.is_whole, _COUNT_OFFSET, _TINY), np.nan
         )
-
-    @cached_property
-    def program(self) -> Program:
-        return self._written(hedged=False)
-
-    @cached_property
-    def hedged(self) -> Program:
-        """Half of the particles ignore the tilt."""
-        return self._written(hedged=True)
 
     @cached_property
     def by_newton(self) -> Tilting | None:

@@ -5,8 +5,10 @@ filter takes q = f (Gordon, Salmond and Smith 1993), the guided one the user's q
 p(x_t | x_{t-1}, y_t). An auxiliary weight, or look-ahead, steers resampling (Pitt and Shephard 1999).
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -38,6 +40,26 @@ _LARGEST_LOOK = 1e6
 
 class Unsuitable(ValueError):
     """The filter does not suit the model. The message says what it needs."""
+
+
+class Hedgeable(ABC):
+    """A fit to all the rows, which gives a steered filter and a hedged one."""
+
+    @abstractmethod
+    def _written(self, hedged: bool) -> Program: ...
+
+    @cached_property
+    def program(self) -> Program:
+        return self._written(hedged=False)
+
+    @cached_property
+    def hedged(self) -> Program:
+        """A check on the steered filter, and its fallback: half of the particles ignore the fit.
+
+        Half of the offspring likewise ignore the look-ahead. So its weights are at most four times the
+        bootstrap filter's and it finds the modes which that one finds, yet it is quiet on the fit's.
+        """
+        return self._written(hedged=True)
 
 
 def moving(states: np.ndarray, log_weight: Expr = ZERO) -> Routine:

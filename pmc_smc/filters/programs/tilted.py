@@ -27,7 +27,7 @@ from pmc_smc.filters.programs.newton import (
     kalman_correction,
     lagged,
 )
-from pmc_smc.filters.programs.plain import Unsuitable, assemble, looking_by_quadratic, moving
+from pmc_smc.filters.programs.plain import Hedgeable, Unsuitable, assemble, looking_by_quadratic, moving
 from pmc_smc.filters.programs.shocks import Shocks
 from pmc_smc.filters.programs.widening import write_widening
 from pmc_smc.machine.program import Program, Steering
@@ -110,22 +110,13 @@ class _Fit:
     slope: np.ndarray
 
 
-class Tilting:
+class Tilting(Hedgeable):
     """A model's tilted filter. Raises `Unsuitable` if it has none."""
 
     def __init__(self, model: Description) -> None:
         self.model, (self.move, self.start) = model, shocks_of(model)
         if model.layout.size > MAX_STATES or len(self.move.all) > _MOST_DRAWS:
             raise Unsuitable(f"takes at most {MAX_STATES} states and {_MOST_DRAWS} draws a step")
-
-    @cached_property
-    def program(self) -> Program:
-        return self._written(hedged=False)
-
-    @cached_property
-    def hedged(self) -> Program:
-        """Half of the particles ignore the tilt."""
-        return self._written(hedged=True)
 
     @property
     def expansion(self) -> Expansion:

@@ -28,6 +28,7 @@ from pmc_smc.filters.programs.newton import (
     lagged,
 )
 from pmc_smc.filters.programs.plain import (
+    Hedgeable,
     Proposal,
     Unsuitable,
     assemble,
@@ -68,7 +69,7 @@ from pmc_smc.symbolic.rounding import FINEST_SPREAD
 _LARGEST_OWN_LOADING = 9  # Entries. With more, a particle's own algebra costs more than it saves.
 
 
-class Twist:
+class Twist(Hedgeable):
     """A model's twisted filter. Raises `Unsuitable` if it has none."""
 
     def __init__(self, natural: Description) -> None:
@@ -93,19 +94,6 @@ class Twist:
     @cached_property
     def sensor(self) -> Sensor:
         return Sensor(self.model)
-
-    @cached_property
-    def program(self) -> Program:
-        return self._written(hedged=False)
-
-    @cached_property
-    def hedged(self) -> Program:
-        """A check on the twisted filter, and its fallback: half of the particles ignore the twist.
-
-        Half of the offspring likewise ignore the look-ahead. So its weights are at most four times the
-        bootstrap filter's and it finds the modes which that one finds, yet it is quiet on the twist's.
-        """
-        return self._written(hedged=True)
 
     @property
     def expansion(self) -> Expansion:
