@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from pmc_smc.analysis.draws import DrawBatch, Draws
-from pmc_smc.filters.beliefs.series import Smoothing, choose_smoothing
+from pmc_smc.filters.beliefs.series import Smoothing, choose_smoothing, shared_last_states
 from pmc_smc.filters.choice import low_bits
-from pmc_smc.filters.conditional import N_POINTS, last_states
+from pmc_smc.filters.conditional import N_POINTS
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.programs.backward import backward
 from pmc_smc.filters.spec import Inputs, Spec
@@ -62,9 +62,8 @@ class Paths:
 
     def fill_last_at_a_point(self, term: Term, out: np.ndarray) -> None:
         """As `fill` for the last row, where all draws are one point. They can then share their filters."""
-        inputs, states = next(self.draws.batches(term, 1)).inputs(0), None
-        if not term.spec.derived.exact:
-            states = last_states(term.spec, term.observed, inputs, len(out), self.rng)
+        inputs = next(self.draws.batches(term, 1)).inputs(0)
+        states = shared_last_states(term.spec, term.observed, inputs, len(out), self.rng)
         if states is None:
             return self.fill(term, out, term.observed.shape[1] - 1)
         out[:, :, 0] = states

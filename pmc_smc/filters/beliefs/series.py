@@ -9,7 +9,7 @@ import numpy as np
 from pmc_smc.filters.beliefs.exact import Arrays, ExactBelief
 from pmc_smc.filters.beliefs.systems import Systems
 from pmc_smc.filters.choice import Choice
-from pmc_smc.filters.conditional import ConditionalPaths, choose_for_paths
+from pmc_smc.filters.conditional import ConditionalPaths, choose_for_paths, last_states
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.simulation.strays import require_no_strays
 from pmc_smc.filters.spec import Inputs, Spec
@@ -62,6 +62,13 @@ def choose_smoothing(
     return partial(
         _conditional_smoothing, spec, observed, choose_for_paths(spec, observed, list(points), rng)
     )
+
+
+def shared_last_states(
+    spec: Spec, observed: np.ndarray, inputs: Inputs, count: int, rng: np.random.Generator
+) -> np.ndarray | None:
+    """As `last_states`. None too where the paths are exact, since those are cheap one by one."""
+    return None if spec.derived.exact else last_states(spec, observed, inputs, count, rng)
 
 
 def _exact_smoothing(spec: Spec, observed: np.ndarray, times: np.ndarray) -> Smoothing:

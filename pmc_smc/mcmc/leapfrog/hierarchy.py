@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.type import TensorType
 
 from pmc_smc.variables.terms import flat_function
 
@@ -43,7 +44,9 @@ def find_children(model: pm.Model, moved: Sequence[Variable]) -> list[Child]:
     children = []
     for value in moved:
         node = model.values_to_rvs[value].owner
-        if not (family := _FAMILIES.get(getattr(node.op, "name", ""))):
+        family = _FAMILIES.get(getattr(node.op, "name", ""))
+        # Parameters with named dims broadcast by name, so their entries would not line up with the child's.
+        if not family or not all(isinstance(each.type, TensorType) for each in node.op.dist_params(node)):
             continue
         location, scale = family(*node.op.dist_params(node))
         if not set(ancestors([scale])).isdisjoint(model.free_RVs):
