@@ -45,6 +45,7 @@ def test_the_posterior_is_close_to_the_exact_one(method, filter):
 
 
 @pytest.mark.filterwarnings("error:.*lost the posterior")
+@pytest.mark.slow
 def test_noisy_filters_do_not_carry_a_long_stream_away(monkeypatch):
     """With filters at the members themselves, the noise would build up to about one sd."""
     monkeypatch.setattr(Variational, "refitted_rows", 0)

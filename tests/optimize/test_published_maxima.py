@@ -59,6 +59,7 @@ def test_earthquakes(reference_data):
     assert_is_the_maximum(result, loglik, -342.3183)
 
 
+@pytest.mark.slow
 def test_hamilton():
     reference = pytest.importorskip("statsmodels.tsa.regime_switching.tests.test_markov_autoregression")
     growth = np.array(reference.rgnp)
@@ -80,6 +81,7 @@ def test_hamilton():
     assert_is_the_maximum(result, other.loglike, -181.2634)
 
 
+@pytest.mark.slow
 def test_polio(reference_data):
     polio = reference_data("polio")
     t, cases = polio["t"].to_numpy(), polio["cases"].to_numpy()

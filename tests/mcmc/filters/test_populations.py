@@ -134,6 +134,7 @@ def test_screened_proposals_give_the_exact_posterior(costly, caplog):
     assert_matches(idata, exact)
 
 
+@pytest.mark.slow
 def test_a_screened_search_finds_the_exact_maximum(costly):
     contacts = np.linspace(0.3, 3, 60)
     heights = np.array([outbreak_loglik(REPORTS, contact) for contact in contacts])
