@@ -86,7 +86,8 @@ def cir_euler():
 def shadow():
     y, (level, phi, sigma, error) = problems.floored_rates(), problems.shadow_prior()
     rate, before = _path(y)
-    seen = pm.logp(pm.Censored.dist(pm.Normal.dist(rate, error), problems.RATE_FLOOR, None), y)
+    reading = pm.Normal.dist(rate, error)
+    seen = pt.where(y > problems.RATE_FLOOR, pm.logp(reading, y), pm.logcdf(reading, y))
     return _normal(rate, level + phi * (before - level), sigma) + seen.sum()
 
 
