@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pmc_smc.exact.arrays.short_rows import add_exponential
 from pmc_smc.exact.arrays.strided import Array, broadcasts, for_any_layout, row
 from pmc_smc.machine.interrupts import poll, poll_interval, poll_now
 from pmc_smc.machine.jit import helper, inlined, kernel
@@ -46,10 +47,7 @@ def _log_predicted(tape: _Tape, before: int, P: Array, state: int) -> float:
     for i in range(len(P)):
         if P[i, state] > 0:
             term = _log_filtered(tape, before, i) + math.log(P[i, state])
-            if term > peak:
-                peak, total = term, total * math.exp(peak - term) + 1
-            elif term > -math.inf:
-                total += math.exp(term - peak)
+            peak, total = add_exponential(peak, total, term)
     return peak + math.log(total)
 
 

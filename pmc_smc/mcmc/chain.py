@@ -71,7 +71,6 @@ class Chain:
         self._set(evaluate=target.function.address)
         self._is_compiled = bool(target.function.address)
         self.kernel = joint_kernel(0, len(self.units))  # Until one is loaded.
-        self.leapfrog: Proposer | None = None
         self.proposer: Proposer | Screener | None = None  # Where the compiled loop does not propose.
         self._loads: list[int] = []
         self.choices: list[Choice] = []
@@ -82,6 +81,10 @@ class Chain:
 
     def by_term(self, per_unit: Sequence | np.ndarray) -> list:
         return [per_unit[first:last] for first, last in zip(self.unit_ends, self.unit_ends[1:], strict=False)]
+
+    @property
+    def leapfrog(self) -> Proposer | None:
+        return self.proposer if isinstance(self.proposer, Proposer) else None
 
     @property
     def log_density(self) -> float:
@@ -161,9 +164,9 @@ class Chain:
         blocks, self.axis_scales = store_kernel(self._records, kernel)
         self.kernel, self.blocks = kernel, blocks.table
         self.record["task"], self._surrogate_cost = task, 0.0
-        self.leapfrog = self.proposer = None
+        self.proposer = None
         if (leapfrog := kernel.blocks[0].leapfrog) and task == Task.SAMPLE:
-            self.leapfrog = self.proposer = Proposer(leapfrog, self.target, self.position)
+            self.proposer = Proposer(leapfrog, self.target, self.position)
         if (screen := kernel.blocks[0].screen) and task == Task.SAMPLE:
             self.proposer = Screener(screen, self.target)
         if self.proposer:

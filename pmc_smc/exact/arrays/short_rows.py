@@ -4,6 +4,7 @@ LLVM vectorises a loop only past about sixteen entries, and tests for aliasing f
 fewer, so the loop that dominates the Kalman filter is written four entries at a time.
 """
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -63,3 +64,17 @@ def clear(matrix: Array) -> None:
     entries = matrix.flat
     for i in range(matrix.size):
         entries[i] = 0.0
+
+
+@inlined
+def copy(source: Any, target: Any, count: int) -> None:
+    for i in range(count):
+        target[i] = source[i]
+
+
+@inlined
+def add_exponential(top: float, scaled: float, term: float) -> tuple[float, float]:
+    """Add exp(`term`) to a running sum that is held as `scaled` exp(`top`), so that it cannot overflow."""
+    if term > top:
+        return term, scaled * math.exp(top - term) + 1
+    return top, scaled + math.exp(term - top) if term > -math.inf else scaled

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pmc_smc.exact.arrays.short_rows import copy
 from pmc_smc.machine.callbacks import is_interrupted, make_call
 from pmc_smc.machine.jit import helper, inlined
 from pmc_smc.machine.memory import fields
@@ -31,12 +32,6 @@ SURFACE = np.dtype(
 )
 surface_at = record_at(SURFACE)
 _bend, _straighten, _curl, _uncurl = inlined(bend), inlined(straighten), inlined(curl), inlined(uncurl)
-
-
-@inlined
-def copy(source: Any, target: Any, count: int) -> None:
-    for i in range(count):
-        target[i] = source[i]
 
 
 @inlined

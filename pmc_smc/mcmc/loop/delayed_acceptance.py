@@ -14,8 +14,8 @@ The clip keeps s within a fixed factor of q, heavy tails included, wherever the 
 import math
 from typing import Any
 
-from pmc_smc.exact.arrays.short_rows import dot
-from pmc_smc.machine.jit import helper, inlined
+from pmc_smc.exact.arrays.short_rows import copy, dot
+from pmc_smc.machine.jit import helper
 from pmc_smc.machine.simd.intrinsics import call, floats, integers, offset
 from pmc_smc.mcmc.loop.chain_records import surrogate_at
 from pmc_smc.mcmc.loop.mixture import (
@@ -29,12 +29,6 @@ from pmc_smc.mcmc.loop.mixture import (
 )
 
 LARGEST_EXPONENT = 40.0
-
-
-@inlined
-def _copy(target: Any, source: Any, size: int) -> None:
-    for i in range(size):
-        target[i] = source[i]
 
 
 @helper
@@ -84,7 +78,7 @@ def propose_by_surrogate(chain: Any, block: Any) -> None:
     origin, picked_normal, z = offset(picked, size), offset(picked, 2 * size), offset(picked, 3 * size)
     tries = surrogate_at(block.surrogate).tries
 
-    _copy(proposal, position, size)
+    copy(position, proposal, size)
     log_q, correction = _weigh_proposal(chain, block)
     log_old, backwards = log_q + correction, math.exp(correction)
     component = draw_origin(chain, block, position, origin, z)
@@ -96,14 +90,14 @@ def propose_by_surrogate(chain: Any, block: Any) -> None:
             forwards += math.exp(correction)
             if uniform(chain) * forwards <= math.exp(correction):
                 log_new, picked_component = log_q + correction, tried
-                _copy(picked, proposal, size)
-                _copy(picked_normal, z, size)
+                copy(proposal, picked, size)
+                copy(z, picked_normal, size)
     if picked_component == OUT_OF_RANGE:
         chain.log_proposal_ratio = -math.inf
         return
     for _ in range(tries - 1):
         if draw_opposite(chain, block, picked_component, picked_normal, proposal, z) != OUT_OF_RANGE:
             backwards += math.exp(_weigh_proposal(chain, block)[1])
-    _copy(proposal, picked, size)
+    copy(picked, proposal, size)
     chain.log_proposal_ratio = log_old - log_new + math.log(forwards / backwards)
     chain.jump = squared_jump(block, proposal, position)

@@ -13,7 +13,7 @@ draws lie on opposite sides of the posterior, and their errors partly cancel in 
 import math
 from typing import Any
 
-from pmc_smc.exact.arrays.short_rows import dot
+from pmc_smc.exact.arrays.short_rows import add_exponential, dot
 from pmc_smc.machine.jit import helper, inlined
 from pmc_smc.machine.particles.noise import GOLDEN, fill_uniform, hashed, to_normal, to_unit
 from pmc_smc.machine.simd.intrinsics import floats, offset
@@ -96,11 +96,7 @@ def log_mixture(block: Any, point: Any, transformed: Any) -> float:
     """`transformed` gets the reparameterised point."""
     top, scaled, log_slope = -math.inf, 0.0, _transform(block, point, transformed)
     for k in range(block.n_components):
-        term = _log_term(block, k, point, transformed, log_slope)
-        if term > top:
-            top, scaled = term, scaled * math.exp(top - term) + 1
-        elif term > -math.inf:
-            scaled += math.exp(term - top)
+        top, scaled = add_exponential(top, scaled, _log_term(block, k, point, transformed, log_slope))
     return top + math.log(scaled)
 
 
