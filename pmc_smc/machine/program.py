@@ -15,14 +15,8 @@ SOLVER_ROUTINES = ("guess", "expand", "backward", "forward", "spread", "widen")
 
 # Rough nanoseconds a value, for choosing between filters without looking at a clock.
 _COSTS = {"leaf": 0.0, "constant": 0.0, "divide": 0.4, "sqrt": 0.7, "gammaln": 6.0, "power": 4.0}
-_COSTS |= {
-    "draw_poisson": 6.0,
-    "draw_binomial": 7.0,
-    "normal_quantile": 2.2,
-    "floor_divide": 1.0,
-    "remainder": 1.0,
-}
-_COSTS |= {"look_up": 1.0}
+_COSTS |= {"draw_poisson": 14.0, "draw_binomial": 18.0, "normal_quantile": 2.2}
+_COSTS |= dict.fromkeys(("floor_divide", "remainder", "look_up"), 1.0)
 _COSTS |= {"loop": 500.0, "expm": 100.0, "part": 0.0, "local": 0.0}  # A loop's length is a guess.
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "expit", "log_expit"), 1.6)
 _CHEAP = {"add", "subtract", "multiply", "negative", "absolute", "where", "correlated", "rarely", *BOOLEAN}

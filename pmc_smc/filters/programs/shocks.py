@@ -15,6 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pmc_smc.filters.programs.stand_ins import count_moments, rebuilt, relaxed
+from pmc_smc.machine.simd.maths import twice_atanh
 from pmc_smc.model.description import leaves
 from pmc_smc.model.lowering.draws import noise_of
 from pmc_smc.symbolic.calculus import COUNTS
@@ -42,7 +43,8 @@ from pmc_smc.symbolic.matrices import as_array, dot, elementwise, product, solve
 _LINEAR, _CUBIC = 1.5976, 0.070566  # They keep the logistic curve within 0.0002 of Phi.
 _LEAST_MEAN = 0.002  # Keeps the stand-in for a count smooth where a compartment is empty.
 # The fit knows nothing of extinction, so a stronger tilt leaves the weights heavy-tailed.
-_LARGEST_TILT = 0.6
+_LARGEST_TILT = 0.58
+_TILT_TERMS = 10  # They give the logs of such a tilt to 12 digits.
 # Of a gamma's scale, in logs. Below half the scale, its weights would have infinite variance.
 _LEAST_STRETCH, _MOST_STRETCH = -0.6, 2.0
 
@@ -140,7 +142,7 @@ class Shocks:
                 to_normal.append(ratio)
                 return drawn
             tilt = _tilted_count if node.op in COUNTS else _tilted_gamma
-            drawn, ratio = tilt(node, args, centres[index] / units[index], ignores)
+            drawn, ratio = tilt(node, args, centres[index] * (1 / units[index]), ignores)
             ratios.append(finite_or(ratio, 0))  # An invalid draw may go unused.
             return drawn
 
@@ -169,13 +171,15 @@ def _tilted_gamma(node: Expr, args: Sequence[Expr], centre: Expr, ignores: Expr)
 
 
 def _tilted_count(node: Expr, args: Sequence[Expr], slope: Expr, ignores: Expr) -> tuple[Expr, Expr]:
-    theta = _clipped(slope, -_LARGEST_TILT, _LARGEST_TILT)
-    growth = apply("expm1", theta)
-    used = where(ignores, 0, growth)
+    """The tilt is exp(theta) = (1 + s) / (1 - s), for which both logs are short series."""
+    s = 0.5 * _clipped(slope, -_LARGEST_TILT, _LARGEST_TILT)
+    used = where(ignores, 0, s)
     if node.op == "draw_poisson":
-        count, log_scale = apply(node.op, args[0], args[1] * (1 + used)), args[1] * growth
+        excess = args[1] * (2 * s / (1 - s))
+        count, log_scale = apply(node.op, args[0], args[1] + where(ignores, 0, excess)), excess
     else:
         u, n, p = args
-        count = apply(node.op, u, n, where(p < 1, at_most(p * (1 + used) / (1 + p * used), 1), p))
-        log_scale = n * apply("log1p", p * growth)
-    return count, log_scale - theta * count
+        success, failure = p * (1 + used), (1 - p) * (1 - used)
+        count = apply(node.op, u, n, success / (success + failure))
+        log_scale = n * twice_atanh(p * s / (1 - s + p * s), _TILT_TERMS)
+    return count, log_scale - twice_atanh(s, _TILT_TERMS) * count

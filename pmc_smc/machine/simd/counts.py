@@ -16,12 +16,13 @@ all. Giles (2016), "Algorithm 955", does this for Poisson. Invalid parameters gi
 
 import numpy as np
 
-from pmc_smc.machine.simd.maths import exp_of_negative, normal_quantile, polynomial, rarely
+from pmc_smc.machine.simd.maths import exp_of_negative, normal_quantile, polynomial, rarely, twice_atanh
 from pmc_smc.symbolic.expr import ZERO, Expr, Value, apply, as_expr, at_least, at_most, equal, sqrt, where
 
 INVERSION_LIMIT = 10.0  # Near this mean the two ways cost the same.
 LARGEST_INVERTED = 64  # The mass beyond this is below 1e-25 at every mean that is added up in lanes.
 _SHORT_OF_ONE = 1 - 1e-12  # So that rounding cannot leave the sum of the masses short of the uniform.
+_LOG_TERMS = 14  # They give log(1 - p) to 14 digits, for p up to a half.
 
 # The terms in 1 / sd^0 to 1 / sd^3, from the Binomial's cumulants with Sheppard's corrections. Each is a
 # polynomial in w^2 whose coefficients are polynomials in p (1 - p), times 1 - 2p and w by turns.
@@ -65,8 +66,8 @@ def _count(u: Expr, n: Value, p: Expr, mean: Expr, log_zero_mass: Expr, valid: E
     masses = exp_of_negative(log_zero_mass), (mean + p) * spread, p * spread
     small = at_most(Expr("invert", (where(is_small, u * _SHORT_OF_ONE, -1), *masses)), n)
     large = where(equal(n, 0), 0, _large_count(u, n, p, mean, valid & ~is_small))
-    # Particles are alike, so most blocks of lanes need only one of the two ways.
-    return rarely(is_small, small, rarely(~is_small, large, ZERO))
+    # Particles are alike, so most blocks of lanes need one way at most. The mass at 0 is over 1 - mean.
+    return rarely(is_small & (u > 1 - mean), small, rarely(~is_small, large, ZERO))
 
 
 def draw_poisson(u: Expr, rate: Expr) -> Expr:
@@ -78,5 +79,5 @@ def draw_binomial(u: Expr, n: Expr, p: Expr) -> Expr:
     rarer = where(flipped, 1 - p, p)
     valid = (n >= 0) & (n < np.inf) & equal(n, apply("floor", n)) & (rarer >= 0)
     u = where(flipped, 1 - u, u)  # So that the count still rises with it.
-    count = _count(u, n, rarer, n * rarer, n * apply("log1p", -rarer), valid)
+    count = _count(u, n, rarer, n * rarer, n * twice_atanh(rarer / (rarer - 2), _LOG_TERMS), valid)
     return where(flipped, n - count, count)

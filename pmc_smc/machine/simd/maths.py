@@ -91,13 +91,17 @@ def expm1(x: Expr) -> Expr:
     return rarely(abs(x) > 708, exp(x) - 1, scale * excess + (scale - 1))
 
 
+def twice_atanh(s: Expr, terms: int) -> Expr:
+    """log((1 + s) / (1 - s)) for a small s, to a relative error of about s^(2 terms) / (2 terms)."""
+    return s * polynomial(s * s, [2 / (2 * n + 1) for n in range(terms)])
+
+
 def _log_of_normal(x: Expr, terms: int = 10) -> Expr:
     """log(x) = k log 2 + 2 atanh((m - 1) / (m + 1)), for x = 2^k m with m near 1."""
     shifted = _on_words("word_add", _bits(x), _bits_of(1) - _bits_of(math.sqrt(0.5)))
     k = _from_bits(_on_words("word_or", _on_words("lshr", shifted, 52), _bits_of(2.0**52))) - (2.0**52 + 1023)
     m = _from_bits(_on_words("word_add", _on_words("word_and", shifted, 2**52 - 1), _bits_of(math.sqrt(0.5))))
-    s = (m - 1) / (m + 1)
-    return k * _LN2_HIGH + (s * polynomial(s * s, [2 / (2 * n + 1) for n in range(terms)]) + k * _LN2_LOW)
+    return k * _LN2_HIGH + (twice_atanh((m - 1) / (m + 1), terms) + k * _LN2_LOW)
 
 
 def log(x: Expr) -> Expr:
