@@ -14,6 +14,7 @@ _PARTICLES, _RUNS = 1_000, 30
 # Each model's title, and the model whose pypomp run is its unit of cost.
 _FITS = {"measles": ("London measles", "measles"), "cholera": ("Dhaka cholera", "cholera")}
 _FITS |= {"blowflies": ("Blowflies", "measles"), "age_groups": ("SIR, 20 age groups", "measles")}
+_DRAWS = {"measles": 500}  # In a chain, where the default would take hours.
 _JUMPS = {"rates": [1, 0.005, 0.6], "start": [50, 100], "duration": 2.0, "observed": 160.0}
 
 
@@ -51,14 +52,14 @@ def own_runs(name: str, filter_name: str, n_particles: int, runs: int) -> dict:
     return {"logliks": logliks, "seconds": seconds / runs}
 
 
-def fit(name: str, draws: int = 1_000) -> dict:
+def fit(name: str) -> dict:
     import pymc as pm
 
     from benchmarks.product.epidemics import MODELS
 
     build, point = MODELS[name]
     options = {"model": build(), "chains": 2, "cores": 1, "random_seed": 1, "progressbar": False}
-    trace, seconds = timed(lambda: pm.sample(draws, **options))
+    trace, seconds = timed(lambda: pm.sample(_DRAWS.get(name, 1_000), **options))
     return {"draws": draws_of(trace, tuple(point)), "seconds": seconds}
 
 
@@ -131,9 +132,9 @@ def _rows(runs: dict[str, dict]) -> list[list]:
 
 
 _FITTING = """
-`pm.sample()` and `maximize` with their defaults, from the priors' centres. The fits have two chains, and
-the time includes compilation. A pypomp run is one of 1,000 particles: on cholera for cholera, and on
-measles for the others.
+`pm.sample()` and `maximize` with their defaults, from the priors' centres. The fits have two chains, of
+500 draws for measles, and the time includes compilation. A pypomp run is one of 1,000 particles: on cholera
+for cholera, and on measles for the others.
 """
 _FIT_HEADER = ("Model", "Parameters", "CPU, s", "Least ESS", "Worst R-hat", "pypomp runs for ESS 400")
 _MAXIMUM_HEADER = ("Model", "CPU, s", "Maximum log L", "Its error")

@@ -22,6 +22,8 @@ from pmc_smc.mcmc.loop.chain_records import Task
 from pmc_smc.mcmc.samples import Samples
 from pmc_smc.mcmc.settings.search import Exploring
 
+_NO_STARTS = np.empty(0)
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -47,8 +49,10 @@ class Explorer:
     modes: list[Mode] = field(default_factory=list)  # The largest first.
     rugged: list[Line] = field(default_factory=list)  # The latest scans that had many peaks.
 
-    def explore(self, climbed: Climb, kernel: Kernel, limits: Limits) -> None:
-        """Find the modes, given a climb to one, and leave the chain in the largest."""
+    def explore(
+        self, climbed: Climb, kernel: Kernel, limits: Limits, starts: np.ndarray = _NO_STARTS
+    ) -> None:
+        """Find the modes, given a climb to one and any `starts` for others. The chain ends in the largest."""
         block, chain = kernel.blocks[self.index], self.runner.chain
         self._kernel = kernel.alone(replace(block, seeds_refreshed=ALL_SEEDS * bool(block.units)))
         rates = chain.target.reparam.rates[block.coordinates]
@@ -64,6 +68,7 @@ class Explorer:
         earlier, first = self.modes[1:], self._mode(climbed, block)
         self.modes, self._starts, self._patience = [first], list[Start](), float(Exploring.patience)
         self._add_starts(np.array([mode.peak for mode in earlier]), [mode.steps for mode in earlier])
+        self._add_starts(starts)
         home, scanned, self._has_left = chain.position[block.coordinates], first, False
         self._scan(
             first, self._look_around(first, int(np.clip(self._affordable, *Exploring.draws))), limits.finer

@@ -1,6 +1,6 @@
 """Warm-up for screened proposals. It takes some hundreds of filter runs, besides the filter's audit.
 
-1. Climb the moment filter's posterior from scattered starts, and fit a mixture to it.
+1. Find the modes of the moment filter's posterior, and fit a mixture to it.
 2. Run the filters at draws from it, regress their gap from it, and refit, until the correction settles.
 3. Choose the filter, run the chain, and correct once more.
 """
@@ -16,11 +16,11 @@ from pmc_smc.mcmc.kernel.blocks import Kernel
 from pmc_smc.mcmc.loop.chain_records import Task
 from pmc_smc.mcmc.mixing import independent_time
 from pmc_smc.mcmc.samples import Samples
-from pmc_smc.mcmc.screening.climbing import Top, climb
 from pmc_smc.mcmc.screening.pool import Pool, is_poor_fit
 from pmc_smc.mcmc.screening.proposal import Screen
-from pmc_smc.mcmc.screening.surface import MomentSurface, total
-from pmc_smc.mcmc.settings.screening import Correcting, Pooling, Scoring, Screening
+from pmc_smc.mcmc.screening.search import find_tops
+from pmc_smc.mcmc.screening.surface import MomentSurface
+from pmc_smc.mcmc.settings.screening import Correcting, Pooling, Screening
 from pmc_smc.mcmc.starting import find_start
 
 _NORMAL_QUANTILES = ndtri(np.arange(0.5, 500) / 500)
@@ -39,7 +39,7 @@ class ScreenedWarmup:
 
     def plan(self) -> Stage[float | None]:
         """Gives the autocorrelation time in sweeps, or None if the moment filter proves a poor guide."""
-        if not (tops := self._find_tops()):
+        if not (tops := find_tops(self.runner, self.kernel, self._surface)):
             return None
         self._pool = pool = Pool(self._surface, tops, self._rng)
         rough = Pooling.rough_ess_per_coordinate * self._size
@@ -74,38 +74,6 @@ class ScreenedWarmup:
         return (independent_time(np.sqrt(variance) * _NORMAL_QUANTILES, flat, flat) + 1) / (
             1 - self._staying
         ) - 1
-
-    def _find_tops(self) -> list[Top]:
-        start, surface, tops = self._chain.position.copy(), self._surface, list[Top]()
-        spread = self._prior_spread(start)
-        affordable = Scoring.budget / (Scoring.usual_steps * 2 * (self._size + 1) * surface.cost())
-        for reach in np.linspace(0, 1, int(np.clip(affordable, *Scoring.starts))) ** 0.5:
-            drawn = self._rng.normal(start, reach * spread, (Scoring.drawn_for_a_start, self._size))
-            top = climb(surface.terms, drawn[total(surface.table(drawn)).argmax()], spread, tops)
-            tops += [top] * (top not in tops and top.height > -np.inf)
-        kept: list[Top] = []
-        for top in sorted(tops, key=lambda top: -top.height):
-            is_lesser = kept and top.height < kept[0].height - Scoring.negligible
-            if not (is_lesser or any(self._are_joined(top, other) for other in kept)):
-                kept.append(top)
-        return kept[: Scoring.most_tops]
-
-    def _are_joined(self, lower: Top, higher: Top) -> bool:
-        """Whether no valley lies between them."""
-        between = np.linspace(lower.point, higher.point, Scoring.between + 2)[1:-1]
-        return (
-            higher.holds(lower.point)
-            or total(self._surface.table(between)).min() > lower.height - Scoring.valley
-        )
-
-    @np.errstate(all="ignore")
-    def _prior_spread(self, point: np.ndarray) -> np.ndarray:
-        """Each coordinate's sd by the prior's curvature, unless that is too vague to give the scale."""
-        prior, sizes = self._chain.target.function, 1 + np.abs(point)
-        steps = np.diag(Scoring.first_nudge * sizes)
-        bends = np.array([2 * prior(point)[0] - prior(point + s)[0] - prior(point - s)[0] for s in steps])
-        spread = steps.diagonal() / np.sqrt(bends)
-        return np.where(spread > 0, np.minimum(spread, Scoring.vague * sizes), sizes)
 
     def _use(self) -> None:
         """Screen by the pool's fit, with the steps that give the most movement for a move's cost."""

@@ -31,8 +31,7 @@ class Scoring:
     most_steps, enough = 60, 0.05  # The second is a step's gain in nats, far less than the correction's.
     same_top = 1.0  # Sds past a Gaussian's shell.
     negligible = 25.0  # Nats below the highest top, which leaves room for the moment filter's error.
-    most_tops = 6  # Each needs its share of the draws and of the filter runs.
-    between, valley = 5, 3.0  # Points between two tops, and the nats by which one must dip to part them.
+    usual_tops = 6  # Each takes draws and filter runs, so further ones are kept only if they have mass.
 
 
 class Pooling:
