@@ -17,7 +17,7 @@ from pmc_smc.mcmc.settings.screening import Correcting, Pooling
 from pmc_smc.optimize.finishing import Peak
 from pmc_smc.optimize.objective import Objective
 
-_MOST_ROUNDS = 12
+_MOST_ROUNDS, _ROUNDS_TO_PROVE = 12, 5
 _ENOUGH = 0.5  # The gain of a round. Noise in the correction gives about half of it.
 _RADIUS, _POINTS_PER_ENTRY = 0.3, 2  # For the curvature: in sds, and for each entry of a matrix.
 _FLATTEST = 1e-2  # A curvature beside the anchored one, which so narrow a design can tell from zero.
@@ -39,6 +39,7 @@ def corrected_peak(objective: Objective, top: Top, spread: np.ndarray) -> Peak |
         terms[0] += pool.anchor(point) + (pool.correction(point, terms) if pool.correction else 0)
         return terms
 
+    noise = objective.noise(top.point) ** 2
     for done in range(_MOST_ROUNDS):
         pool.anchor = partial(_anchor, top.point, spread)
         pool.refine(ess)
@@ -47,9 +48,11 @@ def corrected_peak(objective: Objective, top: Top, spread: np.ndarray) -> Peak |
         if variance == np.inf:
             return None
         before, top = anchored(top.point).sum(), climb(anchored, top.point, spread)
-        if is_settled := done > 0 and top.height < before + _ENOUGH:
+        # A correction is judged on the next round's runs, and the first few have seen little of the peak.
+        is_poor, is_settled = is_poor_fit(variance - noise, size), done > 0 and top.height < before + _ENOUGH
+        if is_settled and (not is_poor or done >= _ROUNDS_TO_PROVE):
             break
-    if is_poor_fit(variance - objective.noise(top.point) ** 2, size):
+    if is_poor:
         return None
     white = _RADIUS * objective.rng.standard_normal((_POINTS_PER_ENTRY * (size + 2) ** 2 // 2, size))
     points = top.point + white @ top.root.T
