@@ -15,6 +15,7 @@ _PARTICLES, _RUNS = 1_000, 30
 _FITS = {"measles": ("London measles", "measles"), "cholera": ("Dhaka cholera", "cholera")}
 _FITS |= {"blowflies": ("Blowflies", "measles"), "age_groups": ("SIR, 20 age groups", "measles")}
 _DRAWS = {"measles": 500}  # In a chain, where the default would take hours.
+_IF2 = {"n_particles": 2_000, "iterations": 20, "rounds": 5}
 _JUMPS = {"rates": [1, 0.005, 0.6], "start": [50, 100], "duration": 2.0, "observed": 160.0}
 
 
@@ -32,7 +33,10 @@ def measurements(quick: bool) -> list[Measurement]:
     for name in () if quick else _FITS:  # Warm-up alone takes minutes.
         slow = {"arguments": {"name": name}, "expected_seconds": 600}
         found.append(Measurement(f"fit/{name}", f"{__name__}:fit", digest=summarise, **slow))
-        found += [Measurement(f"maximum/{name}", f"{__name__}:maximum", **slow)] * (name in _TITLES)
+        if name in _TITLES:
+            found += [
+                Measurement(f"{call}/{name}", f"{__name__}:{call}", **slow) for call in ("maximum", "if2")
+            ]
     jumps = _JUMPS | {"count": 100 if quick else 500_000}
     return [
         *found,
@@ -70,6 +74,23 @@ def maximum(name: str) -> dict:
     model = MODELS[name][0]()
     found, seconds = timed(lambda: smc.maximize(model=model, random_seed=1, progressbar=False))
     return {"loglik": found.loglik, "error": found.loglik_error, "seconds": seconds}
+
+
+def if2(name: str) -> dict:
+    """Our tilted filter judges each round's estimate, as it judges our own."""
+    import pymc as pm
+
+    import pmc_smc as smc
+    from benchmarks.peers.pypomp_published import iterated_filtering
+    from benchmarks.product.epidemics import MODELS
+
+    model, names = MODELS[name][0](), list(MODELS[name][1])
+    start = dict(zip(names, pm.draw([model[each] for each in names], random_seed=1), strict=True))
+    rounds = iterated_filtering(name, start, **_IF2)
+    options = {"model": model, "filter": "tilted", "n_particles": _PARTICLES, "random_seed": 1}
+    runs = (smc.estimate_loglik(each["point"], replicates=4, **options) for each in rounds)
+    logliks = [np.logaddexp.reduce(each) - np.log(len(each)) for each in runs]
+    return {"logliks": logliks, "seconds": [each["seconds"] for each in rounds]}
 
 
 def peer_runs(name: str, n_particles: int, runs: int) -> dict:
@@ -137,7 +158,11 @@ _FITTING = """
 for cholera, and on measles for the others.
 """
 _FIT_HEADER = ("Model", "Parameters", "CPU, s", "Least ESS", "Worst R-hat", "pypomp runs for ESS 400")
-_MAXIMUM_HEADER = ("Model", "CPU, s", "Maximum log L", "Its error")
+_MAXIMISING = """
+IF2 is pypomp's, from one draw of the prior: {rounds} rounds of {iterations} iterations with {n_particles:,}
+particles, and steps of 0.02 that shrink each round. Its best round is shown, as the tilted filter judges it.
+""".format(**_IF2)
+_MAXIMUM_HEADER = ("Model", "`maximize`, s", "Its log L (error)", "IF2, s", "Its log L")
 
 
 def _fit_rows(runs: dict[str, dict]) -> list[list]:
@@ -153,16 +178,22 @@ def _fit_rows(runs: dict[str, dict]) -> list[list]:
 
 
 def _maximum_rows(runs: dict[str, dict]) -> list[list]:
-    found = ((title, runs.get(f"maximum/{name}")) for name, (title, _) in _FITS.items())
-    return [[title, run["seconds"], f"{run['loglik']:.1f}", run["error"]] for title, run in found if run]
+    rows = []
+    for name, (title, _) in _FITS.items():
+        if run := runs.get(f"maximum/{name}"):
+            peer = runs.get(f"if2/{name}")
+            rival = [peer["seconds"][-1], f"{max(peer['logliks']):.1f}"] if peer else [None, None]
+            rows.append([title, run["seconds"], f"{run['loglik']:.1f} ({run['error']:.1f})", *rival])
+    return rows
 
 
 def render(results: Results) -> str:
     runs = results["epidemics"]
     blocks = [_METHOD, table(_HEADER, _rows(runs))]
-    tables = [(_FIT_HEADER, _fit_rows(runs)), (_MAXIMUM_HEADER, _maximum_rows(runs))]
-    if fitted := [table(header, rows) for header, rows in tables if rows]:
-        blocks += [_FITTING, *fitted]
+    if rows := _fit_rows(runs):
+        blocks += [_FITTING, table(_FIT_HEADER, rows)]
+    if rows := _maximum_rows(runs):
+        blocks += [table(_MAXIMUM_HEADER, rows), _MAXIMISING]
     if (own := runs.get(f"jumps/{PRODUCT}")) and (peer := runs.get("jumps/numba")):
         blocks.append(
             f"`gillespie` moves predators and prey {peer['seconds'] / own['seconds']:.1f} times as fast as "
