@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,11 @@ def test_only_the_beliefs_tell_filters_apart():
 )
 def test_a_library_has_its_private_names_in_one_module(private, owner):
     assert [name for name, source in modules().items() if re.search(private, source)] == [owner]
+
+
+def test_a_class_name_means_one_thing():
+    names = Counter(re.findall(r"^class ([A-Z]\w*)", "\n".join(modules().values()), re.MULTILINE))
+    assert not [name for name, count in names.items() if count > 1]
 
 
 def test_every_public_name_imports():

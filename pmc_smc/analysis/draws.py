@@ -17,7 +17,7 @@ from pmc_smc.analysis.trace import SAMPLE_DIMS, has_group, posterior_of
 from pmc_smc.filters.beliefs.series import Batch
 from pmc_smc.filters.choice import Choice, require_count
 from pmc_smc.filters.derived import Derived
-from pmc_smc.filters.simulation.dynamics import Tables
+from pmc_smc.filters.simulation.dynamics import SimulationTables
 from pmc_smc.filters.simulation.strays import POINTS_CHECKED, may_stray, require_no_strays
 from pmc_smc.model.parameters import Input
 from pmc_smc.variables.terms import INTERPRETED, Term, find_terms, without_dims
@@ -64,10 +64,12 @@ class DrawBatch(Batch):
     def span(self) -> slice:
         return slice(self.first, self.first + len(self))
 
-    def tables(self, data: np.ndarray) -> Tables:
+    def tables(self, data: np.ndarray) -> SimulationTables:
         """For states that end in the axes (draw, series)."""
         by_column = self.parameters.transpose(2, 0, 1)
-        return Tables(by_column, data.transpose(1, 2, 0)[:, :, None], self.covariates.transpose(2, 3, 0, 1))
+        return SimulationTables(
+            by_column, data.transpose(1, 2, 0)[:, :, None], self.covariates.transpose(2, 3, 0, 1)
+        )
 
 
 class Draws:

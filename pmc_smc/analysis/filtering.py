@@ -17,7 +17,7 @@ from pmc_smc.analysis.forward_pass import describing_filter, each_draw
 from pmc_smc.analysis.marginals import MixtureOverDraws
 from pmc_smc.filters.beliefs.exact import count_values
 from pmc_smc.filters.beliefs.marginals import Normal, WeightedPoints
-from pmc_smc.filters.simulation.dynamics import Tables
+from pmc_smc.filters.simulation.dynamics import SimulationTables
 from pmc_smc.machine.progress import Advance, progress
 from pmc_smc.variables.labels import Labels, as_one_dataset
 from pmc_smc.variables.terms import Term
@@ -120,7 +120,12 @@ def summarise(
     transform = Transform(spec, term.observed, draws.count, rng.spawn(1)[0])
 
     def report(
-        draw: int, series: int, tables: Tables, name: str, first_row: int, part: WeightedPoints | Normal
+        draw: int,
+        series: int,
+        tables: SimulationTables,
+        name: str,
+        first_row: int,
+        part: WeightedPoints | Normal,
     ) -> None:
         transform.add(tables, series, name, first_row, part)
         mixtures[name].add(draw, series, first_row, part, rng)

@@ -7,7 +7,7 @@ import xarray as xr
 
 from pmc_smc.analysis.draws import DrawBatch, Draws
 from pmc_smc.analysis.trace import SAMPLE_DIMS
-from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, SimulationTables
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.variables.labels import Axes, Labels, labelled_quantities
 from pmc_smc.variables.terms import Term
@@ -31,7 +31,9 @@ class Results:
         require_room(math.prod(shape) * sum(sizes), draws.count, shape[2])
         self.states, self.observations, self.quantities = (np.empty((*shape, size)) for size in sizes)
 
-    def fill_from_states(self, batch: DrawBatch, dynamics: Dynamics, tables: Tables, substeps: int) -> None:
+    def fill_from_states(
+        self, batch: DrawBatch, dynamics: Dynamics, tables: SimulationTables, substeps: int
+    ) -> None:
         """Whatever is wanted at each of the batch's states, which must be filled already."""
         states = self.states[batch.span].transpose(3, 2, 0, 1)
         for out, draw in ((self.observations, dynamics.observe), (self.quantities, dynamics.derive)):

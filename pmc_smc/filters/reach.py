@@ -8,7 +8,7 @@ import numpy as np
 from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.filters.estimator import Estimator
 from pmc_smc.filters.programs.surviving import far_move
-from pmc_smc.filters.simulation.dynamics import Tables
+from pmc_smc.filters.simulation.dynamics import SimulationTables
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.machine.particles.particle_filter import Recording
 from pmc_smc.machine.sampler import Sampler
@@ -119,7 +119,9 @@ def require_near(
         particles = np.concatenate([part.states for part in parts]).mT
         states = estimator.spec.belief_of(choice.method).points(particles, rng).transpose(2, 0, 1)
         covariates = inputs.covariates[series % len(inputs.covariates)]
-        tables = Tables(inputs.parameters[series], estimator.data[series, ..., None], covariates[..., None])
+        tables = SimulationTables(
+            inputs.parameters[series], estimator.data[series, ..., None], covariates[..., None]
+        )
         steps = substeps * np.arange(1, estimator.n_rows + 1)
         with np.errstate(invalid="ignore"):
             (own,) = _evaluated([description.log_observation], tables, states[:, steps], steps)
@@ -145,7 +147,7 @@ def require_near(
 
 
 def _evaluated(
-    expressions: Iterable[Expr], tables: Tables, states: np.ndarray, steps: np.ndarray
+    expressions: Iterable[Expr], tables: SimulationTables, states: np.ndarray, steps: np.ndarray
 ) -> np.ndarray:
     """As (expression, step, particle)."""
     values = evaluate(expressions, tables.reader(states, steps))

@@ -24,7 +24,7 @@ from pmc_smc.online.identity import find_difference, outline, take_probes
 from pmc_smc.online.parameters import Columns
 from pmc_smc.online.population.cloud import Cloud, Members
 from pmc_smc.online.population.cloud_filter import FilterParts
-from pmc_smc.online.population.learning import Settings, State
+from pmc_smc.online.population.learning import LearnerState, Settings
 from pmc_smc.online.population.probes import Probes
 from pmc_smc.online.problem import Problem, Track, terms_of
 from pmc_smc.online.table import Rows, RowStore
@@ -48,7 +48,7 @@ _DIMS = {
 }
 
 
-def save(path: Path, problem: Problem, settings: Settings, state: State) -> None:
+def save(path: Path, problem: Problem, settings: Settings, state: LearnerState) -> None:
     cloud, members = state.cloud, state.cloud.members
     positions = {
         name: (("member", *(f"{name}_dim_{axis}" for axis in range(values.ndim - 1))), values)
@@ -97,7 +97,7 @@ def save(path: Path, problem: Problem, settings: Settings, state: State) -> None
         draft.unlink(missing_ok=True)
 
 
-def load(path: Path, model: pm.Model | None) -> tuple[Problem, Settings, State]:
+def load(path: Path, model: pm.Model | None) -> tuple[Problem, Settings, LearnerState]:
     tree = _read(path)
     if tree.attrs["version"] == 1:
         _upgrade_version_1(tree)
@@ -122,7 +122,7 @@ def load(path: Path, model: pm.Model | None) -> tuple[Problem, Settings, State]:
     history = replace(
         rows, buffers=_history(tree, problem), length=tree["history"].sizes.get("row", 0) + rows.dropped
     )
-    state = State(cloud, rows, history)
+    state = LearnerState(cloud, rows, history)
     for number in range(count):
         probes = tree[_numbered("probes", number)].to_dataset()
         if difference := find_difference(*turned(problem, state, number), probes):

@@ -10,10 +10,10 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, SimulationTables
 from pmc_smc.machine.sampler import Sampler
 from pmc_smc.online.population.cloud import systematic
-from pmc_smc.online.population.learning import State
+from pmc_smc.online.population.learning import LearnerState
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.states import draw_states
 from pmc_smc.online.stream import model_rows
@@ -36,7 +36,7 @@ def outline(problem: Problem) -> dict[str, object]:
     }
 
 
-def take_probes(problem: Problem, state: State) -> xr.Dataset:
+def take_probes(problem: Problem, state: LearnerState) -> xr.Dataset:
     rng = np.random.default_rng(0)
     chosen = systematic(state.cloud.weights.shares, _PROBES, rng)
     states = np.nan_to_num(draw_states(problem, state.cloud, chosen, rng)[:, 0].T)  # NaN while still diffuse.
@@ -47,7 +47,7 @@ def take_probes(problem: Problem, state: State) -> xr.Dataset:
     return probes.assign(_measure(problem, state, probes))
 
 
-def find_difference(problem: Problem, state: State, probes: xr.Dataset) -> str | None:
+def find_difference(problem: Problem, state: LearnerState, probes: xr.Dataset) -> str | None:
     """What tells the model from the one that `probes` were taken of, if anything does."""
     for name, (dims, values) in _measure(problem, state, probes).items():
         if name not in probes:
@@ -74,7 +74,7 @@ def _rounded(values: np.ndarray) -> np.ndarray:
     return np.ldexp(fractions.round(6), exponents)
 
 
-def _tables(problem: Problem, state: State, members: np.ndarray) -> Tables:
+def _tables(problem: Problem, state: LearnerState, members: np.ndarray) -> SimulationTables:
     """For the last row of the first series, with ones for whatever is missing."""
     description, rows = problem.spec.description, state.rows
     observed = np.ones(description.n_observed)
@@ -83,11 +83,11 @@ def _tables(problem: Problem, state: State, members: np.ndarray) -> Tables:
         observed, covariates = np.nan_to_num(rows["observed"][-1, 0], nan=1.0), rows["covariates"][-1, 0]
     panel = np.tile(observed, (problem.n_series, 1, 1))
     data = problem.spec.data_table(panel, np.array([0.0, problem.spec.max_dt or 1.0]))[0]
-    return Tables(state.cloud.members.parameters[members, 0].T, data, covariates[:, None])
+    return SimulationTables(state.cloud.members.parameters[members, 0].T, data, covariates[:, None])
 
 
 def _measure(
-    problem: Problem, state: State, probes: xr.Dataset
+    problem: Problem, state: LearnerState, probes: xr.Dataset
 ) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
     description, rng = problem.spec.description, np.random.default_rng(0)
     members, states, moved = (probes[name].values for name in ("member", "state", "moved"))

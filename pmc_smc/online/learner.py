@@ -17,7 +17,7 @@ from pmc_smc.online import checkpoint
 from pmc_smc.online.approximate.methods import problem_for
 from pmc_smc.online.population.cloud_weights import GROUPS
 from pmc_smc.online.population.filter_choice import DEFAULT_MAX_PARTICLES
-from pmc_smc.online.population.learning import Learning, Settings, State
+from pmc_smc.online.population.learning import LearnerState, Learning, Settings
 from pmc_smc.online.problem import Problem, Track, terms_of
 from pmc_smc.online.reports import DEFAULT_DRAWS, Report
 from pmc_smc.online.stream import model_rows, new_rows, unobserved_rows
@@ -145,7 +145,7 @@ class SMC2:
             return Report(learning, learning.extend(state, rows, advance))
 
     @property
-    def _state(self) -> State:
+    def _state(self) -> LearnerState:
         return self._report.state
 
     @property

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, SimulationTables
 from pmc_smc.filters.simulation.simulate import run_onwards
 from pmc_smc.filters.simulation.strays import CheckedDynamics
 from pmc_smc.online.history import QUANTILES, STATISTICS, SUMMARIES, by_name
 from pmc_smc.online.parameters import Columns
 from pmc_smc.online.population.cloud import Cloud, systematic
-from pmc_smc.online.population.learning import Learning, State
+from pmc_smc.online.population.learning import LearnerState, Learning
 from pmc_smc.online.states import draw_states, state_moments
 from pmc_smc.online.table import RowStore
 from pmc_smc.online.timing import index_of
@@ -30,7 +30,7 @@ _DRAWING, _FORECASTING, _DERIVING, _PLACING, _CHOOSING = 1, 2, 3, 5, 6
 @dataclass(frozen=True)
 class Report:
     learning: Learning
-    state: State
+    state: LearnerState
 
     def turned(self, number: int) -> Report:
         """That of another of the model's state-space variables."""
@@ -185,11 +185,13 @@ class Report:
             | self._quantities(index, quantities)
         )
 
-    def _tables(self, rows: RowStore, first: int) -> Tables:
+    def _tables(self, rows: RowStore, first: int) -> SimulationTables:
         """For the drawn members, over the rows from `first` on."""
         over_steps = self.learning.problem.tables(rows, first, len(rows))
         parameters = self._cloud.members.parameters[self._draws[0]]
-        return Tables(parameters.transpose(2, 0, 1), *(t.transpose(1, 2, 0)[:, :, None] for t in over_steps))
+        return SimulationTables(
+            parameters.transpose(2, 0, 1), *(t.transpose(1, 2, 0)[:, :, None] for t in over_steps)
+        )
 
     def _quantities(self, index: pd.Index, values: np.ndarray) -> dict[str, xr.DataArray]:
         problem = self.learning.problem

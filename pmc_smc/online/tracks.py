@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from pmc_smc.online.population.cloud import Members
-from pmc_smc.online.population.learning import State
+from pmc_smc.online.population.learning import LearnerState
 from pmc_smc.online.problem import Problem, Track
 
 
@@ -24,7 +24,7 @@ def following(problem: Problem, others: Sequence[Track]) -> Problem:
     return problem
 
 
-def turned(problem: Problem, state: State, number: int) -> tuple[Problem, State]:
+def turned(problem: Problem, state: LearnerState, number: int) -> tuple[Problem, LearnerState]:
     """The same posterior, following the variable of that `number`."""
     if number == problem.number:
         return problem, state
@@ -40,4 +40,4 @@ def turned(problem: Problem, state: State, number: int) -> tuple[Problem, State]
     (problem, rows, n_particles), own = tracks.pop(number), filters.pop(number)
     members = Members.of(members.position, problem.inputs(members.position), own, filters)
     cloud = replace(state.cloud, members=members, n_particles=n_particles, n_rows=len(rows))
-    return following(problem, tracks), State(cloud, rows, state.history)
+    return following(problem, tracks), LearnerState(cloud, rows, state.history)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pmc_smc.optimize.surface import Surface
+from pmc_smc.optimize.surface import ObjectiveSurface
 
 type Function = Callable[[np.ndarray], float]
 
@@ -38,7 +38,7 @@ def axis_scales(function: Function, position: np.ndarray, widest: np.ndarray) ->
     return scales
 
 
-def climb(surface: Surface, position: np.ndarray) -> tuple[np.ndarray, float]:
+def climb(surface: ObjectiveSurface, position: np.ndarray) -> tuple[np.ndarray, float]:
     """The top of the approximation that lies uphill of `position`, and its height."""
     height = surface.approximate(position)[0]
     for _ in range(_MOST_RESTARTS if np.isfinite(height) and len(position) else 0):
@@ -51,11 +51,11 @@ def climb(surface: Surface, position: np.ndarray) -> tuple[np.ndarray, float]:
     return position, height
 
 
-def _scales(surface: Surface, position: np.ndarray) -> np.ndarray:
+def _scales(surface: ObjectiveSurface, position: np.ndarray) -> np.ndarray:
     return axis_scales(lambda point: surface.approximate(point)[0], position, _WIDEST_SCALE * surface.widths)
 
 
-def _bfgs(surface: Surface, position: np.ndarray) -> tuple[np.ndarray, float, bool]:
+def _bfgs(surface: ObjectiveSurface, position: np.ndarray) -> tuple[np.ndarray, float, bool]:
     """The last result is whether no slope is left."""
     covariance, (height, slope) = np.diag(_scales(surface, position) ** 2), surface.approximate(position)
     for _ in range(_MOST_STEPS):
@@ -80,7 +80,7 @@ def _bfgs(surface: Surface, position: np.ndarray) -> tuple[np.ndarray, float, bo
     return position, height, False
 
 
-def _retreat(surface: Surface, position: np.ndarray, height: float) -> tuple[np.ndarray, float]:
+def _retreat(surface: ObjectiveSurface, position: np.ndarray, height: float) -> tuple[np.ndarray, float]:
     """Bring back each coordinate that has run far out, if that is higher."""
     gaps = (surface.initial - position) * surface.is_transformed
     for way in np.diag(gaps)[np.abs(gaps) > _FAR_OUT]:
@@ -91,7 +91,7 @@ def _retreat(surface: Surface, position: np.ndarray, height: float) -> tuple[np.
     return position, height
 
 
-def covariance_root(surface: Surface, position: np.ndarray) -> np.ndarray:
+def covariance_root(surface: ObjectiveSurface, position: np.ndarray) -> np.ndarray:
     """A square root of the inverse of minus the approximation's Hessian, with flat directions kept finite."""
     scales = _scales(surface, position)
     changes = [

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import null_space
 
 from pmc_smc.optimize.finishing import Peak, radius_for
-from pmc_smc.optimize.surface import Surface
+from pmc_smc.optimize.surface import ObjectiveSurface
 
 _FAR, _FURTHER = 12.0, 4.0  # Widths from the initial point, and at the least from the peak.
 _LOOSE = 0.3  # A conditional sd, in widths. With a smaller one a parameter is surely not at its boundary.
@@ -33,7 +33,7 @@ class Edges:
     flats: list[np.ndarray]  # Directions in which nothing changes.
 
 
-def find_edges(surface: Surface, peak: Peak, directions: np.ndarray, noise: float) -> Edges:
+def find_edges(surface: ObjectiveSurface, peak: Peak, directions: np.ndarray, noise: float) -> Edges:
     """Those of `directions` that are open. None are found if the `noise` could hide a real loss."""
     position, root = peak.position, peak.root
     boundaries, flats, widths = list[np.ndarray](), list[np.ndarray](), surface.widths
@@ -74,7 +74,7 @@ def _complement(held: list[np.ndarray], widths: np.ndarray) -> np.ndarray:
     return widths[:, None] * null_space(np.reshape(held, (-1, len(widths))) / widths)
 
 
-def split_ridges(surface: Surface, peak: Peak, noise: float) -> tuple[np.ndarray, np.ndarray]:
+def split_ridges(surface: ObjectiveSurface, peak: Peak, noise: float) -> tuple[np.ndarray, np.ndarray]:
     """The columns of a root of the covariance: those that the data determine, and those along ridges."""
     if not peak.root.size:
         return peak.root, peak.root
@@ -88,7 +88,9 @@ def split_ridges(surface: Surface, peak: Peak, noise: float) -> tuple[np.ndarray
     return root[:, ~is_flat], root[:, is_flat]
 
 
-def _is_flat(surface: Surface, position: np.ndarray, root: np.ndarray, column: int, noise: float) -> bool:
+def _is_flat(
+    surface: ObjectiveSurface, position: np.ndarray, root: np.ndarray, column: int, noise: float
+) -> bool:
     radius, others = radius_for(noise), np.delete(root, column, axis=1).T
     fall = (_PROBE * radius) ** 2 / 2
     ends = position + _PROBE * radius * np.outer([1, -1], root[:, column])

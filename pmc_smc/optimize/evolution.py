@@ -8,7 +8,7 @@ used, so a filter that fails, or falls short by thousands, does no harm. The con
 import numpy as np
 
 from pmc_smc.optimize.finishing import narrowed
-from pmc_smc.optimize.surface import Surface
+from pmc_smc.optimize.surface import ObjectiveSurface
 
 _LARGER_BROOD = 1.5  # Than the tutorial's, to average over noise.
 # It has stalled if so many generations, or one for each coordinate, gain less than this on as many before.
@@ -18,7 +18,7 @@ _WIDEST_STEP = 1.0  # On a transformed scale.
 
 
 class Evolution:
-    def __init__(self, surface: Surface, position: np.ndarray, root: np.ndarray) -> None:
+    def __init__(self, surface: ObjectiveSurface, position: np.ndarray, root: np.ndarray) -> None:
         self.surface, self.position = surface, position
         self._axes = narrowed(root, _WIDEST_STEP * surface.widths)
         size = len(position)

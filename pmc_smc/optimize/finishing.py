@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.mcmc.screening.quadratic import Quadratic, fit_quadratic
-from pmc_smc.optimize.surface import Surface
+from pmc_smc.mcmc.kernel.shrunk_quadratic import ShrunkQuadratic, fit_shrunk_quadratic
+from pmc_smc.optimize.surface import ObjectiveSurface
 
 _RADII = (0.01, 1.0)  # In standard errors.
 _WIDEST_SPREAD = 0.5  # Of the points, in a coordinate's `width`.
@@ -48,7 +48,7 @@ def radius_for(noise: float) -> float:
     return float(np.clip(2 * np.sqrt(noise), *_RADII))
 
 
-def finish(surface: Surface, peak: Peak, noise: float, rough: bool = False) -> Peak:
+def finish(surface: ObjectiveSurface, peak: Peak, noise: float, rough: bool = False) -> Peak:
     """`noise` is the sd of a height. If `rough`, the curvature need not be known well."""
     position, size, radius = peak.position, peak.root.shape[1], radius_for(noise)
     if not size:
@@ -73,7 +73,7 @@ def finish(surface: Surface, peak: Peak, noise: float, rough: bool = False) -> P
         near = np.linalg.norm((points - position) @ whitening.T, axis=1) < reach
         points = np.vstack([points[near], fresh])[-_POOLED_ROUNDS * len(fresh) :]
         heights = np.append(heights[near], found)[-len(points) :]
-        fit = fit_quadratic((points - position) @ whitening.T, heights)
+        fit = fit_shrunk_quadratic((points - position) @ whitening.T, heights)
 
         sizes, directions = np.linalg.eigh(fit.curvature)
         root = narrowed(root @ directions / np.sqrt(np.maximum(sizes, _FLATTEST)), widest)
@@ -96,7 +96,7 @@ def finish(surface: Surface, peak: Peak, noise: float, rough: bool = False) -> P
 
 
 def _shortened(
-    surface: Surface, position: np.ndarray, root: np.ndarray, top: float, radius: float, noise: float
+    surface: ObjectiveSurface, position: np.ndarray, root: np.ndarray, top: float, radius: float, noise: float
 ) -> np.ndarray:
     """With the columns cut along which the height falls too far, or all of them if there is no such one."""
     steps = 2 * radius * root.T
@@ -110,7 +110,7 @@ def _shortened(
     return root / _CUT if np.array_equal(steps, 2 * radius * root.T) else steps.T / (2 * radius)
 
 
-def _knows_curvature(fit: Quadratic, change: np.ndarray, rounds: float) -> bool:
+def _knows_curvature(fit: ShrunkQuadratic, change: np.ndarray, rounds: float) -> bool:
     by_chance = np.sqrt(len(change)) * fit.curvature_error
     is_steady = np.abs(np.log(np.linalg.svdvals(change))).max() < np.log(_SETTLED_SHAPE) + by_chance
     return is_steady and (fit.curvature_error < _SURE_CURVATURE or rounds > _POOLED_ROUNDS - 1)

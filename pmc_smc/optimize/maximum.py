@@ -14,7 +14,7 @@ from pmc_smc.optimize.coordinates import Coordinates
 from pmc_smc.optimize.edges import Edges, find_edges, split_ridges
 from pmc_smc.optimize.finishing import Peak, finish
 from pmc_smc.optimize.objective import Objective
-from pmc_smc.optimize.search import N_STAGES, Route, Search, Starts, require_starts
+from pmc_smc.optimize.search import N_STAGES, MaximumSearch, Route, Starts, require_starts
 
 DEFAULT_STARTS = 20  # They miss a peak that a quarter of all starts reach in one call of 300.
 _MEASURING_RUNS, _MOST_GROWTH = 24, 4
@@ -76,7 +76,7 @@ def maximize(
     require_options(prior, starts)
     objective = Objective(model, prior, np.random.default_rng(random_seed))
     with progress("Maximising", N_STAGES + 1, progressbar) as advance, np.errstate(all="ignore"):
-        search = Search(objective)
+        search = MaximumSearch(objective)
         routes, peak = search.run(starts, advance)
         result = _report(search, _hold_edges(search, peak), routes)
         advance(1)
@@ -99,7 +99,7 @@ def measure(objective: Objective, position: np.ndarray, peak: Peak) -> tuple[flo
     return height, float(np.hypot(error, peak.shortfall))
 
 
-def _hold_edges(search: Search, peak: Peak) -> Edges:
+def _hold_edges(search: MaximumSearch, peak: Peak) -> Edges:
     surface, own = search.surface(peak.position), search.objective.coordinates
     # The way to change one entry of a simplex alone is along no axis.
     alone = np.linalg.pinv(_relative_jacobian(own, peak.position)).T
@@ -114,7 +114,7 @@ def _relative_jacobian(own: Coordinates, position: np.ndarray) -> np.ndarray:
     return jacobian / (np.linalg.norm(jacobian, axis=1, keepdims=True) + 1e-300)
 
 
-def _report(search: Search, edges: Edges, routes: list[Route]) -> Maximum:
+def _report(search: MaximumSearch, edges: Edges, routes: list[Route]) -> Maximum:
     objective, peak = search.objective, edges.peak
     root, ridges = split_ridges(surface := search.surface(peak.position), peak, search.noise)
     peak = replace(peak, root=root) if ridges.size else peak

@@ -23,7 +23,7 @@ from pmc_smc.optimize.edges import BY_CHANCE
 from pmc_smc.optimize.finishing import Peak, finish
 from pmc_smc.optimize.maximum import DEFAULT_STARTS, measure, require_options
 from pmc_smc.optimize.objective import Objective
-from pmc_smc.optimize.search import N_STAGES, Route, Search, Starts
+from pmc_smc.optimize.search import N_STAGES, MaximumSearch, Route, Starts
 from pmc_smc.optimize.surface import Section
 
 _MOST_RIVALS, _DISTINCT = 3, 0.1  # Other peaks to climb from, and the gap in height that tells two apart.
@@ -83,7 +83,7 @@ def profile(
         progress("Profiling", N_STAGES + len(set(grid)) + 1, progressbar) as advance,
         np.errstate(all="ignore"),
     ):
-        search = Search(objective)
+        search = MaximumSearch(objective)
         routes, peak = search.run(starts, advance)
         profiler = _Profiler(search, quantity, peak, routes)
         profiler.require_reachable(name, grid)
@@ -146,7 +146,7 @@ class _Profiler:
     """Works outwards from the top, so that each value starts from its neighbour's solution."""
 
     def __init__(
-        self, search: Search, quantity: Callable[[np.ndarray], float], peak: Peak, routes: list[Route]
+        self, search: MaximumSearch, quantity: Callable[[np.ndarray], float], peak: Peak, routes: list[Route]
     ) -> None:
         self._search, self._quantity, self._full = search, quantity, search.surface(peak.position)
         normal = slopes(quantity, peak.position)

@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
+from pmc_smc.mcmc.kernel.shrunk_quadratic import fit_shrunk_quadratic
 from pmc_smc.mcmc.screening.climbing import Top, climb
 from pmc_smc.mcmc.screening.correction import corrected
 from pmc_smc.mcmc.screening.pool import Pool, is_poor_fit
-from pmc_smc.mcmc.screening.quadratic import fit_quadratic
 from pmc_smc.mcmc.settings.screening import Correcting, Pooling
 from pmc_smc.optimize.finishing import Peak
 from pmc_smc.optimize.objective import Objective
@@ -56,7 +56,7 @@ def corrected_peak(objective: Objective, top: Top, spread: np.ndarray) -> Peak |
         return None
     white = _RADIUS * objective.rng.standard_normal((_POINTS_PER_ENTRY * (size + 2) ** 2 // 2, size))
     points = top.point + white @ top.root.T
-    fit = fit_quadratic(white, corrected(points, surface.table(points), pool.correction))
+    fit = fit_shrunk_quadratic(white, corrected(points, surface.table(points), pool.correction))
     sizes, directions = np.linalg.eigh(fit.curvature)
     root = top.root @ directions / np.sqrt(np.maximum(sizes, _FLATTEST))
     return Peak(top.point, root, size * variance / (2 * runs), is_settled)

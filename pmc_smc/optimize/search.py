@@ -24,7 +24,7 @@ from pmc_smc.optimize.evolution import Evolution
 from pmc_smc.optimize.finishing import Peak, finish
 from pmc_smc.optimize.objective import Objective
 from pmc_smc.optimize.screening import corrected_peak
-from pmc_smc.optimize.surface import Surface
+from pmc_smc.optimize.surface import ObjectiveSurface
 
 type Starts = int | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -71,7 +71,7 @@ def _listed(starts: Any) -> Sequence[Mapping[str, Any]]:
     return [starts] if isinstance(starts, Mapping) else starts
 
 
-class Search:
+class MaximumSearch:
     """`run` it once. `noise` is then the sd of a height at the peak."""
 
     def __init__(self, objective: Objective) -> None:
@@ -81,9 +81,11 @@ class Search:
         self._spread = np.where((spread < widest) | own.is_transformed, spread, 1 + np.abs(own.initial))
         self.trusts_approximation, self.is_screened, self.noise = False, False, 0.0
 
-    def surface(self, position: np.ndarray) -> Surface:
+    def surface(self, position: np.ndarray) -> ObjectiveSurface:
         plain = _PLAIN_WIDTH * (self._spread + np.abs(position))
-        return Surface(self.objective, np.where(self.objective.coordinates.is_transformed, 1.0, plain))
+        return ObjectiveSurface(
+            self.objective, np.where(self.objective.coordinates.is_transformed, 1.0, plain)
+        )
 
     def run(self, starts: Starts, advance: Advance) -> tuple[list[Route], Peak]:
         """Where each start leads, and the highest peak. It advances by `N_STAGES`."""

@@ -11,7 +11,7 @@ _MOST_STEPS, _LONGEST_STEP = 60, 2.0  # Of Newton's method, on a transformed sca
 _MET, _ROUNDING = 1e-9, 1e-15  # Gaps: beside the size of the quantity, and absolute.
 
 
-class Surface:
+class ObjectiveSurface:
     """`widths` are distances over which each coordinate may change the model thoroughly."""
 
     def __init__(self, objective: Objective, widths: np.ndarray, kept: np.ndarray | slice = np.s_[:]) -> None:
@@ -30,12 +30,12 @@ class Surface:
         return self.objective.approximate(position)
 
 
-class Section(Surface):
+class Section(ObjectiveSurface):
     """Where `quantity` equals `value`. The coordinate `axis` is left out, and solved for from `guess`."""
 
     def __init__(
         self,
-        full: Surface,
+        full: ObjectiveSurface,
         quantity: Callable[[np.ndarray], float],
         value: float,
         axis: int,

@@ -17,7 +17,7 @@ import numpy as np
 from scipy import special
 
 from pmc_smc.filters.beliefs.marginals import Normal, WeightedPoints
-from pmc_smc.filters.simulation.dynamics import Tables
+from pmc_smc.filters.simulation.dynamics import SimulationTables
 from pmc_smc.filters.spec import Spec
 from pmc_smc.machine.sampler import Sampler
 from pmc_smc.model.description import RandomMap
@@ -81,7 +81,9 @@ class Transform:
         self._resolution, self._is_ranked = np.zeros(observed.shape), np.zeros(observed.shape[2], bool)
         self._laws: list[_Law | None] = []
 
-    def add(self, tables: Tables, series: int, name: str, first: int, part: WeightedPoints | Normal) -> None:
+    def add(
+        self, tables: SimulationTables, series: int, name: str, first: int, part: WeightedPoints | Normal
+    ) -> None:
         """Takes a forward pass's reports, with the `tables` of its series."""
         with np.errstate(all="ignore"):
             if isinstance(part, WeightedPoints):
@@ -98,7 +100,7 @@ class Transform:
                 )
                 self._add_tails(at, special.log_ndtr([z, -z]))
 
-    def _add_states(self, tables: Tables, series: int, first: int, states: WeightedPoints) -> None:
+    def _add_states(self, tables: SimulationTables, series: int, first: int, states: WeightedPoints) -> None:
         spec, sensor = self._spec, self._spec.description.observation
         if not self._laws:
             self._laws = [_Law.of(sensor, i) if sensor else None for i in range(spec.description.n_observed)]

@@ -14,7 +14,7 @@ import xarray as xr
 from pmc_smc.analysis.draws import DrawBatch, Draws
 from pmc_smc.analysis.prediction.future import Future
 from pmc_smc.analysis.results import Results
-from pmc_smc.filters.simulation.dynamics import Tables
+from pmc_smc.filters.simulation.dynamics import SimulationTables
 from pmc_smc.filters.simulation.simulate import run_onwards, simulate_steps
 from pmc_smc.filters.simulation.strays import CheckedDynamics
 from pmc_smc.machine.progress import Advance
@@ -72,7 +72,7 @@ class Onwards:
         values = n_rows * (spec.substeps * covariates + spec.description.layout.size + n_observed)
         return max(1, int(np.clip(_VALUES_AT_ONCE // values, *_MOVED_AT_ONCE)) // n_series)
 
-    def _run_together(self, batch: DrawBatch, tables: Tables, first: np.ndarray | None) -> None:
+    def _run_together(self, batch: DrawBatch, tables: SimulationTables, first: np.ndarray | None) -> None:
         results = self.results
         if first is None:
             states = self.dynamics.start(
@@ -98,10 +98,10 @@ class Onwards:
 
 
 @dataclass(frozen=True)
-class _Delayed(Tables):
+class _Delayed(SimulationTables):
     """Tables that take the place of those `before` only after `step`."""
 
-    before: Tables
+    before: SimulationTables
     step: int
 
     def reader(self, states: np.ndarray, steps: Any) -> Callable[[Source, Any], Any]:

@@ -17,7 +17,7 @@ from pmc_smc.filters.beliefs.series import Batch
 from pmc_smc.filters.beliefs.systems import Systems
 from pmc_smc.filters.choice import Choice, Method
 from pmc_smc.filters.estimator import Estimator
-from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, SimulationTables
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.machine.particles.particle_filter import ParticleFilter, Recording
 
@@ -64,10 +64,10 @@ class ForwardPass:
         loaded.seeds[series] = self.dynamics.rng.random()
         return self._particles(loaded, series, choice, report)
 
-    def tables(self, series: int) -> Tables:
+    def tables(self, series: int) -> SimulationTables:
         """For states that end in the axes (row, particle)."""
         data, inputs = self.estimator.data, self.inputs
-        return Tables(
+        return SimulationTables(
             inputs.parameters[series], data[series, ..., None], inputs.covariates[series, ..., None]
         )
 

@@ -19,7 +19,7 @@ from pmc_smc.filters.programs.plain import LOG_WEIGHT, Hedgeable, Unsuitable
 from pmc_smc.filters.programs.shocks import Shocks
 from pmc_smc.filters.programs.stand_ins import rebuilt
 from pmc_smc.filters.programs.tilted import MOST_NARROWED, Tilting, Tilts, shocks_of, tilted_program
-from pmc_smc.machine.moments.plan import Columns, Plan
+from pmc_smc.machine.moments.plan import MomentColumns, Plan
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.routine import Loop, Routine
 from pmc_smc.model.description import Description, leaves, observed_leaves
@@ -156,7 +156,7 @@ class MomentTilting(Hedgeable):
         dynamics_at, loading_at = (_nonzero(*(move[part] for move in moves.values())) for part in (1, 2))
         aims_at = _nonzero(gradients)
 
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(Columns.__dataclass_fields__, (n,))
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(MomentColumns.__dataclass_fields__, (n,))
         shapes |= {
             "site": (len(sensors), 2),
             "loglik": (1,),
@@ -173,7 +173,7 @@ class MomentTilting(Hedgeable):
         acts = (moves["predict"][1] != ZERO) & ~np.eye(n, dtype=bool)
         members = 1.0 * (self._is_positive & acts.any(axis=0))
         plan = Plan(
-            Columns(**firsts),
+            MomentColumns(**firsts),
             self._offsets,
             members,
             dynamics_at,

@@ -176,7 +176,7 @@ class Sensor:
         return curvature, slope
 
 
-class Peak(NamedTuple):
+class SensorPeak(NamedTuple):
     """A state and the noise that leads to it, with the sensor's quadratic there."""
 
     state: np.ndarray
@@ -188,13 +188,13 @@ class Peak(NamedTuple):
 
 def nearest_peak(
     sensor: Sensor, mean: np.ndarray, root: np.ndarray, start: np.ndarray, radius: Value, steps: int
-) -> Peak:
+) -> SensorPeak:
     """The peak of g(mean + root z) N(z; 0, I), by Newton's method in a trust region from z = `start`."""
 
-    def at(noise: np.ndarray) -> Peak:
+    def at(noise: np.ndarray) -> SensorPeak:
         state = mean + product(root, noise)
         height = as_array(sensor.height(state) - 0.5 * dot(noise, noise))
-        return Peak(state, noise, *sensor.quadratic(state), elementwise(finite_or, height, -np.inf))
+        return SensorPeak(state, noise, *sensor.quadratic(state), elementwise(finite_or, height, -np.inf))
 
     best = at(start)
     for _ in range(steps):
@@ -208,7 +208,7 @@ def nearest_peak(
         )
         tried = at(best.noise + limited)
         better = tried.height.item() > best.height.item()
-        best = Peak(*(elementwise(where, better, *pair) for pair in zip(tried, best, strict=True)))
+        best = SensorPeak(*(elementwise(where, better, *pair) for pair in zip(tried, best, strict=True)))
         radius = at_most(length, radius) * where(better, 2, 0.3)
     return best
 

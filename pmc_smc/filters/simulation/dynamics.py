@@ -13,7 +13,7 @@ from pmc_smc.symbolic.expr import Source
 
 
 @dataclass(frozen=True)
-class Tables:
+class SimulationTables:
     """Each has its columns first. `data` and `covariates` have their steps second, with step 0 for x_0."""
 
     parameters: np.ndarray
@@ -67,22 +67,22 @@ class Dynamics:
             self._move = Sampler(description.transition.values)
             self._observe = Sampler(description.observation.values) if description.observation else None
 
-    def start(self, model: Description, tables: Tables, shape: tuple[int, ...]) -> np.ndarray:
+    def start(self, model: Description, tables: SimulationTables, shape: tuple[int, ...]) -> np.ndarray:
         """x_0 of this `model`, or of its twin that carries the lags."""
         initial = LinearSampler(model, None, "m0", "P0") if model.matrices else Sampler(model.initial.values)
         return initial(tables.reader(np.empty(0), 0), shape, self.rng)
 
-    def move(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
+    def move(self, states: np.ndarray, tables: SimulationTables, steps: Any) -> np.ndarray:
         """One sub-step, into `steps`."""
         return self._move(tables.reader(states, steps), states.shape[1:], self.rng)
 
-    def derive(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
+    def derive(self, states: np.ndarray, tables: SimulationTables, steps: Any) -> np.ndarray:
         """The quantities of `derived=`, laid out flat."""
         if not self.description.quantities:
             return np.empty((0, *states.shape[1:]))
         return self._derive(tables.reader(states, steps), states.shape[1:], self.rng)
 
-    def observe(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
+    def observe(self, states: np.ndarray, tables: SimulationTables, steps: Any) -> np.ndarray:
         read, shape = tables.reader(states, steps), states.shape[1:]
         if self._observe:
             return self._observe(read, shape, self.rng)

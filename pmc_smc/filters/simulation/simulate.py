@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, SimulationTables
 from pmc_smc.filters.simulation.strays import warn_of_invalid_path
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.particle_filter import LoopSettings, ParticleFilter
@@ -52,7 +52,7 @@ def simulate_observations(spec: Spec, inputs: Inputs, rng: np.random.Generator) 
     for series in np.flatnonzero(np.isnan(rows).any(axis=(1, 2)))[:1]:
         covariates = inputs.covariates[series % len(inputs.covariates)]
         warn_of_invalid_path(
-            spec, paths[series, ..., 0], Tables(inputs.parameters[series], data[series], covariates)
+            spec, paths[series, ..., 0], SimulationTables(inputs.parameters[series], data[series], covariates)
         )
     if description.observation is not None:
         return rows[..., description.layout.size :][..., : description.n_observed]
@@ -85,14 +85,16 @@ def _row_by_row(spec: Spec, inputs: Inputs, rng: np.random.Generator) -> np.ndar
         rows = inputs.parameters[:, model.lags.presample.column :]
         presample = replace(presample, rows=rows.reshape(n_series, *model.lags.leaves.shape))
     data = spec.data_table(np.full((n_series, n_rows, model.n_observed), np.nan), inputs.times, presample)
-    tables = Tables(inputs.parameters.T, data.transpose(1, 2, 0), inputs.covariates.transpose(1, 2, 0))
+    tables = SimulationTables(
+        inputs.parameters.T, data.transpose(1, 2, 0), inputs.covariates.transpose(1, 2, 0)
+    )
     dynamics = Dynamics(model, rng)
     start = dynamics.start(model, tables, (n_series,))
     return run_onwards(dynamics, start, tables, np.empty((len(start), n_rows, n_series)))[0].T
 
 
 def run_onwards(
-    dynamics: Dynamics, states: np.ndarray, tables: Tables, paths: np.ndarray
+    dynamics: Dynamics, states: np.ndarray, tables: SimulationTables, paths: np.ndarray
 ) -> list[np.ndarray]:
     """Fill `paths`, (state, row, ...), from `states`, and return their observations and quantities.
 
@@ -125,10 +127,10 @@ def run_onwards(
 
 
 @dataclass(frozen=True)
-class _Fed(Tables):
+class _Fed(SimulationTables):
     """Tables in which each path has its own `lags`, as (lag, component, ...)."""
 
-    unfed: Tables
+    unfed: SimulationTables
     first_column: int
     lags: np.ndarray
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from pmc_smc.filters.simulation.dynamics import Dynamics, Tables
+from pmc_smc.filters.simulation.dynamics import Dynamics, SimulationTables
 from pmc_smc.filters.spec import Inputs, Spec
 from pmc_smc.machine.particles.particle_filter import ParticleFilter
 from pmc_smc.machine.sampler import Sampler
@@ -138,7 +138,7 @@ class _Survey:
             loaded.seeds[:] = self.rng.random(loaded.seeds.shape)
             for series, data in enumerate(self.data):
                 covariates = point.covariates[series % len(point.covariates)]
-                tables = Tables(point.parameters[series], data[..., None], covariates[..., None])
+                tables = SimulationTables(point.parameters[series], data[..., None], covariates[..., None])
                 yield from self._at_the_start(tables, series)
                 # Past the last observation a filter stops, and nothing bears on the likelihood.
                 end = np.flatnonzero(data[seen].any(axis=0)).max(initial=0)
@@ -151,7 +151,7 @@ class _Survey:
                         states, part.log_weights[kept], tables, part.first_step + kept, series
                     )
 
-    def _at_the_start(self, tables: Tables, series: int) -> Iterator[Strays]:
+    def _at_the_start(self, tables: SimulationTables, series: int) -> Iterator[Strays]:
         probe = self.probes.start
         numbers = probe(tables.reader(np.empty(0), 0), (self.n_particles,), self.rng)[1]
         if numbers.any():
@@ -159,7 +159,12 @@ class _Survey:
             yield Strays(probe.function, fault, series, None, np.mean(numbers > 0), bool(numbers.all()))
 
     def _ahead(
-        self, states: np.ndarray, log_weights: np.ndarray, tables: Tables, steps: np.ndarray, series: int
+        self,
+        states: np.ndarray,
+        log_weights: np.ndarray,
+        tables: SimulationTables,
+        steps: np.ndarray,
+        series: int,
     ) -> Iterator[Strays]:
         """`states` are (state, row, particle), as they were at `steps`."""
         substeps, move, weigh = self.spec.substeps, self.probes.move, self.probes.weigh
@@ -240,7 +245,7 @@ def require_valid_times(spec: Spec, data: np.ndarray) -> None:
                 )
 
 
-def warn_of_invalid_path(spec: Spec, path: np.ndarray, tables: Tables) -> None:
+def warn_of_invalid_path(spec: Spec, path: np.ndarray, tables: SimulationTables) -> None:
     """Say why a simulated path, as (step, state), turns to NaN, by trying that step again.
 
     This is no error, since a wide prior may hold a few parameters at which the model fails.
@@ -262,7 +267,7 @@ class CheckedDynamics(Dynamics):
         super().__init__(spec.description, rng)
         self._probes, self._substeps, self._rows = _probes(spec.description), spec.substeps, rows
 
-    def start(self, model: Description, tables: Tables, shape: tuple[int, ...]) -> np.ndarray:
+    def start(self, model: Description, tables: SimulationTables, shape: tuple[int, ...]) -> np.ndarray:
         if model.matrices:
             return super().start(model, tables, shape)
         probe = _probes(model).start
@@ -272,17 +277,17 @@ class CheckedDynamics(Dynamics):
             raise ValueError(f"`initial` {fault.problem}, in {self._rows}. {fault.cure}.")
         return states
 
-    def move(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
+    def move(self, states: np.ndarray, tables: SimulationTables, steps: Any) -> np.ndarray:
         if self.description.matrices:
             return super().move(states, tables, steps)
         return self._drawn(self._probes.move, states, tables, steps)
 
-    def observe(self, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
+    def observe(self, states: np.ndarray, tables: SimulationTables, steps: Any) -> np.ndarray:
         if self._probes.observe is None:
             return super().observe(states, tables, steps)
         return self._drawn(self._probes.observe, states, tables, steps)
 
-    def _drawn(self, probe: _Probe, states: np.ndarray, tables: Tables, steps: Any) -> np.ndarray:
+    def _drawn(self, probe: _Probe, states: np.ndarray, tables: SimulationTables, steps: Any) -> np.ndarray:
         values, numbers = probe(tables.reader(states, steps), states.shape[1:], self.rng)
         if numbers.any():
             steps = np.atleast_1d(np.arange(tables.data.shape[1])[steps])

@@ -12,7 +12,7 @@ ROUTINES = ("begin", "predict", "aim")  # And `sensor0`, `sensor1` and so on, on
 
 
 @dataclass(frozen=True)
-class Columns:
+class MomentColumns:
     """The first column of each run. n counts the states, m the shocks and k the sensors."""
 
     # The solver's own.
@@ -40,7 +40,7 @@ class Columns:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    columns: Columns
+    columns: MomentColumns
     offsets: np.ndarray  # The solver works on log(state + offset), or on the state where this is NaN.
     members: np.ndarray  # 1 for each positive state that acts on another, which may share a fixed total.
     # The entries that are not zero, as sorted pairs.
@@ -56,7 +56,7 @@ class Plan:
 SOLVER = np.dtype(
     [
         ("frame", "i8", FRAME_LENGTH),  # It comes first, so the record's address is also its frame's.
-        *fields(" ".join((*ROUTINES, *Columns.__dataclass_fields__))),
+        *fields(" ".join((*ROUTINES, *MomentColumns.__dataclass_fields__))),
         *fields(
             "n_states n_shocks n_narrowed n_sensors n_dynamics n_loading n_aims n_pairs width table stride"
         ),

@@ -17,7 +17,7 @@ from pmc_smc.mcmc.kernel.proposals import (
     Multimodal,
     effective_size,
     fit_mixture,
-    fit_quadratic,
+    gaussian_from_heights,
     n_coefficients,
 )
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
@@ -97,7 +97,7 @@ def _refitted(fit: Mixture, trials: Samples, log_weights: np.ndarray) -> Mixture
     weights = np.exp(log_weights - log_weights.max())
     weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))  # Truncated importance sampling.
     if (ess := effective_size(weights)) < Weighing.enough * n_coefficients(trials.points.shape[1]):
-        return fit_quadratic(trials.points, trials.log_densities, fit, fit.reparam)
+        return gaussian_from_heights(trials.points, trials.log_densities, fit, fit.reparam)
     return fit_mixture(trials.points, weights, ess, fit, trials.log_densities, fit.reparam)
 
 

@@ -25,7 +25,7 @@ from pmc_smc.mcmc.kernel.proposals import (
     BlockProposal,
     Mixture,
     fit_mixture,
-    fit_quadratic,
+    gaussian_from_heights,
     n_coefficients,
 )
 from pmc_smc.mcmc.mixing import autocorrelation_time
@@ -43,7 +43,7 @@ class TrialFitter(Fitter):
         self.rng = rng
         self._reparam, first = chain.target.reparam.usable_at(searched.points), self.kernel.blocks[0].proposal
         assert first.mixture is not None
-        mixture = fit_quadratic(tried.points, tried.log_densities, first.mixture, self._reparam)
+        mixture = gaussian_from_heights(tried.points, tried.log_densities, first.mixture, self._reparam)
         self.kernel = self.kernel.with_proposals(
             [
                 BlockProposal(
@@ -118,7 +118,7 @@ class TrialFitter(Fitter):
 
     def _quadratic(self, current: Mixture) -> Mixture:
         trials = Samples.join([trials for trials, _ in self._trials[-2:]])
-        return fit_quadratic(trials.points, trials.log_densities, current, self._reparam)
+        return gaussian_from_heights(trials.points, trials.log_densities, current, self._reparam)
 
     def _locating(self, weighted: WeightedTrials, current: Mixture, noise: float) -> Mixture:
         good = weighted.ess > Refining.good_weights * np.exp(-min(noise, 1)) * len(weighted.weights)

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import gammaln
 
+from pmc_smc.mcmc.kernel.quadratic import Quadratic
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.loop.chain_records import MOST_DEGREES
 from pmc_smc.mcmc.settings.proposals import Proposing
@@ -196,7 +197,7 @@ def effective_size(weights: np.ndarray) -> float:
     return float(1 / (shares @ shares))
 
 
-def fit_quadratic(
+def gaussian_from_heights(
     points: np.ndarray, log_densities: np.ndarray, current: Mixture, reparam: Reparameterisation
 ) -> Mixture:
     """The Gaussian whose log density best matches the target's at `points`, within a trust region.
@@ -213,20 +214,10 @@ def fit_quadratic(
     drop = np.minimum(np.quantile(heights, Proposing.top) - heights, 1e100)
     weights = 1 / (1 + (np.maximum(drop, 0) / max(2 + size, np.median(drop))) ** 2)
     weights /= 1 + ((white**2).sum(axis=1) / (Proposing.far + 2 * size)) ** 2
-    upper = np.triu_indices(size)
-    design = (
-        np.hstack([np.ones((len(white), 1)), white, white[:, upper[0]] * white[:, upper[1]]])
-        * weights[:, None]
-    )
-    gram = design.T @ design
-    coefficients = np.linalg.solve(gram + 1e-9 * np.diag(gram.diagonal() + 1), design.T @ (-drop * weights))
-    half = np.zeros((size, size))
-    half[upper] = coefficients[1 + size :]
-    curvatures, axes = np.linalg.eigh(-half - half.T)
+    fit = Quadratic.through(white, -drop, weights**2)
+    curvatures, axes = np.linalg.eigh(fit.curvature)
     variances = 1 / np.clip(curvatures, Proposing.largest_change**-2, Proposing.largest_change**4)
-    step = np.clip(
-        variances * (axes.T @ coefficients[1 : 1 + size]), -Proposing.largest_change, Proposing.largest_change
-    )
+    step = np.clip(variances * (axes.T @ fit.slope), -Proposing.largest_change, Proposing.largest_change)
     (low, high), axes = reparam.bounds, root @ axes
     move, axes = axes @ step, axes * np.sqrt(variances)
     # Both shrink along their own direction to suit a bounded range, so that they stay on a ridge.

@@ -36,7 +36,7 @@ class PanelKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class State:
+class PanelState:
     position: np.ndarray
     output: np.ndarray
     logliks: np.ndarray  # Of each series.
@@ -142,22 +142,22 @@ class PanelChain(Chain):
         return self.panel.conditionals.at(theta, np.array(priors)[:, : len(self.partition.own)])
 
     @property
-    def state(self) -> State:
+    def state(self) -> PanelState:
         self._gaussians = self._gaussians or self.gaussians_at(self.theta)
-        return State(self.position, self.output, self.units["loglik"], self._gaussians)
+        return PanelState(self.position, self.output, self.units["loglik"], self._gaussians)
 
-    def take(self, state: State) -> None:
+    def take(self, state: PanelState) -> None:
         self.position[:], self.output[:], self.units["loglik"] = state.position, state.output, state.logliks
         self.record["loglik"], self._gaussians = state.logliks.sum(), state.gaussians
 
-    def carried(self, theta: np.ndarray) -> State:
+    def carried(self, theta: np.ndarray) -> PanelState:
         """The state with these shared parameters, the own ones carried along, and the seeds held."""
         before, after = self.state.gaussians, self.gaussians_at(theta)
         own = after.colour(before.whiten(self.position[self.partition.own])) if before and after else None
         output = self.target.function(position := self.placed(theta, own))
         is_possible = np.isfinite(output[0])
         logliks = self.logliks(output, self.seeds) if is_possible else np.full(len(self.units), -np.inf)
-        return State(position, output, logliks, after)
+        return PanelState(position, output, logliks, after)
 
     def _move_shared(self, rng: np.random.Generator) -> None:
         kind, counts, accepted = rng.integers(len(self.panel.shared_steps)), self.blocks[0], False
@@ -202,7 +202,7 @@ class PanelChain(Chain):
         self._rejections = np.where(accepted, 0, self._rejections + 1)
         self._count(accepted.mean(), self._rejections.max())
 
-    def _merged(self, held: State, proposed: State, chosen: np.ndarray) -> State | None:
+    def _merged(self, held: PanelState, proposed: PanelState, chosen: np.ndarray) -> PanelState | None:
         """The chosen groups from one state and the rest from the other, if their outputs merge likewise."""
         own = self.partition.own
         values = np.where(chosen[: len(own), None], proposed.position[own], held.position[own])

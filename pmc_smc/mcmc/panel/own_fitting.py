@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmc_smc.mcmc.panel.chain import PanelChain, State
+from pmc_smc.mcmc.panel.chain import PanelChain, PanelState
 from pmc_smc.mcmc.panel.conditionals import Conditionals, Gaussians, natural_scale
 from pmc_smc.mcmc.panel.proposals import Leaps
 from pmc_smc.mcmc.settings.panel import OwnClimb
@@ -141,7 +141,7 @@ class OwnFitter:
         """
         chain, count, changes = self.chain, len(self._own), []
 
-        def heights(state: State) -> np.ndarray:
+        def heights(state: PanelState) -> np.ndarray:
             assert state.gaussians
             logliks = chain.partition.totals(state.logliks, chain.partition.units)
             return (chain.log_priors(state.output) + logliks)[:count] + state.gaussians.log_volumes

@@ -6,7 +6,7 @@ spans about as far as the last step went, and rises above the noise.
 
 import numpy as np
 
-from pmc_smc.mcmc.kernel.proposals import Mixture, fit_quadratic, n_coefficients
+from pmc_smc.mcmc.kernel.proposals import Mixture, gaussian_from_heights, n_coefficients
 from pmc_smc.mcmc.kernel.reparameterisation import Reparameterisation
 from pmc_smc.mcmc.panel.chain import PanelChain
 from pmc_smc.mcmc.panel.filter_choice import seed_noises
@@ -28,7 +28,7 @@ def climb_shared(chain: PanelChain, root: np.ndarray, rng: np.random.Generator) 
         points = (theta := chain.theta) + rng.standard_normal((count, size)) @ wide.T
         noise = max(1.0, np.sqrt(seed_noises(chain, points[0], rng).sum()))
         heights = np.array([chain.carried(point).height for point in points])
-        quadratic = fit_quadratic(points, heights / temperature, Mixture.single(theta, wide), plain)
+        quadratic = gaussian_from_heights(points, heights / temperature, Mixture.single(theta, wide), plain)
         mean, fitted = quadratic.overall()
         if has_failed := (best := chain.carried(mean)).height <= heights.max() - noise:
             best = chain.carried(points[np.argmax(heights)])

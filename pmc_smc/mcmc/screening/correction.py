@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmc_smc.mcmc.screening.quadratic import fit_quadratic
+from pmc_smc.mcmc.kernel.shrunk_quadratic import fit_shrunk_quadratic
 from pmc_smc.mcmc.screening.surface import total
 from pmc_smc.mcmc.settings.screening import Correcting
 
@@ -36,7 +36,9 @@ class Correction:
         white, rows = _in_ball(white[is_used]), terms[is_used, 1:]
         linear = np.column_stack([np.ones(len(white)), white])
         trends = np.linalg.lstsq(linear, rows)[0]
-        fit = fit_quadratic(white, gaps[is_used] - 0.5 * (white**2).sum(axis=1), rows - linear @ trends)
+        fit = fit_shrunk_quadratic(
+            white, gaps[is_used] - 0.5 * (white**2).sum(axis=1), rows - linear @ trends
+        )
         curvature = fit.curvature - np.eye(len(centre))
         return cls(centre, whitening, fit.slope, curvature, fit.loadings, trends @ fit.loadings)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pmc_smc.online.approximate.approximation import Approximation
 from pmc_smc.online.population.cloud import Cloud, resampled
-from pmc_smc.online.population.quadratic import moments
+from pmc_smc.online.population.moments import moments
 
 
 class LiuWest(Approximation):

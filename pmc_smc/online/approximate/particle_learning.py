@@ -16,9 +16,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from pmc_smc.mcmc.kernel.quadratic import Quadratic
 from pmc_smc.online.approximate.approximation import Approximation
 from pmc_smc.online.population.cloud import Cloud, Members, resampled
-from pmc_smc.online.population.quadratic import Quadratic, moments
+from pmc_smc.online.population.moments import moments
 
 _STEPS_PER_DIMENSION = 10  # A tuned random walk on a Gaussian forgets its start in about three.
 _GROWTH_BETWEEN_DRAWS = 1.2  # Keeping one particle adds as much noise as hundreds of rows do.

@@ -24,12 +24,13 @@ from scipy.spatial.distance import cdist
 
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.mcmc.kernel.proposals import n_coefficients
+from pmc_smc.mcmc.kernel.quadratic import Quadratic
 from pmc_smc.online.approximate.approximation import Approximation
 from pmc_smc.online.population.cloud import Cloud, resampled
 from pmc_smc.online.population.cloud_weights import GROUPS
+from pmc_smc.online.population.moments import moments
 from pmc_smc.online.population.moves import Mover
 from pmc_smc.online.population.probes import Probes
-from pmc_smc.online.population.quadratic import Quadratic, moments
 from pmc_smc.online.table import KEPT_ROWS
 
 _DRAWS_PER_MEMBER, _MEMBERS_PER_COEFFICIENT = 32, 4  # Enough to fit a quadratic, and to summarise it.

@@ -43,7 +43,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class State:
+class LearnerState:
     """All that a learner knows. An update makes a new one."""
 
     cloud: Cloud
@@ -75,7 +75,7 @@ class Learning:
         rng = self.generator(n_rows)
         return Mover(self.problem, self.workers, rows, n_rows, rng, self.problem.method, n_members)
 
-    def start(self, count: int, n_particles: int) -> State:
+    def start(self, count: int, n_particles: int) -> LearnerState:
         """The posterior before any row: the prior, times the other terms."""
         mover = self._mover(RowStore(), 0, count)
         cloud = mover.start(n_particles)
@@ -86,10 +86,10 @@ class Learning:
                 "Check `initial`, the Potentials and the other observed variables."
             )
         if not self.problem.size or Weights.of(log_weights).ess_share >= _LOW_ESS:
-            return State(replace(cloud, log_weights=log_weights), RowStore(), RowStore())
-        return State(mover.bridge(cloud, prior)[0], RowStore(), RowStore())  # type: ignore[index]
+            return LearnerState(replace(cloud, log_weights=log_weights), RowStore(), RowStore())
+        return LearnerState(mover.bridge(cloud, prior)[0], RowStore(), RowStore())  # type: ignore[index]
 
-    def extend(self, state: State, rows: RowStore, advance: Callable[[int], None]) -> State:
+    def extend(self, state: LearnerState, rows: RowStore, advance: Callable[[int], None]) -> LearnerState:
         """The state after `rows`, which begin with those that it has seen."""
         cloud, history, calm = state.cloud, state.history, 0
         while (first := cloud.n_rows) < len(rows):
@@ -103,11 +103,11 @@ class Learning:
             if max(kept, 1) < count:
                 ahead, record = self._advanced(cloud, rows, max(kept, 1))
             if not kept:
-                ahead, effort = self._renewed(State(cloud, rows, history), ahead)
+                ahead, effort = self._renewed(LearnerState(cloud, rows, history), ahead)
                 record = self._tracker.renewal(ahead, effort)
             cloud, history = ahead, history.extended(record)
             if cloud.n_rows == due:
-                cloud, sweeps = self._at_stop(State(cloud, rows, history))
+                cloud, sweeps = self._at_stop(LearnerState(cloud, rows, history))
                 history["figures"][-1, STATISTICS.index("sweeps")] += sweeps
             history = history.thinned() if self._forgets(cloud) else history
             advance(cloud.n_rows - first)
@@ -115,7 +115,7 @@ class Learning:
         before, now = state.cloud.n_rows, len(rows)
         if now - before > max(1, now // 8) or now.bit_length() > max(before, _UNCHECKED_ROWS).bit_length():
             self.require_valid_draws(cloud, rows, now)
-        return State(cloud, rows.thinned() if self._forgets(cloud) else rows, history)
+        return LearnerState(cloud, rows.thinned() if self._forgets(cloud) else rows, history)
 
     def _next_stop(self, cloud: Cloud) -> int | None:
         """The rows at which an approximate method is next asked to take over, or has work to do."""
@@ -125,7 +125,7 @@ class Learning:
             return self._approximation.next_stop(cloud)
         return max(self._approximation.exact_rows, 2 ** cloud.n_rows.bit_length())
 
-    def _at_stop(self, state: State) -> tuple[Cloud, int]:
+    def _at_stop(self, state: LearnerState) -> tuple[Cloud, int]:
         assert self._approximation is not None
         cloud, rows, rng = state.cloud, state.rows, self.generator(state.cloud.n_rows, _STOPPING)
         if cloud.exact_rows:
@@ -188,7 +188,7 @@ class Learning:
         changes: dict[str, Any] = {"members": members, "log_weights": log_weights, "n_rows": stop}
         return Cloud(**vars(cloud) | changes), record
 
-    def _renewed(self, state: State, after: Cloud) -> Moved:
+    def _renewed(self, state: LearnerState, after: Cloud) -> Moved:
         """`after` is one row on from the state's cloud, and its ESS is low or that row is a surprise."""
         before, rows = state.cloud, state.rows
         mover, renewed = self._mover(rows, after.n_rows, len(after.log_weights)), None

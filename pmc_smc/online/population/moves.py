@@ -20,8 +20,8 @@ from pmc_smc.filters.choice import Method
 from pmc_smc.machine.limits import require_memory
 from pmc_smc.online.population.cloud import Cloud, Members, Weights, gain, resampled
 from pmc_smc.online.population.cloud_filter import FilterBatch, Window
-from pmc_smc.online.population.proposer import Guide, Proposer, draw_from, fit
-from pmc_smc.online.population.surrogate import Surrogate, surrogate_of
+from pmc_smc.online.population.proposer import CloudProposer, Guide, draw_from, fit
+from pmc_smc.online.population.surrogate import CloudSurrogate, surrogate_of
 from pmc_smc.online.population.top_up import BATCHES_PER_SWEEP, topped_up
 from pmc_smc.online.problem import Problem
 from pmc_smc.online.table import RowStore
@@ -148,7 +148,7 @@ class Mover:
             log_base = base(members)
             return log_base + max(1 - remaining, 1e-300) * gain(members.log_posterior, log_base)
 
-        proposer, rng, count = Proposer.of(Guide.of(cloud)), self.rng, len(cloud.log_weights)
+        proposer, rng, count = CloudProposer.of(Guide.of(cloud)), self.rng, len(cloud.log_weights)
         weighted, cloud, surrogate = cloud, resampled(cloud, rng), None
         members, walk_share, jumps = cloud.members, 0.1, 0.0
         rates, leaps = list[float](), list[tuple[np.ndarray, ...]]()
@@ -184,7 +184,7 @@ class Mover:
         return _with_new_evidence(cloud, log_weights), replace(effort, sample=sample)
 
     def _explored(
-        self, positions: np.ndarray, proposer: Proposer, surrogate: Surrogate, walk_share: float
+        self, positions: np.ndarray, proposer: CloudProposer, surrogate: CloudSurrogate, walk_share: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The ends of short chains on the surrogate posterior, and its log density there and at the starts.
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmc_smc.online.population.quadratic import moments, quadratic_terms
+from pmc_smc.mcmc.kernel.quadratic import quadratic_terms
+from pmc_smc.online.population.moments import moments
 
 # The probes' spread is the posterior's, times this power of how much that has narrowed. Cubic terms are
 # fitted, and at this power the bias from those of fifth order stays the same in posterior sds.

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmc_smc.mcmc.kernel.proposals import Mixture, effective_size, fit_mixture
 from pmc_smc.online.population.cloud import Cloud
-from pmc_smc.online.population.quadratic import moments
+from pmc_smc.online.population.moments import moments
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ def draw_from(mixture: Mixture, count: int, rng: np.random.Generator) -> np.ndar
 
 
 @dataclass(frozen=True)
-class Proposer:
+class CloudProposer:
     mixtures: list[Mixture]  # For the first half of the members, and for the second.
     root: np.ndarray
 
     @classmethod
-    def of(cls, guide: Guide) -> Proposer:
+    def of(cls, guide: Guide) -> CloudProposer:
         positions, shares = guide.positions, guide.shares
         halves = list(zip(np.split(positions, 2), np.split(shares, 2), strict=True))[::-1]
         if any(half.sum() < 0.1 for _, half in halves):

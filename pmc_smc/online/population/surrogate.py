@@ -7,8 +7,8 @@ it depends on, so a hierarchy's funnel is left to the exact prior.
 import numpy as np
 
 from pmc_smc.mcmc.kernel.proposals import n_coefficients
+from pmc_smc.mcmc.kernel.quadratic import Quadratic
 from pmc_smc.online.population.cloud import Members
-from pmc_smc.online.population.quadratic import Quadratic
 
 FEWEST_PARAMETERS = 5  # With fewer, most proposals are accepted and a move takes about three sweeps.
 _MEMBERS_PER_COEFFICIENT = 5
@@ -43,7 +43,7 @@ class _Regression:
         return np.minimum(self.quadratic(self._features(self._unbounded(inputs))), self._top)
 
 
-class Surrogate:
+class CloudSurrogate:
     def __init__(self, members: Members, shares: np.ndarray) -> None:
         positions, parameters = members.position[shares > 0], members.parameters[shares > 0]
         varies = np.ptp(parameters, axis=0) > 0
@@ -61,9 +61,9 @@ class Surrogate:
         return np.sum([part(inputs) for part, inputs in pairs], axis=0)
 
 
-def surrogate_of(members: Members, shares: np.ndarray) -> Surrogate | None:
+def surrogate_of(members: Members, shares: np.ndarray) -> CloudSurrogate | None:
     """One that fits the weighted members, if it is worth having."""
     shares, size = shares * np.isfinite(members.log_posterior), members.position.shape[1]
     if size < FEWEST_PARAMETERS or members.aside.size or np.count_nonzero(shares) < n_coefficients(size):
         return None
-    return surrogate if (surrogate := Surrogate(members, shares)).misfit < _LARGEST_MISFIT else None
+    return surrogate if (surrogate := CloudSurrogate(members, shares)).misfit < _LARGEST_MISFIT else None

@@ -18,7 +18,7 @@ _OUTLYING, _ROBUST_PASSES = 3.0, 4  # Residuals count up to so many sds: a filte
 
 
 @dataclass(frozen=True)
-class Quadratic:
+class ShrunkQuadratic:
     level: float
     slope: np.ndarray
     curvature: np.ndarray  # I + D
@@ -28,7 +28,9 @@ class Quadratic:
     loadings: np.ndarray  # Of the further features.
 
 
-def fit_quadratic(z: np.ndarray, heights: np.ndarray, features: np.ndarray | None = None) -> Quadratic:
+def fit_shrunk_quadratic(
+    z: np.ndarray, heights: np.ndarray, features: np.ndarray | None = None
+) -> ShrunkQuadratic:
     """`z` is (point, coordinate), with more points than coordinates. A few heights may be -inf.
 
     Further `features`, as (point, feature), get coefficients that are shrunk like D's entries.
@@ -54,7 +56,7 @@ def fit_quadratic(z: np.ndarray, heights: np.ndarray, features: np.ndarray | Non
         values = fitted + np.clip(excess - offset - fitted, -_OUTLYING * scatter, _OUTLYING * scatter)
     n_entries = size * (size + 1) / 2
     unknown = max(n_entries - np.sum(sizes / totals[best]), 0) / n_entries
-    return Quadratic(
+    return ShrunkQuadratic(
         offset + coefficients[0],
         coefficients[1:],
         np.eye(size) - (z.T * weights) @ z / 2,

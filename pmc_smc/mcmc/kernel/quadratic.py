@@ -1,4 +1,4 @@
-"""The Gaussian shape of a cloud: its moments, and a quadratic fitted to log densities at its members."""
+"""A quadratic through log densities by weighted least squares. With few points, see `shrunk_quadratic.py`."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,6 @@ import numpy as np
 from scipy import linalg
 
 _RIDGE = 1e-9  # It only settles terms that the points cannot tell apart.
-
-
-def moments(positions: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean, and a square root of the covariance that is never singular."""
-    mean = np.average(positions, axis=0, weights=shares)
-    covariance = np.atleast_2d(np.cov(positions.T, aweights=shares, ddof=0))
-    floor = 1e-10 * covariance.diagonal() + np.square(1e-12 * mean) + 1e-200
-    return mean, np.linalg.cholesky(covariance + np.diag(floor))
 
 
 def quadratic_terms(points: np.ndarray) -> np.ndarray:
@@ -41,7 +33,8 @@ class Quadratic:
         points, heights, weights = (each[weights > 0] for each in (points, heights, weights / weights.sum()))
         size, level, roots = points.shape[1], weights @ heights, np.sqrt(weights)
         terms = quadratic_terms(points) * roots
-        factor = linalg.cho_factor(terms @ terms.T + _RIDGE * np.eye(len(terms)))
+        gram = terms @ terms.T
+        factor = linalg.cho_factor(gram + _RIDGE * np.diag(gram.diagonal() + 1))
         coefficients = linalg.cho_solve(factor, terms @ (scaled := roots * (heights - level)))
         residuals, upper = scaled - coefficients @ terms, np.zeros((size, size))
         upper[np.triu_indices(size)] = coefficients[1 + size :]
