@@ -73,6 +73,7 @@ class PanelChain(Chain):
     def settle(self) -> None:
         super().settle()
         self._gaussians: Gaussians | None = None
+        self._has_noise = any(choice.method.kind.noises for choice in self.choices)
 
     def move_to(self, position: np.ndarray, seeds: np.ndarray) -> None:
         super().move_to(position, seeds)
@@ -185,7 +186,7 @@ class PanelChain(Chain):
             own, log_ratios[: len(partition.own)] = self._propose_own(kind, held.gaussians, rng)
             proposed = replace(held, position=(new := self.placed(own=own)), output=self.target.function(new))
             log_ratios += self.log_priors(proposed.output) - self.log_priors(held.output)
-        logliks = self.logliks(proposed.output, seeds)
+        logliks = self.logliks(proposed.output, seeds) if held.gaussians or self._has_noise else held.logliks
         log_ratios += partition.totals(logliks - held.logliks, partition.units)
         accepted = (np.log(rng.random(partition.count)) < log_ratios) & (log_ratios < np.inf)
         merged = held
