@@ -23,7 +23,8 @@ _LARGEST_GAP = 5.0  # Rare, hopeless runs are simply rejected, so they count no 
 _LUCK = 0.5  # The highest of several repeated claims may lie this far above the truth.
 _LARGEST_SHORTFALL = 300.0  # That of a run which gives -inf, beside one that does not.
 _CHEAP_RUN = 1e6  # Nanoseconds.
-_ENOUGH_TO_DESPAIR, _HOPELESS_GAP = 4, 3.5  # So many points, with this mean gap, end a measurement.
+# So many points end a measurement if their mean gap is hopeless, or if they are one point and hardly differ.
+_ENOUGH_TO_TELL, _HOPELESS_GAP, _NEGLIGIBLE_GAP = 4, 3.5, 0.3
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,16 @@ class Gauge:
                     seeds[..., renewed] = self.rng.random((*shape[:2], len(renewed)))
                     change = self.estimator.estimates(other, choices, seeds) - here
                     changes.append((change[0] - change[1]) / np.sqrt(2))
-                is_hopeless = len(gaps) == _ENOUGH_TO_DESPAIR and _clipped(gaps).mean() > _HOPELESS_GAP
-                if is_hopeless or len(gaps) == n_points:
+                if len(gaps) == n_points or (len(gaps) == _ENOUGH_TO_TELL and self._is_plain(_clipped(gaps))):
                     break
         floor = self._floor[: len(pairs)]
         np.maximum(floor, np.min(pairs, axis=1), out=floor)
         spread = np.max([_variance(each, power) for each in (gaps, changes) if each], axis=0)
         return Measurement(choices, spread, np.max(pairs, axis=1))
+
+    def _is_plain(self, gaps: np.ndarray) -> bool:
+        is_one_point = all(point is self.points[0] for point in self.points)
+        return gaps.mean() > _HOPELESS_GAP or (is_one_point and gaps.max() * self.load**0.5 < _NEGLIGIBLE_GAP)
 
     def shortfall(self, measured: Measurement) -> np.ndarray:
         """For each series, the variance that would explain how far the filter lies below the floor."""
