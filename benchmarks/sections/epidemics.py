@@ -14,7 +14,7 @@ _PARTICLES, _RUNS = 1_000, 30
 # Each model's title, and the model whose pypomp run is its unit of cost.
 _FITS = {"measles": ("London measles", "measles"), "cholera": ("Dhaka cholera", "cholera")}
 _FITS |= {"blowflies": ("Blowflies", "measles"), "age_groups": ("SIR, 20 age groups", "measles")}
-_DRAWS = {"measles": 500}  # In a chain, where the default would take hours.
+_DRAWS = dict.fromkeys(("measles", "age_groups"), 500)  # In a chain, to bound the time.
 _IF2 = {"n_particles": 2_000, "iterations": 20, "rounds": 5}
 _JUMPS = {"rates": [1, 0.005, 0.6], "start": [50, 100], "duration": 2.0, "observed": 160.0}
 
@@ -154,8 +154,9 @@ def _rows(runs: dict[str, dict]) -> list[list]:
 
 _FITTING = """
 `pm.sample()` and `maximize` with their defaults, from the priors' centres. The fits have two chains, of
-500 draws for measles, and the time includes compilation. A pypomp run is one of 1,000 particles: on cholera
-for cholera, and on measles for the others.
+500 draws for measles and the age groups. The time includes loading or compiling the filters. A pypomp run is
+one of 1,000 particles: on cholera for cholera, and on measles for the others. The last column scales the
+time by 400 over the ESS.
 """
 _FIT_HEADER = ("Model", "Parameters", "CPU, s", "Least ESS", "Worst R-hat", "pypomp runs for ESS 400")
 _MAXIMISING = """

@@ -3,12 +3,16 @@
 A fit follows one peak. If there are others and they are sharp, even a robust filter may never find them, so
 no audit would show the loss. Concavity is tested by the tangent inequality, which also sees kinks and jumps,
 between paths drawn from the prior and paths pulled towards or pushed past one another.
+
+A product of one-peaked factors in separate states has one peak, though it may dip along a straight line. So
+the paths differ in one factor's states at a time.
 """
 
 import numpy as np
 
 from pmc_smc.filters.catalogue import Shape
 from pmc_smc.filters.estimator import Estimator
+from pmc_smc.filters.programs.sensors import observed_blocks
 from pmc_smc.filters.simulation.simulate import simulate_steps
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.symbolic.calculus import jacobian
@@ -30,13 +34,17 @@ def has_shape(
     spec, logged = estimator.spec, estimator.spec.derived.program(name).logged_states
     model, n_states = spec.derived.analysis(name).model, spec.description.layout.size
     seen = np.argwhere(~np.isnan(estimator.observed).all(axis=2))
-    series, rows = seen[rng.permutation(len(seen))[:_MOST_POINTS]].T
+    blocks = observed_blocks(model) if shape is Shape.ONE_PEAK and model.n_observed > 1 else ()
+    blocks = blocks if len(blocks) else np.ones((1, n_states), bool)
+    block, entry = np.divmod(rng.permutation(len(blocks) * len(seen))[:_MOST_POINTS], len(seen))
+    series, rows = seen[entry].T
     steps = (rows + 1) * spec.substeps
     prior = simulate_steps(spec, inputs, _PATHS, rng)[0][series, steps, :n_states].T  # (path, state, point)
     with np.errstate(all="ignore"):
         prior[:, logged] = np.log(prior[:, logged])
         centre = np.roll(prior, 1, axis=0)
         states = np.concatenate([centre + stretch * (prior - centre) for stretch in _STRETCHES])
+        states = np.where(blocks[block].T, states, prior[0])
         covariates = np.broadcast_to(inputs.covariates, (estimator.n_series, *inputs.covariates.shape[1:]))
         tables = {
             Source.STATE: states.transpose(1, 0, 2),

@@ -16,8 +16,8 @@ import numpy as np
 
 from pmc_smc.filters.programs.newton import TwistTable, lagged
 from pmc_smc.filters.programs.plain import LOG_WEIGHT, Hedgeable, Unsuitable
+from pmc_smc.filters.programs.sensors import sensors_of
 from pmc_smc.filters.programs.shocks import Shocks
-from pmc_smc.filters.programs.stand_ins import rebuilt
 from pmc_smc.filters.programs.tilted import MOST_NARROWED, Tilting, Tilts, shocks_of, tilted_program
 from pmc_smc.machine.moments.plan import MomentColumns, Plan
 from pmc_smc.machine.program import Program
@@ -32,13 +32,11 @@ from pmc_smc.symbolic.expr import (
     Source,
     at_least,
     at_most,
-    every,
     exp,
     finite_or,
     fold,
     leaf,
     total,
-    walk,
     where,
 )
 from pmc_smc.symbolic.matrices import as_array, elementwise, substituted, symmetric
@@ -49,31 +47,6 @@ _COUNT_OFFSET, _TINY = 1.0, 1e-100  # Added before the log: a count may well be 
 _MOST_BENT = 150  # Entries of the dynamics. With more, their derivatives would take long to compile.
 _LARGEST_BEND = 0.3  # Of a mean. A larger term lies beyond its expansion.
 _NODE = leaf(Source.STATE, 0)
-
-
-def _sensors(model: Description) -> list[Expr]:
-    """The log density of each component that can be seen alone, and of each group that cannot."""
-    seen = observed_leaves(model.n_observed)[1]
-    groups = [*model.inseparable]
-    groups += [
-        range(i, i + 1) for i in range(len(seen)) if not any(i in group for group in model.inseparable)
-    ]
-    smooth = rebuilt(as_array([model.log_observation]), _alone)
-    return [substituted(smooth, dict.fromkeys(np.delete(seen, group), 0)).item() for group in groups]
-
-
-def _alone(node: Expr, *args: Expr) -> Expr | None:
-    """A change that drops rounding, and the checks that a density shares with those of other states."""
-    if node.op == "where" and args[2].op == "constant" and not np.isfinite(args[2].value):
-        parts = walk([args[0]], lambda part: part.args if part.op == "logical_and" else ())
-        own = _states_in(args[1])
-        checks = (part for part in parts if part.op != "logical_and" and _states_in(part) <= own)
-        return where(every(checks), *args[1:])
-    return args[0] if node.op in ("trunc", "rint") and Source.STATE in node.sources else None
-
-
-def _states_in(value: Expr) -> set[Expr]:
-    return {node for node in walk([value]) if node.op == "leaf" and Source.STATE in node.sources}
 
 
 def _nonzero(*matrices: np.ndarray) -> np.ndarray:
@@ -145,7 +118,7 @@ class MomentTilting(Hedgeable):
 
     @cached_property
     def _fit(self) -> tuple[Plan, TwistTable, dict[str, Routine], Tilts]:
-        model, table, sensors = self.model, TwistTable(), _sensors(self.model)
+        model, table, sensors = self.model, TwistTable(), sensors_of(self.model)
         n, m = model.layout.size, max(len(self.move.all), len(self.start.all))
         narrowed = max(
             (len(each.plain) for each in (self.move, self.start) if len(each.plain) <= MOST_NARROWED),
