@@ -19,7 +19,7 @@ PROJECT_PYTHON = (sys.executable,)
 # particles pins a NumPy that PyMC cannot use, and that has no wheels past Python 3.12.
 _ISOLATED = ("uv", "run", "--quiet", "--no-project", "--isolated")
 PARTICLES_PYTHON = (*_ISOLATED, "--python", "3.12", "--with", "particles", "python")
-TIME_LIMIT_SECONDS = 420
+_LEAST_LIMIT, _PATIENCE = 420, 10  # Seconds, and a multiple of the time that is expected.
 
 _ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
@@ -50,9 +50,11 @@ def call_in_process(
     python: Sequence[str] = PROJECT_PYTHON,
     cores: Sequence[int] | None = None,
     variables: dict[str, str] | None = None,
+    expected_seconds: float = 0,
 ) -> dict:
     """The result of `target(**arguments)`, on the caller's cores unless others are given."""
-    request = {"target": target, "arguments": arguments, "cores": cores or available_cores()}
+    limit = max(_LEAST_LIMIT, round(_PATIENCE * expected_seconds))
+    request = {"target": target, "arguments": arguments, "cores": cores or available_cores(), "limit": limit}
     environment = os.environ | _ONE_THREAD | (variables or {})
     with tempfile.TemporaryDirectory() as folder:
         reply_file = Path(folder) / "reply.json"
@@ -62,7 +64,7 @@ def call_in_process(
         except FileNotFoundError:
             raise Unavailable(f"{python[0]} is not on PATH") from None
         if process.returncode == -signal.SIGALRM:
-            raise Failed(f"No result within {TIME_LIMIT_SECONDS} s.")
+            raise Failed(f"No result within {limit} s.")
         if process.returncode:
             raise Failed(f"Exit status {process.returncode}.\n{process.stderr[-3000:]}")
         reply = json.loads(reply_file.read_text())
@@ -75,7 +77,7 @@ def serve(request_json: str, reply_file: str) -> None:
     request = json.loads(request_json)
     # Before any import, because thread pools size themselves as they load.
     os.sched_setaffinity(0, request["cores"])
-    signal.alarm(TIME_LIMIT_SECONDS)
+    signal.alarm(request["limit"])
     module, function = request["target"].split(":")
     try:
         reply = {"result": getattr(importlib.import_module(module), function)(**request["arguments"])}

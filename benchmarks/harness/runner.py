@@ -54,7 +54,11 @@ def _take(measurement: Measurement, cores: list[int]) -> dict:
         return {"status": "skipped", "reason": f"it needs {measurement.cores} cores"}
     try:
         raw = call_in_process(
-            measurement.target, measurement.arguments, python=measurement.python, cores=cores
+            measurement.target,
+            measurement.arguments,
+            python=measurement.python,
+            cores=cores,
+            expected_seconds=measurement.expected_seconds,
         )
     except Unavailable as reason:
         return {"status": "skipped", "reason": str(reason)}

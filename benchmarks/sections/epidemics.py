@@ -163,6 +163,7 @@ _MAXIMISING = """
 IF2 is pypomp's, from one draw of the prior: {rounds} rounds of {iterations} iterations with {n_particles:,}
 particles, and steps of 0.02 that shrink each round. Its best round is shown, as the tilted filter judges it.
 """.format(**_IF2)
+_NOT_RUN = "A dash means that IF2 has not been run to its end."
 _MAXIMUM_HEADER = ("Model", "`maximize`, s", "Its log L (error)", "IF2, s", "Its log L")
 
 
@@ -195,6 +196,7 @@ def render(results: Results) -> str:
         blocks += [_FITTING, table(_FIT_HEADER, rows)]
     if rows := _maximum_rows(runs):
         blocks += [table(_MAXIMUM_HEADER, rows), _MAXIMISING]
+        blocks += [_NOT_RUN] * any(row[-1] is None for row in rows)
     if (own := runs.get(f"jumps/{PRODUCT}")) and (peer := runs.get("jumps/numba")):
         blocks.append(
             f"`gillespie` moves predators and prey {peer['seconds'] / own['seconds']:.1f} times as fast as "
