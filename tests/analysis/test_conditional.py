@@ -175,8 +175,11 @@ def test_each_series_and_draw_has_its_own_parameters():
             covariates={"push": np.full((2, 10), [[0.2], [-0.3]])},
             observed=(y := np.array([ref.Y, ref.Y[::-1]])),
         )
-    phis = np.tile([[0.8, -0.5], [-0.7, 0.3]], (200, 1))
-    paths = smc.sample_states(trace_of(400, phi=phis), model=model, random_seed=1).states["y_state"].values[0]
+    # Enough draws for a mean of skewed squares to be normal.
+    phis = np.tile([[0.8, -0.5], [-0.7, 0.3]], (1_000, 1))
+    paths = (
+        smc.sample_states(trace_of(2_000, phi=phis), model=model, random_seed=1).states["y_state"].values[0]
+    )
     for draw, series in np.ndindex(2, 2):
         slope, push = phis[draw, series], (0.2, -0.3)[series]
         likelihoods = np.nan_to_num(stats.norm.pdf(y[series, :, None], GRID), nan=1)
