@@ -87,6 +87,11 @@ class Chain:
         return self.proposer if isinstance(self.proposer, Proposer) else None
 
     @property
+    def n_rows(self) -> int:
+        """Of the longest series."""
+        return max(likelihood.estimator.n_rows for likelihood in self.likelihoods)
+
+    @property
     def log_density(self) -> float:
         return self.output[0] + self.record["loglik"]
 

@@ -175,8 +175,8 @@ def _tilted_count(node: Expr, args: Sequence[Expr], slope: Expr, ignores: Expr) 
     s = 0.5 * _clipped(slope, -_LARGEST_TILT, _LARGEST_TILT)
     used = where(ignores, 0, s)
     if node.op == "draw_poisson":
-        excess = args[1] * (2 * s / (1 - s))
-        count, log_scale = apply(node.op, args[0], args[1] + where(ignores, 0, excess)), excess
+        log_scale = args[1] * (2 * s / (1 - s))  # Also what the tilt adds to the rate.
+        count = apply(node.op, args[0], args[1] + where(ignores, 0, log_scale))
     else:
         u, n, p = args
         success, failure = p * (1 + used), (1 - p) * (1 - used)

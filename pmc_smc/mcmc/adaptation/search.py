@@ -34,7 +34,7 @@ class Search:
         self.runner, self.kernel = runner, kernel
         # These stages end within one draw, because other step methods must see all the rows.
         self._unbroken = Runner(runner.chain, runner.rng)
-        self._n_rows = max(likelihood.estimator.n_rows for likelihood in runner.chain.likelihoods)
+        self._n_rows = runner.chain.n_rows
         moved = [index for index, block in enumerate(kernel.blocks) if len(block.coordinates)]
         self._explorers = [Explorer(self._unbroken, index) for index in reversed(moved)]  # Shared ones first.
 

@@ -138,8 +138,8 @@ def find_modes(runner: Runner, kernel: Kernel) -> tuple[Surface, list[Mode]]:
     explorer = _SurfaceExplorer(
         runner, 0, surface=surface, offset=offset if abs(offset) > Trusting.faithful else None
     )
-    n_rows = max(likelihood.estimator.n_rows for likelihood in target.likelihoods)
-    explorer.explore(climbed, climbed.kernel, Limits(n_rows, Wandering.most_windows, Searching.most_modes))
+    limits = Limits(runner.chain.n_rows, Wandering.most_windows, Searching.most_modes)
+    explorer.explore(climbed, climbed.kernel, limits)
     top = max(mode.height + Trusting.faithful * (1 + mode.noise) for mode in explorer.modes)
     # The filter may have found a height to which no climb on the approximation leads.
     return surface, explorer.modes if explorer.highest < top + target.size / 2 else []

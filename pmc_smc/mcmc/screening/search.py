@@ -70,8 +70,8 @@ def find_tops(runner: Runner, kernel: Kernel, surface: MomentSurface) -> list[To
         return []
     highest, *others = sorted(tops, key=lambda top: -top.height)
     explorer = _MomentExplorer(runner, 0, surface=surface, spread=spread, tops=tops)
-    n_rows = max(likelihood.estimator.n_rows for likelihood in runner.chain.likelihoods)
-    climbed, limits = _as_climb(highest, kernel), Limits(n_rows, Scoring.most_steps, Searching.most_modes)
+    climbed = _as_climb(highest, kernel)
+    limits = Limits(runner.chain.n_rows, Scoring.most_steps, Searching.most_modes)
     explorer.explore(climbed, climbed.kernel, limits, np.array([top.point for top in others]))
     least = explorer.modes[0].log_mass - Weighing.negligible
     return [
