@@ -1,5 +1,7 @@
 """pypomp's own measles and cholera models, at the published estimates."""
 
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 import pypomp
@@ -35,12 +37,14 @@ def _names(name: str, variable: str, value: np.ndarray) -> list[str]:
     return [f"{theirs}{i + 1}" for i in range(len(value))] if np.ndim(value) else [theirs]
 
 
-def iterated_filtering(name: str, start: dict, n_particles: int, iterations: int, rounds: int) -> list[dict]:
-    """IF2's estimate after each round of so many iterations, with the CPU seconds so far."""
+def iterated_filtering(
+    name: str, start: dict, n_particles: int, iterations: int, rounds: int
+) -> Iterator[tuple[dict, float]]:
+    """IF2's estimate after each round of so many iterations, with the round's CPU seconds."""
     names = {variable: _names(name, variable, value) for variable, value in start.items()}
     free = {key: float(x) for v in start for key, x in zip(names[v], np.ravel(start[v]), strict=True)}
     model = _measles(free) if name == "measles" else pypomp.models.dacca()
-    (theta,), shares, found, spent = model.theta.params(as_list=True), set(_SHARES) & set(free), [], 0.0
+    (theta,), shares = model.theta.params(as_list=True), set(_SHARES) & set(free)
     model.theta = PompParameters(theta | free)
     steps = dict.fromkeys(theta, 0.0) | dict.fromkeys(free, _STEP) | dict.fromkeys(shares, _START_STEP)
 
@@ -53,6 +57,4 @@ def iterated_filtering(name: str, start: dict, n_particles: int, iterations: int
         theta, seconds = timed(lambda done=done: run(done))
         scale = 0.97 / theta["R_0"] if shares else 1  # Our model fixes the last share.
         theta |= {key: scale * theta[key] for key in shares}
-        point = {v: np.reshape([theta[key] for key in names[v]], np.shape(start[v])) for v in start}
-        found.append({"seconds": (spent := spent + seconds), "point": point})
-    return found
+        yield {v: np.reshape([theta[key] for key in names[v]], np.shape(start[v])) for v in start}, seconds

@@ -1,5 +1,7 @@
 """Filters and fits of published epidemic models beside pypomp's, and the jump process beside a plain loop."""
 
+import itertools
+
 import numpy as np
 
 from benchmarks.harness.clock import timed
@@ -16,6 +18,8 @@ _FITS = {"measles": ("London measles", "measles"), "cholera": ("Dhaka cholera", 
 _FITS |= {"blowflies": ("Blowflies", "measles"), "age_groups": ("SIR, 20 age groups", "measles")}
 _DRAWS = dict.fromkeys(("measles", "age_groups"), 500)  # In a chain, to bound the time.
 _IF2 = {"n_particles": 2_000, "iterations": 20, "rounds": 5}
+# The best log-likelihood known, and the CPU seconds after which IF2 gives up.
+_IF2_GOALS = {"measles": (-3799.5, 2_000), "cholera": (-3745.5, 3_000)}
 _JUMPS = {"rates": [1, 0.005, 0.6], "start": [50, 100], "duration": 2.0, "observed": 160.0}
 
 
@@ -77,7 +81,7 @@ def maximum(name: str) -> dict:
 
 
 def if2(name: str) -> dict:
-    """Our tilted filter judges each round's estimate, as it judges our own."""
+    """Search from one draw of the prior after another. Our tilted filter judges each round's estimate."""
     import pymc as pm
 
     import pmc_smc as smc
@@ -85,12 +89,17 @@ def if2(name: str) -> dict:
     from benchmarks.product.epidemics import MODELS
 
     model, names = MODELS[name][0](), list(MODELS[name][1])
-    start = dict(zip(names, pm.draw([model[each] for each in names], random_seed=1), strict=True))
-    rounds = iterated_filtering(name, start, **_IF2)
     options = {"model": model, "filter": "tilted", "n_particles": _PARTICLES, "random_seed": 1}
-    runs = (smc.estimate_loglik(each["point"], replicates=4, **options) for each in rounds)
-    logliks = [np.logaddexp.reduce(each) - np.log(len(each)) for each in runs]
-    return {"logliks": logliks, "seconds": [each["seconds"] for each in rounds]}
+    best_known, allowed = _IF2_GOALS[name]
+    best, seconds = -np.inf, 0.0
+    for starts in itertools.count(1):
+        start = dict(zip(names, pm.draw([model[each] for each in names], random_seed=starts), strict=True))
+        for point, cost in iterated_filtering(name, start, **_IF2):
+            logliks = smc.estimate_loglik(point, replicates=4, **options)
+            best = max(best, np.logaddexp.reduce(logliks) - np.log(len(logliks)))
+            seconds += cost
+            if best > best_known - 2 or seconds > allowed:
+                return {"loglik": best, "seconds": seconds, "starts": starts}
 
 
 def peer_runs(name: str, n_particles: int, runs: int) -> dict:
@@ -160,11 +169,11 @@ time by 400 over the ESS.
 """
 _FIT_HEADER = ("Model", "Parameters", "CPU, s", "Least ESS", "Worst R-hat", "pypomp runs for ESS 400")
 _MAXIMISING = """
-IF2 is pypomp's, from one draw of the prior: {rounds} rounds of {iterations} iterations with {n_particles:,}
-particles, and steps of 0.02 that shrink each round. Its best round is shown, as the tilted filter judges it.
+IF2 is pypomp's. From each draw of the prior it makes {rounds} rounds of {iterations} iterations with
+{n_particles:,} particles, and steps of 0.02 that shrink each round. The tilted filter judges each round. It
+stops within 2 of the best value known, or when its time is up.
 """.format(**_IF2)
-_NOT_RUN = "A dash means that IF2 has not been run to its end."
-_MAXIMUM_HEADER = ("Model", "`maximize`, s", "Its log L (error)", "IF2, s", "Its log L")
+_MAXIMUM_HEADER = ("Model", "`maximize`, s", "Its log L (error)", "IF2, s", "Starts", "Its best log L")
 
 
 def _fit_rows(runs: dict[str, dict]) -> list[list]:
@@ -184,7 +193,7 @@ def _maximum_rows(runs: dict[str, dict]) -> list[list]:
     for name, (title, _) in _FITS.items():
         if run := runs.get(f"maximum/{name}"):
             peer = runs.get(f"if2/{name}")
-            rival = [peer["seconds"][-1], f"{max(peer['logliks']):.1f}"] if peer else [None, None]
+            rival = [peer["seconds"], peer["starts"], f"{peer['loglik']:.1f}"] if peer else [None] * 3
             rows.append([title, run["seconds"], f"{run['loglik']:.1f} ({run['error']:.1f})", *rival])
     return rows
 
@@ -196,7 +205,6 @@ def render(results: Results) -> str:
         blocks += [_FITTING, table(_FIT_HEADER, rows)]
     if rows := _maximum_rows(runs):
         blocks += [table(_MAXIMUM_HEADER, rows), _MAXIMISING]
-        blocks += [_NOT_RUN] * any(row[-1] is None for row in rows)
     if (own := runs.get(f"jumps/{PRODUCT}")) and (peer := runs.get("jumps/numba")):
         blocks.append(
             f"`gillespie` moves predators and prey {peer['seconds'] / own['seconds']:.1f} times as fast as "
