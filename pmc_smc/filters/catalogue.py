@@ -14,9 +14,10 @@ from pmc_smc.filters.beliefs.partial_twist import PartialTwist
 from pmc_smc.filters.beliefs.programs import exact_program
 from pmc_smc.filters.programs import plain
 from pmc_smc.filters.programs.defensive import Linearisation, defensive
-from pmc_smc.filters.programs.moments import MomentTilting
 from pmc_smc.filters.programs.surviving import surviving
-from pmc_smc.filters.programs.tilted import Tilting
+from pmc_smc.filters.programs.tilting.conditioned import Conditioning
+from pmc_smc.filters.programs.tilting.moments import MomentTilting
+from pmc_smc.filters.programs.tilting.tilted import Tilting
 from pmc_smc.filters.programs.twisted import Twist
 from pmc_smc.machine.particles.job import Noise
 from pmc_smc.machine.program import Program
@@ -27,6 +28,7 @@ class Shape(Enum):
     """What a fit asks of the observation density, as a function of the state."""
 
     LOG_CONCAVE = "log-concave"
+    ONE_PEAK_IN_DRAWS = "one peak, in the draws of a move too"
     ONE_PEAK = "one peak"
     ANY = "any"
 
@@ -59,7 +61,8 @@ class Filter:
     )
 
 
-_ON_POINTS = ("adapted", "defensive", "surviving", "bootstrap", "linearised", "hedged", "tilted", "twisted")
+_ROW_BY_ROW = ("adapted", "defensive", "surviving", "bootstrap", "linearised", "conditioned")
+_ON_POINTS = (*_ROW_BY_ROW, "hedged", "tilted", "twisted")
 _ALL = (*_ON_POINTS, "marginal", "marginal-hedged", "marginal-twisted", "counted")
 _SMALL_COUNT = 128  # A table's first bound. Its work follows the mass, so spare room is cheap.
 _LARGEST_EXACT_STEP = 30_000  # Operations, which take some seconds to compile.
@@ -82,7 +85,7 @@ FILTERS = {
             "adapted",
             1,
             (plain.adapted,),
-            replaces=("defensive", "surviving", "bootstrap", "linearised"),
+            replaces=("defensive", "surviving", "bootstrap", "linearised", "conditioned"),
             first_count=16,
             noises=(Noise.ANTITHETIC, Noise.LATTICE),
             always_resamples=True,
@@ -90,7 +93,12 @@ FILTERS = {
         ),
         # The bootstrap filter fails in a tail of small observation noise, which warm-up may not have seen.
         Filter(
-            "defensive", 5, (defensive,), replaces=("surviving", "linearised"), preference=2.5, first_count=32
+            "defensive",
+            5,
+            (defensive,),
+            replaces=("surviving", "linearised", "conditioned"),
+            preference=2.5,
+            first_count=32,
         ),
         Filter(
             "marginal",
@@ -120,8 +128,17 @@ FILTERS = {
             7,
             (Linearisation,),
             attrgetter("program"),
+            replaces=("conditioned",),
             fits=Shape.ONE_PEAK,
             follows_anywhere=True,
+            first_count=32,
+        ),
+        Filter(
+            "conditioned",
+            15,
+            (Conditioning,),
+            attrgetter("program"),
+            fits=Shape.ONE_PEAK_IN_DRAWS,
             first_count=32,
         ),
         Filter(
@@ -129,7 +146,7 @@ FILTERS = {
             8,
             (Twist, MomentTilting, Tilting),
             attrgetter("hedged"),
-            fits=Shape.ONE_PEAK,
+            fits=Shape.ONE_PEAK_IN_DRAWS,
             fewest=64,
         ),
         Filter(
@@ -137,7 +154,7 @@ FILTERS = {
             6,
             (MomentTilting, Tilting),
             attrgetter("program"),
-            fits=Shape.ONE_PEAK,
+            fits=Shape.ONE_PEAK_IN_DRAWS,
             is_steered=True,
             first_count=32,
             noises=(Noise.LATTICE, Noise.ANTITHETIC),
@@ -147,7 +164,7 @@ FILTERS = {
             2,
             (Twist,),
             attrgetter("program"),
-            replaces=("surviving", "linearised", "tilted"),
+            replaces=("surviving", "linearised", "conditioned", "tilted"),
             fits=Shape.LOG_CONCAVE,
             is_steered=True,
             follows_anywhere=True,

@@ -10,8 +10,8 @@ import numpy as np
 
 from pmc_smc.filters.beliefs.belief import Integrates
 from pmc_smc.filters.choice import Choice, Method, low_bits
-from pmc_smc.filters.programs.moments import MomentTilting
-from pmc_smc.filters.programs.tilted import Tilting
+from pmc_smc.filters.programs.tilting.moments import MomentTilting
+from pmc_smc.filters.programs.tilting.tilted import Tilting
 from pmc_smc.filters.programs.twisted import Twist
 from pmc_smc.filters.simulation.strays import find_strays
 from pmc_smc.filters.spec import Inputs, Spec

@@ -124,13 +124,15 @@ class Spec:
         names = [name for name in self._names if not (FILTERS[name].fewest and self.options.n_particles)]
         return [Method(name, noise) for name in names or self._names for noise in self._noises(name)]
 
-    def referee(self, fitted: bool) -> Method:
-        """The most robust method or, if a `fitted` one may serve, the quietest with bounded weights."""
+    def referees(self, fitted: bool) -> list[Method]:
+        """Any `fitted` methods with bounded weights, from the quietest, and then the most robust."""
         names = self.derived.automatic(min(self.integrates, Integrates.SOME))
         names = names if self.belief.is_noisy else self._names
-        bounded = [name for name in names if FILTERS[name].fits and not FILTERS[name].is_steered]
-        name = bounded[-1] if fitted and bounded else names[0]
-        return Method(name, self._noises(name)[0])
+        bounded = [name for name in names if fitted and FILTERS[name].fits and not FILTERS[name].is_steered]
+        return [Method(name, self._noises(name)[0]) for name in dict.fromkeys([*bounded[::-1], names[0]])]
+
+    def referee(self, fitted: bool) -> Method:
+        return self.referees(fitted)[0]
 
     def _noises(self, name: str) -> list[Noise]:
         options, kind = self.options, FILTERS[name]

@@ -9,6 +9,7 @@ then pass an audit. If it fails, it gets more particles or makes way for the nex
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
@@ -152,16 +153,16 @@ class Pilot:
         return Audit(self.gauge, choices, self._referee(choices[0].method)).shortfall(self.beyond)
 
     def _referee(self, method: Method) -> Method:
-        """For a fitted filter, one with bounded weights, unless the most robust filter is clearly higher."""
-        robust, fitted = (self.estimator.spec.referee(fits) for fits in (False, bool(method.kind.fits)))
-        if robust == fitted:
-            return robust
-        n_series = self.estimator.n_series
-        heights = [
-            self.gauge.measure([Choice(each, _TRIAL_COUNT)] * n_series, 2).heights
-            for each in (robust, fitted)
-        ]
-        return robust if np.any(np.all(heights[0] > heights[1] + _CLEARLY_HIGHER, axis=0)) else fitted
+        """The quietest that may serve, unless a more robust one is clearly higher."""
+        best, *others = self.estimator.spec.referees(bool(method.kind.fits))
+
+        @cache
+        def heights(referee: Method) -> np.ndarray:
+            return self.gauge.measure([Choice(referee, _TRIAL_COUNT)] * self.estimator.n_series, 2).heights
+
+        for other in others:
+            best = other if np.all(heights(other) > heights(best) + _CLEARLY_HIGHER, axis=0).any() else best
+        return best
 
     def _out_of_reach(self, failed: Trial) -> OutOfReach:
         series = int(np.argmax(failed.variances))

@@ -80,8 +80,8 @@ class StateSpace:
         Functions of the state and the coming observation `y`, for the guided and auxiliary filters.
     filter
         "auto", "bootstrap", "adapted", "twisted", "hedged", "tilted", "defensive", "surviving",
-        "linearised", "guided", "auxiliary", "marginal", "marginal-twisted", "marginal-hedged", "counted" or
-        "exact". "auto" integrates out every state that it can.
+        "linearised", "conditioned", "guided", "auxiliary", "marginal", "marginal-twisted", "marginal-hedged",
+        "counted" or "exact". "auto" integrates out every state that it can.
     n_particles
         None tunes it in warm-up. A number keeps particles, even where all states could be integrated out.
     resampling

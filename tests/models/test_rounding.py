@@ -55,7 +55,7 @@ def test_another_term_of_the_model():
     assert max(target.function(np.array([value]))[0] for value in HUGE) <= stats.norm.logpdf(Y).sum()
 
 
-@pytest.mark.parametrize("name", ["twisted", "adapted", "defensive", "linearised"])
+@pytest.mark.parametrize("name", ["twisted", "adapted", "defensive", "linearised", "conditioned"])
 @pytest.mark.parametrize("level", [0, 1_000])
 def test_observation_noise_near_the_last_digit_of_the_state(name, level):
     y = np.random.default_rng(1).normal(size=60).cumsum()

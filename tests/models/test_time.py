@@ -12,7 +12,7 @@ from tests import oracles
 from tests.building import data_logp, draw, estimates, exact, model_of, queue_model, random_walk
 
 NAN = np.nan
-FILTERS = ["bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive", "linearised"]
+FILTERS = ["bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive", "linearised", "conditioned"]
 
 
 def halfway(x, y):

@@ -13,6 +13,7 @@ from tests import oracles
 from tests.building import estimates, exact, model_of, queue_model, random_walk
 
 FILTERS = ["bootstrap", "adapted", "twisted", "guided", "auxiliary", "defensive", "tilted", "linearised"]
+FILTERS += ["conditioned"]
 SCHEMES = ["systematic", "stratified", "multinomial", "residual"]
 Y = np.array([0.9, -0.6, np.nan, 1.6])
 COUNTS = np.array([2, 0, 5, np.nan, 3, 1])
@@ -101,7 +102,7 @@ def test_any_move_is_tilted_without_bias(move):
     transition, density, grid = UNLIKE_A_NORMAL[move]
     model = model_of(initial=1.0, transition=transition, observation=pm.Normal.dist, observed=Y)
     expected = oracles.quadrature(Y, grid, 1.0, density, lambda y, x, _: stats.norm.pdf(y, x)).loglik
-    for name in ("tilted", "hedged"):
+    for name in ("tilted", "hedged", "conditioned"):
         oracles.assert_unbiased(estimates(model, {}, 2000, 8, filter=name), expected, 0.02)
 
 

@@ -21,7 +21,7 @@ class MomentColumns:
     relief: int  # (n,): see `conserving.py`.
     variance: int  # (n,)
     loglik: int  # What the step adds.
-    # Its result. See `filters/programs/tilted.py`.
+    # Its result. See `filters/programs/tilting/tilted.py`.
     reference: int  # (n,)
     shift: int  # (m,)
     feedback: int  # (m, n)

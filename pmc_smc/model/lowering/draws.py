@@ -78,7 +78,7 @@ def _normal(noise: NoiseSupply, mean: Expr, scale: Expr) -> Expr:
     return mean + noise.scale(scale) * noise.normal()
 
 
-def _gamma(noise: NoiseSupply, shape: Expr, logarithm: bool = False) -> Expr:
+def standard_gamma(noise: NoiseSupply, shape: Expr, logarithm: bool = False) -> Expr:
     """Marsaglia and Tsang's first trial in lanes; the few that it rejects start again one by one.
 
     Below a shape of 1 it uses Gamma(a) = Gamma(a + 1) U^(1/a).
@@ -87,7 +87,7 @@ def _gamma(noise: NoiseSupply, shape: Expr, logarithm: bool = False) -> Expr:
     z, d = noise.normal(), shape + where(is_small, 2 / 3, -1 / 3)
     root = 1 + z * (1 / sqrt(9 * d))
     cube = root * root * root
-    log_cube = log(abs(cube))
+    log_cube = log(at_least(cube, 1e-300))
     accepted = (shape >= 0) & (root > 0) & (log(noise.uniform()) < 0.5 * z * z + d * (1 - cube + log_cube))
     # A lane needs this uniform for the power or for starting again, never for both.
     u, sound = noise.uniform(), (shape >= 0) & (shape < np.inf)
@@ -103,7 +103,9 @@ def _gamma(noise: NoiseSupply, shape: Expr, logarithm: bool = False) -> Expr:
 
 def _scaled_gamma(noise: NoiseSupply, shape: Expr, scale: Expr) -> Expr:
     is_fixed, point = gamma_limit(shape, scale)
-    return noise.scale(where(is_fixed, point / _SHARP, scale)) * _gamma(noise, where(is_fixed, _SHARP, shape))
+    return noise.scale(where(is_fixed, point / _SHARP, scale)) * standard_gamma(
+        noise, where(is_fixed, _SHARP, shape)
+    )
 
 
 def _student(noise: NoiseSupply, degrees: Expr) -> Expr:
@@ -125,11 +127,11 @@ def _student(noise: NoiseSupply, degrees: Expr) -> Expr:
 def _beta(noise: NoiseSupply, a: Expr, b: Expr) -> Expr:
     is_fixed, point = beta_limit(a, b)
     a, b = where(is_fixed, point * _SHARP, a), where(is_fixed, (1 - point) * _SHARP, b)
-    return apply("expit", _gamma(noise, a, True) - _gamma(noise, b, True))
+    return apply("expit", standard_gamma(noise, a, True) - standard_gamma(noise, b, True))
 
 
 def _dirichlet(noise: NoiseSupply, concentrations: np.ndarray) -> np.ndarray:
-    return softmax(as_array([_gamma(noise, shape, True) for shape in concentrations]))
+    return softmax(as_array([standard_gamma(noise, shape, True) for shape in concentrations]))
 
 
 def _skew_normal(noise: NoiseSupply, mean: Expr, scale: Expr, skew: Expr) -> Expr:
@@ -151,7 +153,9 @@ def _binomial(noise: NoiseSupply, n: Expr, p: Expr) -> Expr:
 
 def _negative_binomial(noise: NoiseSupply, size: Expr, p: Expr) -> Expr:
     odds = where(equal(size, 0), 0, (1 - p) / p)
-    return _poisson(noise, _gamma(noise, size) * noise.checked(odds >= 0, odds, "mean is negative or NaN"))
+    return _poisson(
+        noise, standard_gamma(noise, size) * noise.checked(odds >= 0, odds, "mean is negative or NaN")
+    )
 
 
 def _von_mises(noise: NoiseSupply, mean: Expr, concentration: Expr) -> Expr:
@@ -230,7 +234,7 @@ SAMPLERS: dict[type, Callable[..., Expr | np.ndarray]] = {
     laws.HalfNormalRV: lambda noise, low, scale: low + noise.scale(scale) * abs(noise.normal()),
     laws.StudentTRV: lambda noise, degrees, mean, scale: mean + noise.scale(scale) * _student(noise, degrees),
     laws.GammaRV: _scaled_gamma,
-    laws.InvGammaRV: lambda noise, shape, scale: noise.scale(scale) / _gamma(noise, shape),
+    laws.InvGammaRV: lambda noise, shape, scale: noise.scale(scale) / standard_gamma(noise, shape),
     laws.BetaRV: _beta,
     laws.DirichletRV: _dirichlet,
     laws.ExponentialRV: lambda noise, scale: noise.scale(scale) * _exponential(noise),

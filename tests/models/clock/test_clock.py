@@ -20,6 +20,7 @@ GAUSSIAN_FILTERS = [
     "hedged",
     "defensive",
     "linearised",
+    "conditioned",
     "guided",
     "auxiliary",
 ]

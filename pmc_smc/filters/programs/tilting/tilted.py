@@ -28,10 +28,10 @@ from pmc_smc.filters.programs.newton import (
     lagged,
 )
 from pmc_smc.filters.programs.plain import Hedgeable, Unsuitable, assemble, looking_by_quadratic, moving
-from pmc_smc.filters.programs.shocks import Shocks
+from pmc_smc.filters.programs.tilting.shocks import Shocks, observation_moments
 from pmc_smc.filters.programs.widening import write_widening
 from pmc_smc.machine.program import Program, Steering
-from pmc_smc.model.description import IS_START, Description, leaves, observed_leaves
+from pmc_smc.model.description import IS_START, Description, observed_leaves
 from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
 from pmc_smc.symbolic.expr import Source, apply, every, finite_or, where
 from pmc_smc.symbolic.matrices import (
@@ -191,10 +191,8 @@ def _information(model: Description) -> np.ndarray | None:
     """H' R^-1 H, for a normal observation whose spread depends on the state, which is not log-concave."""
     if model.observation is None or depends_on(model.observation.values, {Source.UNIFORM}):
         return None
-    draws = Shocks(model.observation.values)
-    shocks = leaves(Source.OTHER, len(draws.all))
-    smooth, still = draws.stand_in(shocks)[0], dict.fromkeys(shocks, 0)
-    slopes, loading = (substituted(jacobian(smooth, by), still) for by in (model.states, shocks))
+    mean, loading = observation_moments(model)
+    slopes = jacobian(mean, model.states)
     if not depends_on(loading.flat, {Source.STATE}):
         return None
     seen = observed_leaves(model.n_observed)[1]

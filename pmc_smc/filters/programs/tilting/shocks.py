@@ -16,9 +16,9 @@ import numpy as np
 
 from pmc_smc.filters.programs.stand_ins import count_moments, rebuilt, relaxed
 from pmc_smc.machine.simd.maths import twice_atanh
-from pmc_smc.model.description import leaves
+from pmc_smc.model.description import Description, leaves
 from pmc_smc.model.lowering.draws import noise_of
-from pmc_smc.symbolic.calculus import COUNTS
+from pmc_smc.symbolic.calculus import COUNTS, jacobian
 from pmc_smc.symbolic.expr import (
     BOOLEAN,
     NOISE,
@@ -53,7 +53,7 @@ def _logit(shock: Expr) -> Expr:
     return shock * (_LINEAR + _CUBIC * shock * shock)
 
 
-def _fixed_shape(node: Expr) -> Expr | None:
+def fixed_shape(node: Expr) -> Expr | None:
     """The shape of a gamma draw, if it is one whose shape is the same for all particles."""
     if node.op == "rarely" and node.args[2].op == "draw_gamma":
         shape = node.args[2].args[1].args[1]  # Under the check that only rejected lanes draw again.
@@ -65,7 +65,7 @@ def _smooth_parts(node: Expr) -> Sequence[Expr]:
     """The arguments through which noise changes a value smoothly."""
     if node.op in COUNTS or node.op == "where":
         return node.args[1:]
-    if _fixed_shape(node) is not None or node.op in BOOLEAN or node.op.startswith("draw_"):
+    if fixed_shape(node) is not None or node.op in BOOLEAN or node.op.startswith("draw_"):
         return ()
     return node.args[1:2] if node.op == "rarely" else node.args
 
@@ -85,7 +85,7 @@ class Shocks:
         self.values, nodes = values, list(walk(values, _smooth_parts))
         self.plain = list(filter(_is_noise, nodes))
         self.counts = [node for node in nodes if node.op in COUNTS]
-        self.all = [*self.plain, *(node for node in nodes if _fixed_shape(node) is not None), *self.counts]
+        self.all = [*self.plain, *(node for node in nodes if fixed_shape(node) is not None), *self.counts]
         self.has_stand_in = not any(node.op.startswith("draw_") and node.op not in COUNTS for node in nodes)
 
     @property
@@ -99,18 +99,24 @@ class Shocks:
 
     def stand_in(self, shocks: np.ndarray) -> tuple[np.ndarray, list[Expr]]:
         """The smooth map, and for each draw the change in it that a unit of its shock makes."""
-        shock_of, units = dict(zip(self.all, shocks, strict=False)), {}
+        return self.smoothed(dict(zip(self.all, shocks, strict=False)), {})
+
+    def smoothed(self, shock_of: dict[Expr, Expr], known: dict[Expr, Expr]) -> tuple[np.ndarray, list[Expr]]:
+        """As `stand_in`, but with the values of some draws `known`."""
+        units = {}
 
         def change(node: Expr, *args: Expr) -> Expr | None:
             shock = shock_of.get(node, ZERO)
+            if node in known:
+                return known[node]
             if _is_noise(node):
-                return shock if node.value[0] is Source.NORMAL else apply("expit", _logit(shock))
+                return stand_in_for_noise(node, shock)
             if node.op in COUNTS:
                 mean, dispersion = count_moments(node, *args)
                 root = sqrt(at_least(mean, 0) + _LEAST_MEAN) + 0.5 * sqrt(abs(dispersion)) * shock
                 units[node] = at_least(abs(root) * sqrt(abs(dispersion)), sqrt(_LEAST_MEAN))
                 return at_least(mean, 0) if shock is ZERO else root * root - _LEAST_MEAN
-            if (shape := _fixed_shape(node)) is not None:
+            if (shape := fixed_shape(node)) is not None:
                 return shape * exp(shock / sqrt(shape))
             return args[0] if node.op in ("rint", "correlated") else relaxed(node, *args)
 
@@ -137,23 +143,42 @@ class Shocks:
                 return None
             if index < n_plain:
                 drawn, ratio = (
-                    (shocks[index], ZERO) if node.value[0] is Source.NORMAL else _uniform(shocks[index])
+                    (shocks[index], ZERO) if node.value[0] is Source.NORMAL else uniform_of(shocks[index])
                 )
                 to_normal.append(ratio)
                 return drawn
-            tilt = _tilted_count if node.op in COUNTS else _tilted_gamma
+            tilt = tilted_count if node.op in COUNTS else _tilted_gamma
             drawn, ratio = tilt(node, args, centres[index] * (1 / units[index]), ignores)
             ratios.append(finite_or(ratio, 0))  # An invalid draw may go unused.
             return drawn
 
         states = rebuilt(self.values, change)
         ratio = np.log(2) + apply("log_expit", total(ratios)) if hedged else total(ratios)  # f / (f/2 + q/2)
-        both = as_array([*states, ratio + total(to_normal)])
-        both = substituted(both, {old: leaf(s, i) for s in NOISE for i, old in enumerate(noise_of(both, s))})
-        return both[:-1], both[-1]
+        return renumbered(states, ratio + total(to_normal))
 
 
-def _uniform(shock: Expr) -> tuple[Expr, Expr]:
+def renumbered(states: np.ndarray, ratio: Expr, first: Expr | None = None) -> tuple[np.ndarray, Expr]:
+    """The same, with no gaps among the numbers of their noise. A lattice spreads the `first` most evenly."""
+    both = as_array([*states, ratio])
+    rows = {source: sorted(noise_of(both, source), key=lambda z: z is not first) for source in NOISE}
+    both = substituted(both, {old: leaf(s, i) for s in NOISE for i, old in enumerate(rows[s])})
+    return both[:-1], both[-1]
+
+
+def observation_moments(model: Description) -> tuple[np.ndarray, np.ndarray]:
+    """The observation's stand-in with its shocks at zero, and its slopes in them."""
+    assert model.observation is not None
+    draws = Shocks(model.observation.values)
+    shocks = leaves(Source.OTHER, len(draws.all))
+    smooth, still = draws.stand_in(shocks)[0], dict.fromkeys(shocks, 0)
+    return draws.smoothed({}, {})[0], substituted(jacobian(smooth, shocks), still)
+
+
+def stand_in_for_noise(noise: Expr, shock: Expr) -> Expr:
+    return shock if noise.value[0] is Source.NORMAL else apply("expit", _logit(shock))
+
+
+def uniform_of(shock: Expr) -> tuple[Expr, Expr]:
     """The uniform of a shock, and the log of that shock's true density over the standard normal's."""
     logit = _logit(shock)
     odds = exp(-abs(logit))
@@ -163,14 +188,14 @@ def _uniform(shock: Expr) -> tuple[Expr, Expr]:
 
 
 def _tilted_gamma(node: Expr, args: Sequence[Expr], centre: Expr, ignores: Expr) -> tuple[Expr, Expr]:
-    shape = _fixed_shape(node)
+    shape = fixed_shape(node)
     assert shape is not None
     stretch = _clipped(centre / sqrt(shape), _LEAST_STRETCH, _MOST_STRETCH)
     drawn = apply(node.op, *args) * where(ignores, 1, exp(stretch))
     return drawn, shape * stretch + drawn * apply("expm1", -stretch)
 
 
-def _tilted_count(node: Expr, args: Sequence[Expr], slope: Expr, ignores: Expr) -> tuple[Expr, Expr]:
+def tilted_count(node: Expr, args: Sequence[Expr], slope: Expr, ignores: Expr) -> tuple[Expr, Expr]:
     """The tilt is exp(theta) = (1 + s) / (1 - s), for which both logs are short series."""
     s = 0.5 * _clipped(slope, -_LARGEST_TILT, _LARGEST_TILT)
     used = where(ignores, 0, s)

@@ -16,9 +16,9 @@ import numpy as np
 
 from pmc_smc.filters.programs.newton import TwistTable, lagged
 from pmc_smc.filters.programs.plain import LOG_WEIGHT, Hedgeable, Unsuitable
-from pmc_smc.filters.programs.sensors import sensors_of
-from pmc_smc.filters.programs.shocks import Shocks
-from pmc_smc.filters.programs.tilted import MOST_NARROWED, Tilting, Tilts, shocks_of, tilted_program
+from pmc_smc.filters.programs.tilting.sensors import sensors_of
+from pmc_smc.filters.programs.tilting.shocks import Shocks
+from pmc_smc.filters.programs.tilting.tilted import MOST_NARROWED, Tilting, Tilts, shocks_of, tilted_program
 from pmc_smc.machine.moments.plan import MomentColumns, Plan
 from pmc_smc.machine.program import Program
 from pmc_smc.machine.simd.routine import Loop, Routine
