@@ -151,8 +151,18 @@ def _binomial(noise: NoiseSupply, n: Expr, p: Expr) -> Expr:
     return apply("draw_binomial", noise.uniform(), n, p)
 
 
+def _without_logs(exponent: Expr) -> Expr:
+    """The exponential of a sum, as a product that takes no logs. Negative factors then give no NaN."""
+    if exponent.op in ("add", "subtract"):
+        return apply("multiply" if exponent.op == "add" else "divide", *map(_without_logs, exponent.args))
+    return exponent.args[0] if exponent.op == "log" else exp(exponent)
+
+
 def _negative_binomial(noise: NoiseSupply, size: Expr, p: Expr) -> Expr:
-    odds = where(equal(size, 0), 0, (1 - p) / p)
+    odds = (1 - p) / p
+    if p.op == "expit" and p.args[0].op == "subtract":  # PyMC writes a mean so: expit(log size - log mean).
+        odds = _without_logs(p.args[0].args[1] - p.args[0].args[0])
+    odds = where(equal(size, 0), 0, odds)
     return _poisson(
         noise, standard_gamma(noise, size) * noise.checked(odds >= 0, odds, "mean is negative or NaN")
     )
