@@ -163,9 +163,9 @@ def _rows(runs: dict[str, dict]) -> list[list]:
 
 _FITTING = """
 `pm.sample()` and `maximize` with their defaults, from the priors' centres. The fits have two chains, of
-1,000 draws for cholera and 500 for the others. The time includes loading or compiling the filters. A pypomp run is
-one of 1,000 particles: on cholera for cholera, and on measles for the others. The last column scales the
-time by 400 over the ESS.
+1,000 draws for cholera and 500 for the others. The time includes loading or compiling the filters. A pypomp
+run is one of 1,000 particles: on cholera for cholera, and on measles for the others. The last column scales
+the time by 400 over the ESS.
 """
 _FIT_HEADER = ("Model", "Parameters", "CPU, s", "Least ESS", "Worst R-hat", "pypomp runs for ESS 400")
 _MAXIMISING = """

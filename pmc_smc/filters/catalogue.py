@@ -29,7 +29,8 @@ class Shape(Enum):
 
     LOG_CONCAVE = "log-concave"
     ONE_PEAK_IN_DRAWS = "one peak, in the draws of a move too"
-    ONE_PEAK = "one peak"
+    ONE_PEAK_IN_A_MOVE = "the same, but only in the states that one move's draws reach"
+    ONE_PEAK = "one peak"  # Asked of scalar states alone.
     ANY = "any"
 
 
@@ -138,7 +139,7 @@ FILTERS = {
             15,
             (Conditioning,),
             attrgetter("program"),
-            fits=Shape.ONE_PEAK_IN_DRAWS,
+            fits=Shape.ONE_PEAK_IN_A_MOVE,
             first_count=32,
         ),
         Filter(

@@ -19,7 +19,7 @@ from pmc_smc.filters.programs.tilting.shocks import Shocks, observation_moments
 from pmc_smc.filters.simulation.simulate import simulate_steps
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.model.description import Description, leaves
-from pmc_smc.symbolic.calculus import is_affine, jacobian
+from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
 from pmc_smc.symbolic.evaluation import evaluate
 from pmc_smc.symbolic.expr import NOISE, Source
 from pmc_smc.symbolic.matrices import dot
@@ -28,6 +28,7 @@ _PATHS, _MOST_POINTS = 4, 400
 _STRETCHES = np.array([1.0, 0.3, -2.0, 5.0])
 _NUDGE = 1e-6  # Of the way between two states: short enough for the tangent to hold.
 _BORNE_OUT = 0.1  # The share by which a true fall may differ from the tangent's. A rounding step is far off.
+_OF_DRAWS = Shape.ONE_PEAK_IN_DRAWS, Shape.ONE_PEAK_IN_A_MOVE
 _SHOCKS = np.arange(-4, 4.1, 0.5)
 _SHARP_RISE = 10.0  # Observation sds, between two shocks. Below it, an audit's particles find the other peak.
 
@@ -43,6 +44,8 @@ def has_shape(
     seen = np.argwhere(~np.isnan(estimator.observed).all(axis=2))
     blocks = observed_blocks(model) if shape is not Shape.LOG_CONCAVE and model.n_observed > 1 else ()
     blocks = blocks if len(blocks) else np.ones((1, n_states), bool)
+    if shape is Shape.ONE_PEAK_IN_A_MOVE:
+        blocks = blocks & [depends_on([value], NOISE) for value in model.transition.values]
     block, entry = np.divmod(rng.permutation(len(blocks) * len(seen))[:_MOST_POINTS], len(seen))
     series, rows = seen[entry].T
     steps = (rows + 1) * spec.substeps
@@ -59,7 +62,7 @@ def has_shape(
             Source.DATA: estimator.data[series, :, steps].T,
             Source.COVARIATE: covariates[series, :, steps].T,
         }
-        if shape is Shape.ONE_PEAK_IN_DRAWS and _folds(model, tables | {Source.STATE: prior[0]}):
+        if shape in _OF_DRAWS and _folds(model, tables | {Source.STATE: prior[0]}):
             return False
         gradient = jacobian([model.log_observation], model.states)[0]
         values = evaluate([model.log_observation, *gradient], lambda source, i: tables[source][i])

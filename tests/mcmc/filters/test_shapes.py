@@ -55,5 +55,5 @@ def test_two_draws_that_explain_a_sharp_observation_are_two_peaks(move, error, h
         filter="conditioned",
     )
     (likelihood,) = smc.PMH(model=model).target.likelihoods
-    found = has_shape(likelihood.estimator, Shape.ONE_PEAK_IN_DRAWS, "conditioned", likelihood.fixed, rng)
+    found = has_shape(likelihood.estimator, Shape.ONE_PEAK_IN_A_MOVE, "conditioned", likelihood.fixed, rng)
     assert found == has_one_peak
