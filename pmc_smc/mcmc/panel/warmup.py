@@ -178,7 +178,7 @@ class PanelWarmup(Warmup):
             if not done:
                 self._chooser.choose_for_moves(outputs, root, final=True)
             self._own.fit(np.linalg.norm(root, axis=1), explores=done == 1)
-        return _thinned(kernel, shared, own)
+        return _thinned(kernel, _slow_time(points[:, partition.shared], PanelPlan.shared_tails), own)
 
     def _refitted(self, points: np.ndarray, shared_time: float, own_time: float) -> PanelKernel:
         """From a round's positions and their autocorrelation times."""
@@ -196,7 +196,7 @@ class PanelWarmup(Warmup):
 def _thinned(kernel: PanelKernel, shared_time: float, own_time: float) -> PanelKernel:
     """Each kind of move is made as often in a draw as its own autocorrelation time asks."""
     (block,) = kernel.blocks
-    of_shared = max(PanelPlan.thinning * shared_time * block.repeats, PanelPlan.fewest_shared_moves)
+    of_shared = PanelPlan.thinning * shared_time * block.repeats
     sweeps = round(max(PanelPlan.thinning * own_time, of_shared / PanelPlan.most_repeats))
     sweeps = int(np.clip(sweeps, 1, PanelPlan.most_sweeps))
     repeats = int(np.clip(round(of_shared / sweeps), 1, PanelPlan.most_repeats))
@@ -215,8 +215,11 @@ def _quietly[Result](stage: Stage[Result]) -> Stage[Result]:
         return finished.value
 
 
-def _slow_time(points: np.ndarray) -> float:
-    """An autocorrelation time that few columns exceed, in their values or their distances from the mean."""
-    columns = np.hstack([points, np.abs(points - points.mean(axis=0))]).T
-    times = [autocorrelation_time(column[:, None]) for column in columns]
+def _slow_time(points: np.ndarray, tails: float = 1.0) -> float:
+    """An autocorrelation time that few columns exceed, in their values or their distances from the mean.
+
+    The distances' times count `tails` times their length.
+    """
+    parts = (1.0, points), (tails, np.abs(points - points.mean(axis=0)))
+    times = [share * autocorrelation_time(column[:, None]) for share, part in parts for column in part.T]
     return float(np.quantile(times, PanelPlan.most_columns)) if times else 1.0

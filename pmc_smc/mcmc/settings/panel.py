@@ -22,7 +22,7 @@ class GroupSteps:
     """For `proposals.py`."""
 
     # The first leaves squares nearly independent.
-    correlations = np.array([-0.4, 0.2, 0.6, 0.85, 0.95, 0.99])
+    correlations = np.array([-0.5, 0.2, 0.6, 0.85, 0.95, 0.99])
     # A few degrees would miss a Gaussian's shell in many dimensions.
     least_degrees, degrees_per_parameter = 4, 2
     # A share of the moves, to leave a tail; and the range of their sds.
@@ -94,4 +94,4 @@ class PanelPlan:
     most_repeats, most_sweeps = 4, 30  # Of shared moves in a sweep, and in a draw. More would hardly help.
     # In autocorrelation times of the tails. With less, some of thousands of R-hats would be high.
     thinning = 0.5
-    fewest_shared_moves = 2  # In a draw. With one, each rejection would repeat all the shared parameters.
+    shared_tails = 0.55  # The shared parameters have few R-hats, so their tails may be as thin as in any fit.
