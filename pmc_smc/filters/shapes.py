@@ -45,7 +45,7 @@ def has_shape(
     blocks = observed_blocks(model) if shape is not Shape.LOG_CONCAVE and model.n_observed > 1 else ()
     blocks = blocks if len(blocks) else np.ones((1, n_states), bool)
     if shape is Shape.ONE_PEAK_IN_A_MOVE:
-        blocks = blocks & [depends_on([value], NOISE) for value in model.transition.values]
+        blocks = np.logical_and(blocks, [depends_on([value], NOISE) for value in model.transition.values])
     block, entry = np.divmod(rng.permutation(len(blocks) * len(seen))[:_MOST_POINTS], len(seen))
     series, rows = seen[entry].T
     steps = (rows + 1) * spec.substeps

@@ -35,8 +35,8 @@ class _Bounded(MomentSurface):
         super().__init__(target)
         self._log_prior = log_prior
 
-    def terms(self, point: np.ndarray) -> np.ndarray:
-        return super().terms(point) + (0 if self._log_prior(point) > -np.inf else -np.inf)
+    def table(self, points: np.ndarray) -> np.ndarray:
+        return super().table(points) + [[0 if self._log_prior(p) > -np.inf else -np.inf] for p in points]
 
 
 class Objective:

@@ -36,6 +36,7 @@ from pmc_smc.symbolic.expr import PER_PARTICLE, Source
 SHORTEST_SLICE = 2e3  # Nanoseconds. Handing one to another core takes a few hundred.
 _MOST_THREADS = 16  # Resampling is serial, so more would gain nothing.
 _SPINS = 500_000  # A few tenths of a millisecond, which spans the serial part of a step.
+_FIRST_SPINS = 20_000  # After a nap. They span a step, and leave the core to other work if none comes.
 _NAP = 1e-3  # Seconds, after which an idle assistant looks for work again.
 
 # The crew is a table of words. Row 0 is its head, and each other row the slot for a slice.
@@ -123,9 +124,14 @@ def share(address: int, span: int, key: int) -> None:
 
 def assist(address: int, index: int, _: int) -> None:
     """Serve one slot until it has been idle for a while, or the crew has been dismissed."""
-    crew, spins = integers(address), 0
+    crew, spins = integers(address), _SPINS - _FIRST_SPINS
     while spins < _SPINS and index < atomic_load(crew):
         spins = 0 if _serve(_slot(crew, index)) else spins + 1
+
+
+def crew_size() -> int:
+    """The threads that `assisted` now allows."""
+    return int(CREW[_SIZE])
 
 
 @contextmanager

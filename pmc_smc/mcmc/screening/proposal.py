@@ -42,8 +42,8 @@ class Screener:
         self._walk = screen.mixture.walk_root * (Screening.walk_scale / math.sqrt(target.size))
         self.cost = screen.steps * self._surface.cost()  # Rough nanoseconds for a proposal.
 
-    def _height(self, point: np.ndarray) -> float:
-        return float(corrected(point, self._surface.terms(point), self._screen.correction))
+    def _heights(self, points: np.ndarray) -> list[float]:
+        return np.asarray(corrected(points, self._surface.table(points), self._screen.correction)).tolist()
 
     @np.errstate(all="ignore")
     def propose(self, position: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
@@ -52,13 +52,16 @@ class Screener:
         walks = rng.standard_normal((steps, len(position))) @ self._walk.T
         if rng.random() < Screening.blind_share:
             return position + Screening.blind_scale * walks[0], 0.0
-        point, draws = position, draw(mixture, steps, rng)
-        first = height = self._height(point)
-        for walk, drawn, log_source in zip(walks, draws, mixture.logpdf(draws), strict=True):
-            if rng.random() < Screening.walk_share:
-                tried, log_ratio = point + walk, 0.0
+        is_walk = rng.random(steps) < Screening.walk_share
+        draws = draw(mixture, int(np.sum(~is_walk)), rng)
+        first, *heights = self._heights(np.vstack([position, draws]))  # At once, so that threads share them.
+        point, height, drawn = position, first, zip(draws, heights, mixture.logpdf(draws), strict=True)
+        for walk, walks_now in zip(walks, is_walk, strict=True):
+            if walks_now:
+                (reached,), log_ratio = self._heights((tried := point + walk)[None]), 0.0
             else:
-                tried, log_ratio = drawn, mixture.logpdf(point[None])[0] - log_source
-            if (reached := self._height(tried)) - height + log_ratio > -rng.standard_exponential():
+                tried, reached, log_source = next(drawn)
+                log_ratio = mixture.logpdf(point[None])[0] - log_source
+            if reached - height + log_ratio > -rng.standard_exponential():
                 point, height = tried, reached
         return point, first - height if first > -math.inf else -math.inf

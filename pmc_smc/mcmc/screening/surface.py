@@ -1,7 +1,12 @@
 """The posterior with the moment filter in place of each particle filter."""
 
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
+from pmc_smc.filters.estimator import Estimator
+from pmc_smc.machine.particles.crew import crew_size
 from pmc_smc.mcmc.settings.screening import Screening
 from pmc_smc.mcmc.target import Target
 
@@ -11,16 +16,35 @@ class MomentSurface:
 
     def __init__(self, target: Target) -> None:
         self._function, self._likelihoods = target.function, target.likelihoods
+        self._estimators = [[own.estimator for own in target.likelihoods]]  # A set for each thread.
 
     def terms(self, point: np.ndarray) -> np.ndarray:
         """The target's density without the filters, and then each row's log-likelihood. Any may be NaN."""
-        output = self._function(point)
-        rows = (own.estimator.moment_logliks(own.inputs(output)) for own in self._likelihoods)
-        return np.concatenate([output[:1], *rows], axis=None)
+        return self.table(point[None])[0]
 
     def table(self, points: np.ndarray) -> np.ndarray:
-        """The terms, a line for each point."""
-        return np.array([self.terms(point) for point in points])
+        """The terms, a line for each point. The threads that the chain has been lent share them."""
+        waiting, lines = iter([(i, self._function(point).copy()) for i, point in enumerate(points)]), {}
+
+        def work(estimators: list[Estimator]) -> None:
+            for index, output in waiting:
+                pairs = zip(estimators, self._likelihoods, strict=True)
+                rows = (estimator.moment_logliks(own.inputs(output)) for estimator, own in pairs)
+                lines[index] = np.concatenate([output[:1], *rows], axis=None)
+
+        threads = min(crew_size(), len(points))
+        while len(self._estimators) < threads:
+            self._estimators.append(
+                [each.of_series(np.arange(each.n_series)) for each in self._estimators[0]]
+            )
+        with ThreadPoolExecutor(max(threads, 1)) as pool:
+            others = pool.map(work, self._estimators[1:threads])
+            try:
+                work(self._estimators[0])
+            finally:
+                deque(waiting, maxlen=0)  # Lest Ctrl-C wait for the rest.
+            list(others)
+        return np.array([lines[index] for index in range(len(points))])
 
     def cost(self, n_particles: int = 0) -> float:
         """Rough nanoseconds for a height or, given particles, for an estimate by the tilted filters."""

@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 import pmc_smc as smc
+from pmc_smc.machine.particles.crew import assisted
 from pmc_smc.mcmc.screening.surface import MomentSurface
 from pmc_smc.mcmc.settings.screening import Screening
 from tests.building import estimates, model_of
@@ -85,6 +86,13 @@ def test_the_moment_filter_is_near_the_exact_likelihood_of_small_counts():
     assert approximate(outbreak(REPORTS), contact=1.2) == pytest.approx(
         outbreak_loglik(REPORTS, 1.2), abs=0.5
     )
+
+
+def test_threads_that_share_the_moment_filter_give_the_same_bits():
+    surface = MomentSurface(smc.PMH(model=outbreak(REPORTS)).target)
+    alone = surface.table(points := np.linspace(-2, 2, 200)[:, None])
+    with assisted(3):
+        np.testing.assert_array_equal(surface.table(points), alone)
 
 
 def test_the_twist_is_nearly_exact_where_the_logs_are_linear():
