@@ -14,6 +14,7 @@ from pmc_smc.filters.beliefs.partial_twist import PartialTwist
 from pmc_smc.filters.beliefs.programs import exact_program
 from pmc_smc.filters.programs import plain
 from pmc_smc.filters.programs.defensive import Linearisation, defensive
+from pmc_smc.filters.programs.laws import transition_law
 from pmc_smc.filters.programs.surviving import surviving
 from pmc_smc.filters.programs.tilting.conditioned import Conditioning
 from pmc_smc.filters.programs.tilting.moments import MomentTilting
@@ -97,7 +98,7 @@ FILTERS = {
             "defensive",
             5,
             (defensive,),
-            replaces=("surviving", "linearised", "conditioned"),
+            replaces=("surviving", "linearised"),
             preference=2.5,
             first_count=32,
         ),
@@ -129,7 +130,6 @@ FILTERS = {
             7,
             (Linearisation,),
             attrgetter("program"),
-            replaces=("conditioned",),
             fits=Shape.ONE_PEAK,
             follows_anywhere=True,
             first_count=32,
@@ -139,6 +139,7 @@ FILTERS = {
             15,
             (Conditioning,),
             attrgetter("program"),
+            wanted=lambda model: not transition_law(model),  # Filters that use that density do better.
             fits=Shape.ONE_PEAK_IN_A_MOVE,
             first_count=32,
         ),
@@ -165,7 +166,7 @@ FILTERS = {
             2,
             (Twist,),
             attrgetter("program"),
-            replaces=("surviving", "linearised", "conditioned", "tilted"),
+            replaces=("surviving", "linearised", "tilted"),
             fits=Shape.LOG_CONCAVE,
             is_steered=True,
             follows_anywhere=True,
