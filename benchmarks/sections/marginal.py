@@ -13,7 +13,7 @@ _WORKLOADS = {
     "hamilton": ("Hamilton's switching AR(4)", 2000, 3),
     "shadow": ("Shadow rate, censored", 2000, 3),
     "cir_euler": ("CIR diffusion, Euler steps", 2000, 3),
-    "cir_exact": ("CIR diffusion, exact", 1000, 1),
+    "cir_exact": ("CIR diffusion, exact", 2000, 3),
     "captures": ("Capture-recapture, 380 animals", 1000, 1),
     "var": ("Drifting VAR, 15 states", 1000, 1),
     "kim": ("Switching trend and cycle", 1000, 1),
@@ -25,7 +25,7 @@ _QUICK_DRAWS = 20
 
 _METHOD = """
 Each model is a plain `StateSpace` under default settings. The rate is the smallest bulk ESS of two chains per
-CPU second, warm-up counted and compilation apart. It is the median of three seeds in the first five rows, and
+CPU second, warm-up counted and compilation apart. It is the median of three seeds in the first six rows, and
 of one in the others. nutpie has continuous states as variables, and discrete ones summed out by hand. In the
 last three rows its chains are of 200 draws, and beside the exact diffusion it runs the Euler one. Its models
 share no code with the filters, so they are the reference: *Deviation* is the largest distance between the two

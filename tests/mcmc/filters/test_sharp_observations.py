@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from scipy import stats
 
@@ -80,6 +81,28 @@ def test_several_states_and_observations_with_gaps_are_unbiased():
     )
     exact = sum(quadrature(series, np.linspace(-9, 9, 1_801), 0.0, *laws).loglik for series in y.T)
     assert_unbiased(estimates(model, {}, 2_000, 16, filter="conditioned"), exact, 0.03)
+
+
+def test_sub_steps_bridge_to_a_sum_that_is_observed():
+    y = np.array([2.5, np.nan, -1.0, 4.0])
+    model = model_of(
+        initial={"sum": 0.0, "time": 0.0},
+        transition=lambda x, dt: {
+            "sum": x["sum"] + pm.Normal.dist(dt, pt.sqrt(dt)),
+            "time": x["time"] + dt,
+        },
+        observation=lambda x: pm.Normal.dist(x["sum"], 0.05 * pt.sqrt(x["time"])),
+        accumulate=["sum", "time"],
+        times=[1.0, 2.0, 2.5, 4.5],
+        t0=0.0,
+        max_dt=0.25,
+        observed=y,
+    )
+    gaps = np.array([1, 1, 0.5, 2])
+    exact = np.nansum(stats.norm.logpdf(y, gaps, np.sqrt(gaps * (1 + 0.05**2))))
+    runs = estimates(model, {}, 1_000, 32, filter="conditioned")
+    assert_unbiased(runs, exact, 0.02)
+    assert runs.var() < 0.2  # The last sub-step alone would have to move by four of its sds.
 
 
 def simulated(step, start, length):

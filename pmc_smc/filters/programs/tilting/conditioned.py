@@ -7,32 +7,29 @@ stand-ins (`shocks.py`) and the observation y made linear in this draw v, the de
     psi(v) = exp(b v - a v^2 / 2),    a = J' V^-1 J,    b = J' V^-1 (y - h(v0) + J v0),
 
 where J is the slope of y's mean h at v0, and V is the variance from the later draws and y's own noise. The
-draw comes from the law of its own family that is nearest to its density times psi, as in Doucet, Godsill and
+draw then follows its own law times psi as nearly as its family can (`aimed.py`), as in Doucet, Godsill and
 Andrieu's (2000) local linearisation. The weights are exact. One particle in eight ignores psi, which bounds
-them by eight times the bootstrap filter's.
+them in each step by eight times the bootstrap filter's.
+
+An earlier sub-step aims at the same row. Each one that is left is taken to add as much to h and to V as the
+next, as in Durham and Gallant's (2002) bridge.
 """
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtri
 
+from pmc_smc.filters.programs.newton import TwistTable, lagged
 from pmc_smc.filters.programs.plain import Unsuitable, assemble, moving
-from pmc_smc.filters.programs.stand_ins import count_moments
-from pmc_smc.filters.programs.tilting.shocks import (
-    Shocks,
-    fixed_shape,
-    observation_moments,
-    renumbered,
-    stand_in_for_noise,
-    tilted_count,
-    uniform_of,
-)
+from pmc_smc.filters.programs.tilting.aimed import AimedCount, AimedDraw, AimedGamma, AimedShock
+from pmc_smc.filters.programs.tilting.shocks import Shocks, fixed_shape, observation_moments, renumbered
 from pmc_smc.machine.program import Program
-from pmc_smc.model.description import Description, leaves, observed_leaves
-from pmc_smc.model.lowering.draws import NoiseSupply, noise_of, standard_gamma
+from pmc_smc.machine.simd.maths import rarely
+from pmc_smc.machine.simd.routine import Loop, Routine
+from pmc_smc.model.description import RESTARTS, Description, leaves, observed_leaves
+from pmc_smc.model.lowering.draws import NoiseSupply, noise_of
 from pmc_smc.symbolic.calculus import COUNTS, jacobian
 from pmc_smc.symbolic.expr import (
     NOISE,
@@ -42,11 +39,10 @@ from pmc_smc.symbolic.expr import (
     apply,
     at_least,
     at_most,
-    exp,
-    finite_or,
-    log,
+    fold,
     sqrt,
     total,
+    truth,
     walk,
     where,
 )
@@ -64,81 +60,33 @@ from pmc_smc.symbolic.rounding import FINEST_SPREAD
 
 _IGNORING = 1 / 8
 _MOST_DRAWS, _MOST_OBSERVED = 6, 3  # The code grows with the square of the first, and the cube of the second.
-_STEPS, _LONGEST_STEP = 3, 3.0  # Of Gauss-Newton, for each draw. The second is in the draw's sds.
-_NARROWING = 0.5  # The share of psi's curvature that a gamma takes, since its left tail is the lighter.
+_LONGEST_STEP = 3.0  # Of Gauss-Newton, in the draw's sds.
 _FINEST_ERROR = 1e-12  # Of an observation, relative to it. Particles aimed closer would hit it by rounding.
-_LARGEST_SHAPE = 1e8  # Past it, the log gammas in a weight would be rounded too coarsely.
 
 
-class _Draw(ABC):
-    """One draw of the move as a function of a number v, whose law times psi it can follow."""
+@dataclass(frozen=True)
+class _Aim:
+    """The row's observation, less what the sub-steps after this one add to it, and the variance of that."""
 
-    steps = _STEPS
-    mean: Expr  # Of v.
-    variance: Expr
-
-    def value(self, v: Expr) -> Expr:
-        return v
-
-    def peak(self, a: Expr, b: Expr) -> Expr:
-        """The likeliest v under psi."""
-        return (self.mean + self.variance * b) / (1 + self.variance * a)
-
-    @abstractmethod
-    def drawn(self, a: Expr, b: Expr, noise: NoiseSupply, ignores: Expr) -> tuple[Expr, Expr, Expr]:
-        """The draw, and log f / q, in two parts: one that ignoring psi changes, and one that it does not."""
+    value: np.ndarray
+    variance: np.ndarray
+    seen: np.ndarray
 
 
-@dataclass
-class _Shock(_Draw):
-    noise: Expr
-    mean, variance = ZERO, ZERO + 1
-
-    def value(self, v: Expr) -> Expr:
-        return stand_in_for_noise(self.noise, v)
-
-    def drawn(self, a: Expr, b: Expr, noise: NoiseSupply, ignores: Expr) -> tuple[Expr, Expr, Expr]:
-        is_normal, centre, root = self.noise.value[0] is Source.NORMAL, self.peak(a, b), sqrt(1 + a)
-        z = self.noise if is_normal else noise.normal()
-        shock = where(ignores, z, centre + z / root)
-        z = (shock - centre) * root
-        drawn, to_normal = (shock, ZERO) if is_normal else uniform_of(shock)
-        return drawn, 0.5 * (z - shock) * (z + shock) - log(root), to_normal
-
-
-class _Gamma(_Draw):
-    steps = 2  # An observation is often linear in it.
-
-    def __init__(self, shape: Expr) -> None:
-        self.mean = self.variance = shape
-
-    def peak(self, a: Expr, b: Expr) -> Expr:
-        """On the log scale. The two forms of a quadratic's root each avoid cancellation."""
-        root = sqrt((1 - b) * (1 - b) + 4 * a * self.mean) + abs(1 - b)
-        return where(b < 1, 2 * self.mean, root) / where(b < 1, root, 2 * a)
-
-    def drawn(self, a: Expr, b: Expr, noise: NoiseSupply, ignores: Expr) -> tuple[Expr, Expr, Expr]:
-        own, peak = self.mean, self.peak(a, b)
-        shape = at_most(own + _NARROWING * a * peak * peak, _LARGEST_SHAPE)
-        rate = shape / peak
-        is_usable = (own < _LARGEST_SHAPE) & (rate > 0) & (rate < np.inf)
-        shape, rate = where(is_usable, shape, own), where(is_usable, rate, 1)
-        logarithm = standard_gamma(noise, where(ignores, own, shape), True) - where(ignores, 0, log(rate))
-        drawn, constant = exp(logarithm), apply("gammaln", shape) - apply("gammaln", own) - shape * log(rate)
-        return drawn, where(is_usable, constant + (own - shape) * logarithm + (rate - 1) * drawn, 0), ZERO
-
-
-class _Count(_Draw):
-    steps = 1  # It cannot be narrowed, so precision would be wasted on it.
-
-    def __init__(self, node: Expr, args: np.ndarray) -> None:
-        self.node, self.args = node, list(args)
-        self.mean, dispersion = count_moments(node, *args)
-        self.variance = self.mean * dispersion
-
-    def drawn(self, a: Expr, b: Expr, noise: NoiseSupply, ignores: Expr) -> tuple[Expr, Expr, Expr]:
-        count, ratio = tilted_count(self.node, self.args, b - a * self.peak(a, b), ignores)
-        return count, finite_or(ratio, 0), ZERO  # An invalid draw may go unused.
+def _coming(size: int) -> tuple[Routine, np.ndarray, np.ndarray, Expr]:
+    """A routine that tells each step its row's observation, what of it is seen, and the steps left."""
+    table, (observed, seen) = TwistTable(), observed_leaves(size)
+    values, flags, carried, left = (table.columns(count) for count in (size, size, size, 1))
+    is_row = fold("logical_or", seen, 0)
+    is_seen = elementwise(where, is_row, seen, lagged(carried, -1))
+    columns = (
+        (values, elementwise(where, is_row, observed, lagged(values, -1))),
+        (flags, is_seen),
+        (carried, elementwise(where, RESTARTS, 0, is_seen)),
+        (left, [where(is_row, 0, lagged(left, -1).item() + 1)]),
+    )
+    routine = Routine(Loop.BACKWARDS, {key: x for pair in columns for key, x in zip(*pair, strict=True)})
+    return routine, values, elementwise(truth, flags), left.item()
 
 
 class Conditioning:
@@ -160,26 +108,40 @@ class Conditioning:
         # A count cannot be narrowed, so it goes as early as its arguments allow, and later draws make up.
         self.order = [node for node in walk([*self.shocks.counts, *draws]) if node in draws]
 
-    def _psi(self, index: int, draw: _Draw, known: dict[Expr, Expr]) -> tuple[Expr, Expr]:
-        """a and b for the draw at `index`."""
-        model, (node, *later) = self.model, self.order[index:]
-        (v, *shocks), (observed, seen) = (
-            leaves(Source.OTHER, 1 + len(later)),
-            observed_leaves(model.n_observed),
+    def _aim(self, observed: np.ndarray, seen: np.ndarray, left: Expr) -> _Aim:
+        model, shocks = self.model, leaves(Source.OTHER, len(self.order))
+        reached = self._move.smoothed({}, {})[0]
+        onward = self._move.smoothed(dict(zip(self.order, shocks, strict=True)), {})[0]
+        mean = model.at(self.mean, onward := model.at(substituted(onward, {RESTARTS: 0}), reached))
+        loading = jacobian(mean, shocks)
+        after, before = (model.at(self.loading, x) for x in (onward, reached))
+        growth = [at_least(dot(a, a) - dot(b, b), 0) for a, b in zip(after, before, strict=True)]
+        added = (
+            mean - model.at(self.mean, reached),
+            product(loading, loading.T) + identity(len(mean)) * growth,
         )
+        rise, variance = (
+            elementwise(
+                lambda x: rarely(left > 0, left * x, ZERO), substituted(part, dict.fromkeys(shocks, 0))
+            )
+            for part in added
+        )
+        floor = identity(len(mean)) * (_FINEST_ERROR**2 * observed * observed)
+        return _Aim(observed - rise, variance + floor, seen)
+
+    def _psi(self, index: int, draw: AimedDraw, known: dict[Expr, Expr], aim: _Aim) -> tuple[Expr, Expr]:
+        """a and b for the draw at `index`."""
+        model, (node, *later), seen = self.model, self.order[index:], aim.seen
+        v, *shocks = leaves(Source.OTHER, 1 + len(later))
         states = self._move.smoothed(dict(zip(later, shocks, strict=True)), known | {node: draw.value(v)})[0]
         mean = model.at(self.mean, states)
-        parts = (
-            mean,
-            jacobian(mean, [v])[:, 0],
-            np.hstack([jacobian(mean, shocks), model.at(self.loading, states)]),
-        )
+        loading = np.hstack([jacobian(mean, shocks), model.at(self.loading, states)])
+        parts = mean, jacobian(mean, [v])[:, 0], loading
         mean, slope, loading = (substituted(part, dict.fromkeys(shocks, 0)) for part in parts)
-        floor = identity(len(mean)) * (_FINEST_ERROR**2 * observed * observed)
-        variance = without_missing(symmetric(product(loading, loading.T)) + floor, seen)
+        variance = without_missing(symmetric(product(loading, loading.T) + aim.variance), seen)
         weighted = product(inverse(variance), slope := elementwise(where, seen, slope, 0))
         a = dot(weighted, slope)
-        general = [a, dot(weighted, elementwise(where, seen, observed - mean, 0)) + a * v]
+        general = [a, dot(weighted, elementwise(where, seen, aim.value - mean, 0)) + a * v]
         at, reach = draw.mean, _LONGEST_STEP * sqrt(draw.variance)
         for _ in range(draw.steps):
             a, b = substituted(general, {v: at})
@@ -195,19 +157,20 @@ class Conditioning:
             {source: len(noise_of(model.transition.values, source)) for source in NOISE}, law="Gamma"
         )
         ignores = (picker := noise.normal()) < ndtri(_IGNORING)
+        tell, observed, seen, left = _coming(model.n_observed)
+        aim = self._aim(observed, seen, left)
         for index, node in enumerate(self.order):
-            draw: _Draw
+            draw: AimedDraw
             if node.op in COUNTS:
-                draw = _Count(node, substituted(node.args, known))
+                draw = AimedCount(node, substituted(node.args, known))
             else:
-                draw = _Shock(node) if (shape := fixed_shape(node)) is None else _Gamma(shape)
-            known[node], ratio, other = draw.drawn(*self._psi(index, draw, known), noise, ignores)
+                draw = AimedShock(node) if (shape := fixed_shape(node)) is None else AimedGamma(shape)
+            known[node], ratio, other = draw.drawn(*self._psi(index, draw, known, aim), noise, ignores)
             ratios.append(ratio)
             rest.append(other)
         # f / (s f + (1 - s) q), for the share s that ignore psi.
         odds = total(ratios) + np.log(_IGNORING / (1 - _IGNORING))
         ratio = apply("log_expit", odds) - np.log(_IGNORING) + total(rest)
         states, ratio = renumbered(substituted(model.transition.values, known), ratio, picker)
-        return assemble(
-            model, {"move": moving(states, model.at(model.log_observation, states).item() + ratio)}
-        )
+        move = moving(states, model.at(model.log_observation, states).item() + ratio)
+        return assemble(model, {"guess": tell, "finish": Routine(Loop.STEPS, {}), "move": move})
