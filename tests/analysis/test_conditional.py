@@ -63,6 +63,7 @@ CASES |= {
     "twisted with two states": correlated,
     "defensive": lambda: on_grid(*special.defensive()),
     "linearised": lambda: on_grid(*special.linearised()),
+    "conditioned": lambda: on_grid(*special.conditioned()),
     "tilted": lambda: on_grid(*special.tilted()),
     "bootstrap over sub-steps": substeps,
 }

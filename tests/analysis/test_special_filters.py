@@ -34,6 +34,10 @@ def linearised():
     return defensive("linearised")
 
 
+def conditioned():
+    return defensive("conditioned")
+
+
 @cache
 def tilted():
     y, lengths = np.array([2, 0, np.nan, 9, 4]), oracles.QUEUE_LENGTHS
@@ -42,7 +46,7 @@ def tilted():
     return queue_model(y, filter="tilted"), ref.forward_backward(lengths, moves[3], moves, likelihoods)
 
 
-@pytest.mark.parametrize("case", [defensive, linearised, tilted])
+@pytest.mark.parametrize("case", [defensive, linearised, conditioned, tilted])
 class TestMoments:
     def test_filtered_and_predicted(self, case):
         model, exact = case()
