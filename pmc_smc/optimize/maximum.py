@@ -72,6 +72,7 @@ def maximize(
         parameter's range and scatter the starts. `loglik` never includes them.
     starts
         How many to scatter about the initial point, or a list of points. A point may leave variables out.
+        With a count, an axis that has many peaks, such as a period's, adds starts at its highest.
     """
     require_options(prior, starts)
     objective = Objective(model, prior, np.random.default_rng(random_seed))

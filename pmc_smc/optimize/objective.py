@@ -43,7 +43,8 @@ class Objective:
     """Heights at positions in `coordinates`, by the filters last chosen. With none they are exact."""
 
     def __init__(self, model: pm.Model | None, prior: bool, rng: np.random.Generator) -> None:
-        model = find_terms(model)[0].model
+        series = find_terms(model)
+        model, self.n_rows = series[0].model, max(term.observed.shape[1] for term in series)
         self.coordinates, self.rng, self.with_prior = (own := Coordinates(model)), rng, prior
         # A Jacobian would make the maximum depend on the transforms.
         wanted = [*model.observed_RVs, *model.potentials, *(own.rvs if prior else [])]

@@ -2,9 +2,11 @@
 
 1. Climb the approximation from each start, and judge the tops by the filters.
 2. If there is no approximation, or the filters disagree with it, race evolution strategies on the filters.
-3. Finish on the filters, with as many particles as precision needs and their cost allows.
+3. Do the same from the peaks of any rugged axis through the best top.
+4. Finish on the filters, with as many particles as precision needs and their cost allows.
 
-Where the filters are costly and the moment filter suits them, `screening.py` takes the place of all three.
+Where the filters are costly and the moment filter suits them, it is what the starts climb and the scans
+read, and `screening.py` finishes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,13 +18,15 @@ import numpy as np
 
 from pmc_smc.filters.choice import require_count
 from pmc_smc.machine.progress import Advance
+from pmc_smc.mcmc.adaptation.starts import Heights
 from pmc_smc.mcmc.screening.climbing import Top
 from pmc_smc.mcmc.screening.climbing import climb as climb_by_scores
-from pmc_smc.mcmc.screening.surface import MomentSurface
+from pmc_smc.mcmc.screening.surface import MomentSurface, total
 from pmc_smc.optimize.climbing import axis_scales, climb, covariance_root
 from pmc_smc.optimize.evolution import Evolution
 from pmc_smc.optimize.finishing import Peak, finish
 from pmc_smc.optimize.objective import Objective
+from pmc_smc.optimize.scanning import scanned_starts
 from pmc_smc.optimize.screening import corrected_peak
 from pmc_smc.optimize.surface import ObjectiveSurface
 
@@ -37,6 +41,7 @@ _PLAIN_WIDTH = 5.0  # Times the prior's spread and the coordinate's own size.
 _JUDGING_RUNS, _AUDITING_RUNS = 3, 12
 _TRUSTED_GAP, _TRUSTED_GAP_A_COORDINATE = 3.0, 0.25  # Between the approximation and the filters, at its top.
 _FIRST_STEP = 0.3  # Of an evolution strategy, in the starts' spread.
+_SCANNED_SD = 0.1  # In the starts' spread: a guess, which only spaces a scan's first points.
 _HEAT = 3e9  # Nanoseconds by the cost model. After each, the slower half drops out of the race.
 _CHEAP_HEIGHT = 2e6  # Nanoseconds. A race begins on the plainest filter if a better one costs more.
 _CALLS_IN_A_CLIMB = 50  # Of the approximation, and four more for each coordinate.
@@ -80,6 +85,7 @@ class MaximumSearch:
         spread = axis_scales(lambda point: objective.log_prior(point, jacobian=True), own.initial, widest)
         self._spread = np.where((spread < widest) | own.is_transformed, spread, 1 + np.abs(own.initial))
         self.trusts_approximation, self.is_screened, self.noise = False, False, 0.0
+        self._may_scan = False
 
     def surface(self, position: np.ndarray) -> ObjectiveSurface:
         plain = _PLAIN_WIDTH * (self._spread + np.abs(position))
@@ -90,6 +96,7 @@ class MaximumSearch:
     def run(self, starts: Starts, advance: Advance) -> tuple[list[Route], Peak]:
         """Where each start leads, and the highest peak. It advances by `N_STAGES`."""
         objective, own, n_later = self.objective, self.objective.coordinates, 0
+        self._may_scan = not isinstance(starts, Mapping | Sequence)
         if isinstance(starts, Mapping | Sequence):
             points = own.positions(_listed(starts))
         else:
@@ -114,10 +121,18 @@ class MaximumSearch:
                 f"No start has a positive likelihood. At the first, {objective.explain_failure(points[0])}. "
                 "Check the data against the model, or give `starts` nearer to them."
             )
+        if found_by_scans := self._scan(best.top, self.surface(best.top).heights, objective.cost()):
+            routes += self._explore(*map(np.array, zip(*found_by_scans, strict=True)))
+            best = max(routes, key=_height)
         self.trusts_approximation = best.root is None
         peak = self._finish(Peak(best.top, self._root(best)))
         advance(1)
         return routes, peak
+
+    def _scan(self, top: np.ndarray, heights: Heights, cost: float) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Nothing if the user has chosen the starts."""
+        sds = _SCANNED_SD * self._spread
+        return scanned_starts(self.objective, top, sds, heights, cost) if self._may_scan else []
 
     def _screen(self, surface: MomentSurface, starts: np.ndarray) -> tuple[list[Route], Peak] | None:
         """None if the moment filter proves a poor guide."""
@@ -126,6 +141,11 @@ class MaximumSearch:
             tops.append(climb_by_scores(surface.terms, start, self._spread, tops))
         if (highest := max(tops, key=_height)).height == -np.inf:
             return None
+        for start, _ in self._scan(
+            highest.point, lambda points: total(surface.table(points)), surface.cost()
+        ):
+            tops.append(climb_by_scores(surface.terms, start, self._spread, tops))
+            starts, highest = np.vstack([starts, start]), max(tops, key=_height)
         for _ in range(_MOST_UPGRADES):
             before = objective.choices
             objective.choose_roughly(highest.point)
@@ -152,9 +172,11 @@ class MaximumSearch:
     def _root(self, route: Route) -> np.ndarray:
         return covariance_root(self.surface(route.top), route.top) if route.root is None else route.root
 
-    def _explore(self, starts: np.ndarray) -> list[Route]:
-        objective, steps = self.objective, np.diag(_FIRST_STEP * self._spread)
-        routes, frugal = [self._judged(start, start, steps) for start in starts], objective.choices
+    def _explore(self, starts: np.ndarray, steps: np.ndarray | None = None) -> list[Route]:
+        """`steps` has a root for each start, with which an evolution strategy would begin."""
+        objective, roots = self.objective, [np.diag(_FIRST_STEP * self._spread)] * len(starts)
+        pairs = zip(starts, roots if steps is None else steps, strict=True)
+        routes, frugal = [self._judged(start, start, root) for start, root in pairs], objective.choices
         objective.choose_roughly(likeliest := max(routes, key=_height).top)
         if objective.has_approximation and self._is_worth_climbing(likeliest):
             tops, claims = zip(*(climb(self.surface(start), start) for start in starts), strict=True)

@@ -59,11 +59,7 @@ class Explorer:
         self._reparams = Reparameterisation(rates), Reparameterisation(0 * rates)
         cost = (1 + chain.run_costs[block.units.start : block.units.stop].sum()) * len(kernel.blocks)
         self._affordable = Exploring.effort / cost
-        spare = min(
-            Exploring.refined_per_row * limits.rows,
-            max(Exploring.scan_effort / cost, Exploring.least_refined),
-        )
-        self._scanner = Scanner(self._logliks, self.runner.rng, int(spare))
+        self._scanner = Scanner.within_budget(self._logliks, self.runner.rng, limits.rows, cost)
 
         earlier, first = self.modes[1:], self._mode(climbed, block)
         self.modes, self._starts, self._patience = [first], list[Start](), float(Exploring.patience)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.ndimage import maximum_filter1d, median_filter
 
 from pmc_smc.mcmc.adaptation.starts import Axes, Heights, along
-from pmc_smc.mcmc.settings.search import Scanning
+from pmc_smc.mcmc.settings.search import Exploring, Scanning
 
 _FLOOR = -1e300  # In place of -inf, so that differences are numbers.
 
@@ -43,6 +43,12 @@ class Scanner:
     loglik: Heights
     rng: np.random.Generator
     spare: int  # How many points may still be added to the first ones, over all scans.
+
+    @classmethod
+    def within_budget(cls, loglik: Heights, rng: np.random.Generator, n_rows: int, cost: float) -> Scanner:
+        """With the points that a periodogram of `n_rows` needs, if a height's nanoseconds allow."""
+        affordable = max(Exploring.scan_effort / cost, Exploring.least_refined)
+        return cls(loglik, rng, int(min(Exploring.refined_per_row * n_rows, affordable)))
 
     def lines(self, axes: Axes, count: int, known: Mapping[int, np.ndarray]) -> list[Line]:
         """Scan each axis, starting with `count` points and with its values that are `known` to matter."""

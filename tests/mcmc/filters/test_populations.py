@@ -142,31 +142,40 @@ def test_screened_proposals_give_the_exact_posterior(costly, caplog):
     assert_matches(idata, exact)
 
 
+def seasonal(y=None):
+    with pm.Model() as model:
+        period, swing = pm.Uniform("period", 3, 60), pm.Uniform("swing", 0, 0.5)
+
+        def move(x, time):
+            contact = 0.8 * (1 + swing * pt.sin(2 * np.pi * time / period))
+            infected = pm.Binomial.dist(x["S"], -pt.expm1(-contact * x["I"] / 5_000))
+            change = infected - pm.Binomial.dist(x["I"], RECOVERY)
+            return {"S": x["S"] - change, "I": x["I"] + change}
+
+        smc.StateSpace(
+            "y",
+            initial={"S": 2_500, "I": 2_500},
+            transition=move,
+            observation=lambda x: pm.NegativeBinomial.dist(mu=0.1 * x["I"] + 0.1, alpha=200),
+            times=np.arange(1.0, 121),
+            t0=0.0,
+            observed=y,
+        )
+    return model
+
+
 def test_a_screened_fit_finds_a_short_period_under_a_wide_prior(costly):
-    def seasonal(y=None):
-        with pm.Model() as model:
-            period, swing = pm.Uniform("period", 3, 60), pm.Uniform("swing", 0, 0.5)
-
-            def move(x, time):
-                contact = 0.8 * (1 + swing * pt.sin(2 * np.pi * time / period))
-                infected = pm.Binomial.dist(x["S"], -pt.expm1(-contact * x["I"] / 5_000))
-                change = infected - pm.Binomial.dist(x["I"], RECOVERY)
-                return {"S": x["S"] - change, "I": x["I"] + change}
-
-            smc.StateSpace(
-                "y",
-                initial={"S": 2_500, "I": 2_500},
-                transition=move,
-                observation=lambda x: pm.NegativeBinomial.dist(mu=0.1 * x["I"] + 0.1, alpha=200),
-                times=np.arange(1.0, 121),
-                t0=0.0,
-                observed=y,
-            )
-        return model
-
     y = pm.draw(pm.do(seasonal(), {"period": 7.7, "swing": 0.3})["y"], random_seed=1)
     periods = sample(seasonal(y), draws=50).posterior["period"]
     assert np.all(abs(periods - 7.7) < 7.7**2 / 120 / 2)  # The half-width of a periodogram's peak.
+
+
+@pytest.mark.parametrize("costly_run", [0, np.inf], ids=["screened", "general"])
+def test_maximize_finds_a_short_period_under_a_wide_prior(costly_run, monkeypatch):
+    monkeypatch.setattr(Screening, "costly_run", costly_run)
+    y = pm.draw(pm.do(seasonal(), {"period": 5.1, "swing": 0.3})["y"], random_seed=1)
+    found = smc.maximize(model=seasonal(y), random_seed=1, progressbar=False)
+    assert abs(found.point["period"] - 5.1) < 5.1**2 / 120 / 2
 
 
 @pytest.mark.slow
