@@ -129,6 +129,10 @@ class Warmup(Runner):
         self._n_modes = max(len(explorer.modes) for explorer in found.explorers)
         if (is_quiet or found.climb is not climbed) and not self._is_audited:
             search.kernel = self.filters.choose_roughly(search.kernel, found.climb.last.points)
+        if not is_quiet and found.climb.noise.max() > Planning.hopeless_gap:
+            # A final choice refuses data that no filter reaches, before costly rounds of fitting are wasted.
+            points = found.climb.last.points
+            search.kernel = self.filters.choose(search.kernel, points, points[:0])
         kernel, climbed = fit_modes(self, search.kernel, found)
         is_plain = len(kernel.blocks) == 1 and not kernel.blocks[0].proposal.mixture
         if is_plain and not chain.target.context and chain.target.size <= MOST_REGRESSED:

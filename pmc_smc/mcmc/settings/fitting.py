@@ -12,6 +12,7 @@ class Planning:
     # In a draw. Under hopeless noise, more would only delay the warning.
     most_sweeps, most_sweeps_in_vain = 1_000, 30
     most_climbs, hides_a_slope = 6, 2.5  # The second is a mean gap between two log-likelihood estimates.
+    hopeless_gap = 20.0  # Such a gap, after all those climbs with more and more particles.
     most_restarts = 2  # Each repeats the whole search.
     sweeps_per_coordinate = 400  # What warm-up usually takes. It only spreads the work over the tuning draws.
     # For each draw, what no particle count changes: nanoseconds of Python, and earlier runs.

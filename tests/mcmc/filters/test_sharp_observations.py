@@ -129,3 +129,18 @@ def test_auto_conditions_a_sharply_observed_diffusion():
     ]
     assert_matches(idata, moments(points, np.array(logliks)))
     assert (idata.sample_stats.pmh_filter == FILTERS["conditioned"].code).all()
+
+
+@pytest.mark.slow
+def test_a_fit_is_refused_where_a_filter_would_find_one_of_two_draws():
+    with pm.Model() as model:
+        spread = pm.Uniform("spread", 0.2, 1)
+        smc.StateSpace(
+            "y",
+            initial={"now": 0.5, "before": 0.0},
+            transition=lambda x: {"now": abs(pm.Normal.dist(0.7 * x["now"], spread)), "before": x["now"]},
+            observation=lambda x: pm.Normal.dist(x["now"], 1e-7),
+            observed=simulated(lambda rng, x: abs(rng.normal(0.7 * x, 0.5)), 0.5, 20),
+        )
+    with pytest.raises(ValueError, match="No filter"):
+        sample(model)
