@@ -16,7 +16,7 @@ _PARTICLES, _RUNS = 1_000, 30
 # Each model's title, and the model whose pypomp run is its unit of cost.
 _FITS = {"measles": ("London measles", "measles"), "cholera": ("Dhaka cholera", "cholera")}
 _FITS |= {"blowflies": ("Blowflies", "measles"), "age_groups": ("SIR, 20 age groups", "measles")}
-_DRAWS = dict.fromkeys(("measles", "blowflies", "age_groups"), 500)  # In a chain, to bound the time.
+_DRAWS = dict.fromkeys(("measles", "age_groups"), 500)  # In a chain, to bound the time.
 _IF2 = {"n_particles": 2_000, "iterations": 20, "rounds": 5}
 # The best log-likelihood known, and the CPU seconds after which IF2 gives up.
 _IF2_GOALS = {"measles": (-3799.5, 2_000), "cholera": (-3745.5, 3_000)}
@@ -163,9 +163,9 @@ def _rows(runs: dict[str, dict]) -> list[list]:
 
 _FITTING = """
 `pm.sample()` and `maximize` with their defaults, from the priors' centres. The fits have two chains, of
-1,000 draws for cholera and 500 for the others. The time includes loading or compiling the filters. A pypomp
-run is one of 1,000 particles: on cholera for cholera, and on measles for the others. The last column scales
-the time by 400 over the ESS.
+500 draws for measles and the age groups. The time includes loading or compiling the filters. A pypomp run is
+one of 1,000 particles: on cholera for cholera, and on measles for the others. The last column scales the
+time by 400 over the ESS.
 """
 _FIT_HEADER = ("Model", "Parameters", "CPU, s", "Least ESS", "Worst R-hat", "pypomp runs for ESS 400")
 _MAXIMISING = """
