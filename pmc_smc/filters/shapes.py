@@ -20,7 +20,7 @@ from pmc_smc.filters.simulation.simulate import simulate_steps
 from pmc_smc.filters.spec import Inputs
 from pmc_smc.model.description import Description, leaves
 from pmc_smc.symbolic.calculus import depends_on, is_affine, jacobian
-from pmc_smc.symbolic.evaluation import evaluate
+from pmc_smc.symbolic.evaluation import can_evaluate, evaluate
 from pmc_smc.symbolic.expr import NOISE, Source
 from pmc_smc.symbolic.matrices import dot
 
@@ -95,6 +95,8 @@ def _folds(model: Description, tables: dict[Source, np.ndarray]) -> bool:
     shocks, count = leaves(Source.OTHER, len(draws.plain)), len(mean)
     tables = tables | {Source.OTHER: np.eye(len(shocks))[:, :, None, None] * _SHOCKS[:, None]}
     parts = [*draws.stand_in(shocks)[0], *(dot(row, row) for row in loading)]
+    if not can_evaluate(parts):
+        return False
     size = (len(shocks), len(_SHOCKS), tables[Source.STATE].shape[1])
     values = np.array(
         [np.broadcast_to(v, size) for v in evaluate(parts, lambda source, i: tables[source][i])]

@@ -10,6 +10,11 @@ import scipy.linalg
 from pmc_smc.symbolic.expr import BOOLEAN, Expr, Source, numpy_function, walk
 
 
+def can_evaluate(roots: Iterable[Expr]) -> bool:
+    """False if they hold a loop or a draw."""
+    return not any(node.op == "loop" or node.op.startswith("draw_") for node in walk(roots))
+
+
 def evaluate(roots: Iterable[Expr], read: Callable[[Source, int], Any]) -> list[Any]:
     """The values of `roots` by NumPy, where `read(source, column)` gives a leaf's."""
     roots, values = list(roots), dict[Expr, Any]()

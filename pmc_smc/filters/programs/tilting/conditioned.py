@@ -104,6 +104,8 @@ class Conditioning:
         draws = self.shocks.all
         if not (self.shocks.has_stand_in and len(self.shocks.counts) < len(draws) <= _MOST_DRAWS):
             raise unsuitable
+        if any(node.op == "loop" and node.sources & NOISE for node in walk(self.shocks.values)):
+            raise Unsuitable("needs draws that pass through no loop, such as a jump process has")
         self._move = Shocks(model.transition.values)
         # A count cannot be narrowed, so it goes as early as its arguments allow, and later draws make up.
         self.order = [node for node in walk([*self.shocks.counts, *draws]) if node in draws]
