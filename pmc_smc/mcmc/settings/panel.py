@@ -22,7 +22,7 @@ class GroupSteps:
     """For `proposals.py`."""
 
     # The first leaves squares nearly independent.
-    correlations = np.array([-0.5, 0.2, 0.6, 0.85, 0.95, 0.99])
+    correlations = np.array([-0.4, 0.2, 0.6, 0.85, 0.95, 0.99])
     # A few degrees would miss a Gaussian's shell in many dimensions.
     least_degrees, degrees_per_parameter = 4, 2
     # A share of the moves, to leave a tail; and the range of their sds.
