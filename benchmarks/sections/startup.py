@@ -100,8 +100,8 @@ rate in the sampling table.
 
 _CORES = f"""
 Wall seconds for two chains, with warm caches, as a mean over {PARALLEL_SEEDS} seeds. Each chain tunes itself,
-and two cores wait for the slower one. PyMC's set-up runs on one core, and its traffic between processes costs
-about as much as a draw of W2.
+and two cores wait for the slower one. Under Python's default way to start processes, each one first imports
+PyMC and loads the compiled code, which takes longer than a short fit. On Linux, `mp_ctx="fork"` avoids that.
 """
 
 
