@@ -87,9 +87,8 @@ def standard_gamma(noise: NoiseSupply, shape: Expr, logarithm: bool = False) -> 
     z, d = noise.normal(), shape + where(is_small, 2 / 3, -1 / 3)
     root = 1 + z * (1 / sqrt(9 * d))
     cube = root * root * root
-    log_cube = log(
-        0.5 * (cube + abs(cube)) + 1e-300
-    )  # It never falls with z, even in trials that are rejected.
+    # It never falls with z, even in trials that are rejected.
+    log_cube = log(0.5 * (cube + abs(cube)) + 1e-300)
     accepted = (shape >= 0) & (root > 0) & (log(noise.uniform()) < 0.5 * z * z + d * (1 - cube + log_cube))
     # A lane needs this uniform for the power or for starting again, never for both.
     u, sound = noise.uniform(), (shape >= 0) & (shape < np.inf)

@@ -11,13 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmc_smc.filters.programs.stand_ins import count_moments
-from pmc_smc.filters.programs.tilting.shocks import (
-    stand_in_for_noise,
-    tilted_count,
-    uniform_of,
-)
+from pmc_smc.filters.programs.tilting.shocks import noise_at, stand_in_for_noise, tilted_count
 from pmc_smc.model.lowering.draws import NoiseSupply, standard_gamma
 from pmc_smc.symbolic.expr import (
+    ONE,
     ZERO,
     Expr,
     Source,
@@ -54,17 +51,17 @@ class AimedDraw(ABC):
 @dataclass
 class AimedShock(AimedDraw):
     noise: Expr
-    mean, variance = ZERO, ZERO + 1
+    mean, variance = ZERO, ONE
 
     def value(self, v: Expr) -> Expr:
         return stand_in_for_noise(self.noise, v)
 
     def drawn(self, a: Expr, b: Expr, noise: NoiseSupply, ignores: Expr) -> tuple[Expr, Expr, Expr]:
-        is_normal, centre, root = self.noise.value[0] is Source.NORMAL, self.peak(a, b), sqrt(1 + a)
-        z = self.noise if is_normal else noise.normal()
+        centre, root = self.peak(a, b), sqrt(1 + a)
+        z = self.noise if self.noise.value[0] is Source.NORMAL else noise.normal()
         shock = where(ignores, z, centre + z / root)
         z = (shock - centre) * root
-        drawn, to_normal = (shock, ZERO) if is_normal else uniform_of(shock)
+        drawn, to_normal = noise_at(self.noise, shock)
         return drawn, 0.5 * (z - shock) * (z + shock) - log(root), to_normal
 
 

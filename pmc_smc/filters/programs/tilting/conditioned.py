@@ -100,15 +100,15 @@ class Conditioning:
         if model.observation is None or model.n_observed > _MOST_OBSERVED:
             raise unsuitable
         self.model, (self.mean, self.loading) = model, observation_moments(model)
-        self.shocks = Shocks(model.at(self.mean, model.transition.values))
-        draws = self.shocks.all
-        if not (self.shocks.has_stand_in and len(self.shocks.counts) < len(draws) <= _MOST_DRAWS):
+        reaching = Shocks(model.at(self.mean, model.transition.values))
+        draws = reaching.all
+        if not (reaching.has_stand_in and len(reaching.counts) < len(draws) <= _MOST_DRAWS):
             raise unsuitable
-        if any(node.op == "loop" and node.sources & NOISE for node in walk(self.shocks.values)):
+        if any(node.op == "loop" and node.sources & NOISE for node in walk(reaching.values)):
             raise Unsuitable("needs draws that pass through no loop, such as a jump process has")
         self._move = Shocks(model.transition.values)
         # A count cannot be narrowed, so it goes as early as its arguments allow, and later draws make up.
-        self.order = [node for node in walk([*self.shocks.counts, *draws]) if node in draws]
+        self.order = [node for node in walk([*reaching.counts, *draws]) if node in draws]
 
     def _aim(self, observed: np.ndarray, seen: np.ndarray, left: Expr) -> _Aim:
         model, shocks = self.model, leaves(Source.OTHER, len(self.order))

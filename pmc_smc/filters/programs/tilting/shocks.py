@@ -142,9 +142,7 @@ class Shocks:
             if (index := place.get(node)) is None:
                 return None
             if index < n_plain:
-                drawn, ratio = (
-                    (shocks[index], ZERO) if node.value[0] is Source.NORMAL else uniform_of(shocks[index])
-                )
+                drawn, ratio = noise_at(node, shocks[index])
                 to_normal.append(ratio)
                 return drawn
             tilt = tilted_count if node.op in COUNTS else _tilted_gamma
@@ -178,8 +176,10 @@ def stand_in_for_noise(noise: Expr, shock: Expr) -> Expr:
     return shock if noise.value[0] is Source.NORMAL else apply("expit", _logit(shock))
 
 
-def uniform_of(shock: Expr) -> tuple[Expr, Expr]:
-    """The uniform of a shock, and the log of that shock's true density over the standard normal's."""
+def noise_at(noise: Expr, shock: Expr) -> tuple[Expr, Expr]:
+    """The noise that a shock gives, and the log of that shock's true density over the standard normal's."""
+    if noise.value[0] is Source.NORMAL:
+        return shock, ZERO
     logit = _logit(shock)
     odds = exp(-abs(logit))
     larger, slope = 1 / (1 + odds), _LINEAR + 3 * _CUBIC * shock * shock

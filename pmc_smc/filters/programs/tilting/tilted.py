@@ -192,9 +192,9 @@ def _information(model: Description) -> np.ndarray | None:
     if model.observation is None or depends_on(model.observation.values, {Source.UNIFORM}):
         return None
     mean, loading = observation_moments(model)
-    slopes = jacobian(mean, model.states)
     if not depends_on(loading.flat, {Source.STATE}):
         return None
+    slopes = jacobian(mean, model.states)
     seen = observed_leaves(model.n_observed)[1]
     precisions = as_array(
         [where(flag, 1 / dot(row, row), 0) for flag, row in zip(seen, loading, strict=True)]
